@@ -25,7 +25,7 @@ import trtparity
 from trtparity._host import offline
 from trtparity._host.loading import host, versions
 from trtparity._host.patching import replaced
-from trtparity.checking.subject import copy_of
+from trtparity.graph.copying import copy_program
 from trtparity.testing import without_gpu
 
 COLUMNS = [
@@ -105,7 +105,7 @@ def latency(function: Callable[..., Any], args: Sequence[Any], warm_up: int = 20
 
 
 def on_cuda(program: ExportedProgram) -> ExportedProgram:
-    return move_to_device_pass(copy_of(program), "cuda")
+    return move_to_device_pass(copy_program(program), "cuda")
 
 
 @dataclass
@@ -136,7 +136,7 @@ def compile_program(
     program: ExportedProgram, args: Sequence[Any], *, plugin: bool, **settings: Any
 ) -> Compile:
     """Through the real host and builder. With a CUDA device, the engines are also loaded and timed."""
-    module, own, build, readings = None, copy_of(program), offline.engine_bytes, []
+    module, own, build, readings = None, copy_program(program), offline.engine_bytes, []
 
     def read_and_build(*arguments: Any) -> Any:
         readings.append(so_far())

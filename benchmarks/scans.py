@@ -12,9 +12,9 @@ import torch
 from benchmarks import measure
 from trtparity._host.patching import replaced
 from trtparity.checking.outcomes import layer_type
-from trtparity.converters import associative_scan
-from trtparity.converters.associative_scan import Operation, State, identities, scan_in_blocks
-from trtparity.converters.scan_rows import Rows
+from trtparity.converters.scans import associative_scan
+from trtparity.converters.scans.associative_scan import Operation, State, identities, scan_in_blocks
+from trtparity.converters.scans.rows import Rows
 
 LENGTHS = [16, 256, 4096, 65_536, 1_048_576]
 OPS = [torch.cumsum, torch.cumprod, torch.cummax, torch.cummin, torch.logcumsumexp]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trtparity import ptq, reference, testing
     from trtparity.checking import check
     from trtparity.converters.net import Net
-    from trtparity.lowering.rewriter import is_constant
+    from trtparity.graph.rewriting import is_constant
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
@@ -28,7 +28,7 @@ _HOMES = {
     "disable": "plugin",
     "enable": "plugin",
     "enabled": "plugin",
-    "is_constant": "lowering.rewriter",
+    "is_constant": "graph.rewriting",
     "prepare": "preparing",
 }
 

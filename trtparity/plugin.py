@@ -5,28 +5,22 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.metadata
+import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from trtparity import registry
+from trtparity import pipeline, registry
 from trtparity._host import buffers, partitioning, refitting, seams, weak_typing
-from trtparity.cache_key import describe
-from trtparity.lowering import lower_frontends, prepare_for_conversion, stays_narrow
-from trtparity.lowering.observers import drop_idle_writes
-from trtparity.lowering.promotion import promote_integers
-from trtparity.lowering.readers import hold_back_readers
-from trtparity.marks import HELD_BACK, VERDICT, Verdict
+from trtparity.converters.cache_key import describe
+from trtparity.graph.marks import HELD_BACK, VERDICT, Verdict
+from trtparity.lowering.context import Options
+from trtparity.pipeline import Stage
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
-
-
-@dataclass(frozen=True)
-class Options:
-    exact_rounding: bool = False
+_REGISTERING_PACKAGES = ("trtparity.converters", "trtparity.lowering.frontends", "trtparity.lowering.repairs")
 
 
 _options: Options | None = None
@@ -86,8 +80,9 @@ def _reinstall() -> None:
 
 @functools.cache
 def load_extensions() -> None:
-    importlib.import_module("trtparity.converters")
-    importlib.import_module("trtparity.lowering.frontends")
+    for name in _REGISTERING_PACKAGES:
+        for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            importlib.import_module(module.name)
     with registry.registering_as(registry.INSTALLED):
         for entry in sorted(
             importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name
@@ -102,11 +97,11 @@ def load_extensions() -> None:
 
 
 def _install(options: Options) -> ExitStack:
-    def trtparity_frontends(gm: GraphModule, settings: Any) -> GraphModule:
-        return lower_frontends(gm, settings)
+    def trtparity_before_folding(gm: GraphModule, settings: Any) -> GraphModule:
+        return pipeline.run(Stage.BEFORE_FOLDING, options, gm, settings)
 
-    def trtparity_plans(gm: GraphModule, settings: Any) -> GraphModule:
-        return prepare_for_conversion(gm, settings, options.exact_rounding)
+    def trtparity_last(gm: GraphModule, settings: Any) -> GraphModule:
+        return pipeline.run(Stage.LAST, options, gm, settings)
 
     seams.require_late_seams()
     stock = seams.stock_converters()
@@ -115,15 +110,15 @@ def _install(options: Options) -> ExitStack:
     with ExitStack() as stack:  # undoes the steps so far if one fails
         for op in owned:
             stack.enter_context(seams.converting(op, _choose_converter))
-        stack.enter_context(buffers.before_lifting(drop_idle_writes))
-        stack.enter_context(seams.lowering_with(trtparity_frontends, before="constant_fold"))
-        stack.enter_context(seams.lowering_with(trtparity_plans))
-        stack.enter_context(seams.lowering_with(promote_integers))
-        stack.enter_context(seams.lowering_with(hold_back_readers))
+        stack.enter_context(
+            buffers.before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options))
+        )
+        stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))
+        stack.enter_context(seams.lowering_with(trtparity_last))
         stack.enter_context(partitioning.allowing_uint8_from(owned))
         stack.enter_context(partitioning.constants_beside(owned))
         stack.enter_context(partitioning.kept_in_pytorch(lambda node: HELD_BACK in node.meta))
-        stack.enter_context(seams.kept_out_of_folding(stays_narrow))
+        stack.enter_context(seams.kept_out_of_folding(pipeline.stays_narrow))
         stack.enter_context(seams.keying_engines_by(functools.partial(describe, options=options)))
         stack.enter_context(refitting.refitting_by_name())
         stack.enter_context(weak_typing.pinning_types())

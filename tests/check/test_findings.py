@@ -7,8 +7,8 @@ from torch.nn import functional
 
 import trtparity
 from tests.quantize.sources import qdq, weight
-from trtparity.converters.dequantize import dequantize
-from trtparity.converters.quantize import quantize
+from trtparity.converters.quantization.dequantize import dequantize
+from trtparity.converters.quantization.quantize import quantize
 from trtparity.testing import assert_parity
 
 aten = torch.ops.aten

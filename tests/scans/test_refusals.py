@@ -9,7 +9,7 @@ import trtparity
 from tests.scans.cases import name, on, together
 from tests.support import export
 from trtparity import registry
-from trtparity.converters.scan_types import check_scan
+from trtparity.converters.scans.dtypes import check_scan
 from trtparity.testing import assert_parity, assuming
 
 X = torch.tensor([1.0, 3.0, 2.0])

@@ -12,7 +12,7 @@ from trtparity._host.loading import optional_seam, seam
 from trtparity._host.patching import replaced
 
 
-def before_lifting(step: Callable[[GraphModule], None]) -> AbstractContextManager[None]:
+def before_lifting(step: Callable[[GraphModule], object]) -> AbstractContextManager[None]:
     """That happens before any lowering pass, and hides the buffers' values from them."""
     lift = optional_seam("dynamo._compiler:lift_mutated_buffers")
     if lift is None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from trtparity._host.building import collected_errors, engine_bytes, require_builder
 from trtparity._host.loading import seam, tensorrt
-from trtparity.silence import STDERR, diverted
+from trtparity._host.silence import STDERR, diverted
 
 
 class _Probe:

@@ -19,11 +19,12 @@ from trtparity._version import __version__
 from trtparity.checking import outcomes
 from trtparity.checking.compare import compare_output
 from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.feeds import layer_reports
+from trtparity.checking.layer_report import layer_reports
 from trtparity.checking.parity import Call, judge
 from trtparity.checking.sizes import other_sizes, shapes_of
-from trtparity.checking.subject import InputError, Subject, copy_of, first_line
-from trtparity.marks import Verdict
+from trtparity.checking.subject import InputError, Subject, first_line
+from trtparity.graph.copying import copy_program
+from trtparity.graph.marks import Verdict
 from trtparity.preparing import needs_preparing
 from trtparity.reference import EvaluationError
 from trtparity.report import Failure, Report
@@ -86,7 +87,7 @@ def _check(report: Report, subject: Subject, settings: Mapping[str, Any]) -> Non
         report.failures.append(Failure("export", f"torch.export raised {first_line(error)}"))
         return
     others = other_sizes(program, subject.inputs)
-    for_device = copy_of(program) if report.runner == "engine" else None
+    for_device = copy_program(program) if report.runner == "engine" else None
     compiled = _compile(report, program, subject.inputs, settings)
     if report.failures or not report.engines:
         return

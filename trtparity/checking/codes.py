@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from trtparity.checking.compare import locate, widened
-from trtparity.lowering.canonical import HALVES, Quantize
-from trtparity.quant import Format
+from trtparity.lowering.quantization.canonical import Quantize
+from trtparity.quant import HALVES, Format
 from trtparity.quant.blocks import spread
 from trtparity.quant.ops import product_dtype
 from trtparity.report import Difference

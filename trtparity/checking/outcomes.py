@@ -17,7 +17,7 @@ from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.source import Origin, op_name
-from trtparity.marks import EQUALS, ORIGIN, REWRITTEN, VERDICT, Verdict
+from trtparity.graph.marks import EQUALS, ORIGIN, REWRITTEN, VERDICT, Verdict
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
 

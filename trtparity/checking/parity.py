@@ -11,13 +11,12 @@ from torch.fx import Node
 
 from trtparity.checking.compare import compare_output, distance, widened
 from trtparity.checking.compiled import Compiled
+from trtparity.checking.segments import Stretches, all_nodes, stretch_ends
 from trtparity.checking.sizes import shapes_of
 from trtparity.checking.spread import MOST_SPREADS, spreads
-from trtparity.checking.stretches import Stretches, all_nodes, stretch_ends
-from trtparity.lowering.canonical import HALVES
-from trtparity.lowering.views import VIEWS
-from trtparity.marks import EQUALS
-from trtparity.quant import QUANTIZE, ROUND_TO_BLOCKS
+from trtparity.graph.marks import EQUALS
+from trtparity.graph.views import VIEWS
+from trtparity.quant import HALVES, QUANTIZE, ROUND_TO_BLOCKS
 from trtparity.report import Difference, Run
 
 Call = tuple[list[Any], list[Any]]

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from trtparity.checking.compare import TOLERANCES
-from trtparity.marks import EQUALS, ORIGIN
+from trtparity.graph.marks import EQUALS, ORIGIN
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|torchao|modelopt|trtparity)[/\\](?!tests|examples|benchmarks)|^<")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import sys
@@ -16,6 +15,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from trtparity.checking.sizes import user_inputs
+from trtparity.graph.copying import copy_program
 
 _SMALL = 2**14
 """Parameters up to this size are copied, since learnable quantizers write to theirs. Weights are shared."""
@@ -91,18 +91,6 @@ def _on_borrowed_state(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
         yield
 
 
-def copy_of(program: ExportedProgram) -> ExportedProgram:
-    """A program that shares only tensors with `program`. The host's first passes edit the one they get."""
-    twin = copy.copy(program)
-    twin._graph_module = copy.deepcopy(program.graph_module)
-    for node, original in zip(twin.graph.nodes, program.graph.nodes, strict=True):
-        node.name = original.name  # a copy renames nodes called like Python's built-ins
-    twin.graph_module.recompile()
-    twin._graph_signature = copy.deepcopy(program.graph_signature)
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
-    return twin
-
-
 def _check_fit(program: ExportedProgram, inputs: Sequence[Any]) -> None:
     """A program guards its sizes itself, but runs on other dtypes as an engine would not."""
     declared = user_inputs(program)
@@ -137,7 +125,7 @@ class Subject:
                 raise ValueError(
                     "an ExportedProgram already has its dynamic shapes; leave out dynamic_shapes"
                 )
-            self._program = copy_of(model)
+            self._program = copy_program(model)
             if any(not getattr(node.meta.get("val"), "is_cpu", True) for node in model.graph.nodes):
                 self._program = move_to_device_pass(self._program, "cpu")
             model = self._program.module()
@@ -171,7 +159,7 @@ class Subject:
 
     def export(self) -> ExportedProgram:
         if self._program is not None:
-            return copy_of(self._program)
+            return copy_program(self._program)
         args, kwargs = pytree.tree_unflatten([private(each) for each in self.inputs], self._structure)
         with _on_borrowed_state(self._stateful), self._export_mode(), torch.no_grad():
             return torch.export.export(

@@ -13,8 +13,8 @@ from torch.fx import Node
 from trtparity._host import seams, weak_typing
 from trtparity._host.layers import SIGNATURE
 from trtparity._host.loading import tensorrt
-from trtparity.cache_key import refit_stamp
-from trtparity.marks import VERDICT, Outcome, Verdict
+from trtparity.converters.cache_key import refit_stamp
+from trtparity.graph.marks import VERDICT, Outcome, Verdict
 
 Tensor = Any
 """TensorRT's `ITensor`."""

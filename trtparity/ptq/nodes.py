@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity import marks
+from trtparity.graph import nodes
 
 # These rearrange values without changing them, so TensorRT moves a Q or a DQ across them.
 _REARRANGING = {
@@ -34,7 +34,7 @@ def aten_name(node: Node) -> str:
 def argument(node: Node, name: str) -> Any:
     """None if the op has no such argument: before decomposition, ops of one kind differ in theirs."""
     try:
-        return marks.argument(node, name)
+        return nodes.argument(node, name)
     except LookupError:
         return None
 

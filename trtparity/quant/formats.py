@@ -44,6 +44,7 @@ class Format:
         return values[values <= self.highest]
 
 
+HALVES = (torch.float16, torch.bfloat16)
 _E4M3 = torch.float8_e4m3fn
 
 FORMATS = {

@@ -1,7 +1,1 @@
-"""A module per source library. Importing this package registers them all, and none of the libraries."""
-
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+"""A module per source library. None of them imports its library."""

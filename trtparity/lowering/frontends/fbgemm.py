@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.fx import Node
 
-from trtparity.lowering.canonicalize import PATTERNS
-from trtparity.lowering.rewriter import Rewriter, is_constant
-from trtparity.marks import value_of
+from trtparity.graph.rewriting import is_constant
 from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4, dequantize, mx4
 from trtparity.registry import Refusal, frontend
 
@@ -49,19 +44,3 @@ def quantize_mx(
 ) -> Tensor:
     """FBGEMM packs E2M1 under E8M0 whatever the four arguments after the data say."""
     return quantize_mx4(x, mx_group_size, mx4.EVEN if rounding_mode is None else rounding_mode)
-
-
-def _read_bytes_as_stored(graph: Rewriter, settings: Any) -> None:
-    """TensorRT cannot view int8 as uint8, and the decoding takes either."""
-    for node in graph.nodes(DEQUANTIZE_MX4):
-        view: Any = node.args[0]
-        while view.target is torch.ops.aten.view.dtype and _holds_bytes(view.args[0]):
-            view = view.args[0]
-        node.update_arg(0, view)
-
-
-def _holds_bytes(node: Node) -> bool:
-    return value_of(node).dtype in (torch.int8, torch.uint8)
-
-
-PATTERNS.append((lambda node: node.target is DEQUANTIZE_MX4, _read_bytes_as_stored))

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.fx import Node
 
-from trtparity._host import seams
-from trtparity.lowering.canonicalize import PATTERNS
+from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.parameters import format_of
-from trtparity.lowering.rewriter import Rewriter, is_constant
-from trtparity.marks import value_of
 from trtparity.quant import FORMATS, dequantize
 from trtparity.quant.blocks import in_blocks
 from trtparity.quant.packing import pack
@@ -24,18 +18,18 @@ _EXACT_TERMS = 2**24 // (255 * 128)
 """fp32 adds this many products of bytes without rounding."""
 
 
-def _floats(codes: Tensor, scale: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantized(codes: Tensor, scale: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
     if scale is None:
         scale = torch.ones(1, 1, dtype=torch.float32, device=codes.device)
     if is_constant(codes) and not codes.is_contiguous() and codes.t().is_contiguous():
-        return _floats(codes.t(), scale.t(), dtype).t()  # as stored, so that it is not copied
+        return dequantized(codes.t(), scale.t(), dtype).t()  # as stored, so that it is not copied
     return dequantize(codes, scale, format=format_of(codes.dtype), dtype=dtype)
 
 
 @frontend(aten._int_mm.default)
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     """Where the integers themselves are read, they are summed in pieces that fp32 holds."""
-    left, right, terms = _floats(a), _floats(b), a.shape[1]
+    left, right, terms = dequantized(a), dequantized(b), a.shape[1]
     if not isinstance(terms, int):
         raise Refusal("the summed axis of an integer matmul is dynamic; make it static, or cast the result")
     if terms <= _EXACT_TERMS:
@@ -43,38 +37,6 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
     pieces = [slice(start, start + _EXACT_TERMS) for start in range(0, terms, _EXACT_TERMS)]
     first, *rest = ((left[:, piece] @ right[piece]).int() for piece in pieces)
     return sum(rest, first)
-
-
-def _int_mm_into_floats(graph: Rewriter, settings: Any) -> None:
-    """A cast of the sums is what TensorRT's INT8 kernel returns, so the two become one matmul."""
-    for node in graph.nodes(aten._int_mm.default):
-        if seams.asked_to_run_in_torch(node, settings):
-            continue
-        a, result = _without_unsigned_detour(graph, node)
-        for cast in list(result.users):
-            if cast.target is aten._to_copy.default and value_of(cast).dtype == torch.float32:
-                graph.replace(cast, graph.emit(node, lambda a, b: _floats(a) @ _floats(b), a, node.args[1]))
-    graph.gm.graph.eliminate_dead_code()
-
-
-def _without_unsigned_detour(graph: Rewriter, node: Any) -> tuple[Node, Node]:
-    """On CPUs with VNNI, torchao adds 128 to the codes and takes its product off the sums."""
-    source = node.args[0]
-    steps: list[Any] = []
-    while len(steps) < 3 and source.target in (aten._to_copy.default, aten.add.Tensor):
-        steps.append(source.args[1:] or value_of(source).dtype)
-        source = source.args[0]
-    if steps == [torch.uint8, (128,), torch.int32] and value_of(source).dtype == torch.int8:
-        for user in node.users:
-            operands = (node.args[1], *user.args[1:])
-            if user.target is aten.sub.Tensor and all(map(graph.constants.is_foldable, operands)):
-                weight, offset = map(graph.constants.value, operands)
-                if (offset == 128 * weight.sum(0, dtype=torch.int32)).all() and not user.kwargs:
-                    return source, user
-    return node.args[0], node
-
-
-PATTERNS.append((lambda node: node.target is aten._int_mm.default, _int_mm_into_floats))
 
 
 @frontend(aten._scaled_mm.default)
@@ -96,14 +58,14 @@ def scaled_mm(
     scale_b = scale_b if scale_b.dim() == 2 else scale_b.reshape(1, -1)
     # TensorRT's layer takes only constant scales. One for each row may as well follow the matmul.
     after = not is_constant(scale_a) and scale_a.shape[1] == 1
-    y = _floats(a, None if after else scale_a) @ _floats(b, scale_b)
+    y = dequantized(a, None if after else scale_a) @ dequantized(b, scale_b)
     y = y * scale_a if after else y
     return (y if bias is None else y + bias.float()).to(out_dtype)
 
 
 @frontend(aten._weight_int8pack_mm.default)
 def int8_weight_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return ((x.float() @ _floats(weight).t()) * scales.float()).to(x.dtype)
+    return ((x.float() @ dequantized(weight).t()) * scales.float()).to(x.dtype)
 
 
 @frontend(aten._weight_int4pack_mm_for_cpu.default)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.lowering.rewriter import is_constant
+from trtparity.graph.rewriting import is_constant
 from trtparity.quant import format_stored_as
 from trtparity.registry import Refusal
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.lowering.canonical import HALVES
+from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.fake_quantize import fake_quantize
 from trtparity.lowering.frontends.parameters import (
     broadcast,
@@ -17,8 +17,7 @@ from trtparity.lowering.frontends.parameters import (
     per_channel,
     per_tensor,
 )
-from trtparity.lowering.rewriter import is_constant
-from trtparity.quant import Rounding, dequantize, quantize
+from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import spread
 from trtparity.registry import frontend
 

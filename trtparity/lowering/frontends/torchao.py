@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.lowering.canonical import HALVES
+from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.parameters import broadcast, divided, format_of, narrowest
-from trtparity.lowering.rewriter import is_constant
-from trtparity.quant import Rounding, dequantize, quantize
+from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import in_blocks, split
 from trtparity.registry import Refusal, frontend
 

@@ -1,0 +1,5 @@
+"""The `trtparity` command."""
+
+from trtparity.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,154 @@
+"""`trtparity check` and `trtparity info`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trtparity._host.silence import STDERR, STDOUT, diverted
+from trtparity._version import __version__
+
+OK, NOT_OK, UNUSABLE = range(3)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} has no value; write NAME=VALUE")
+    try:
+        return name.replace("-", "_"), json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name.replace("-", "_"), value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtparity", description="Checks TensorRT engines against eager PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"trtparity {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    info = commands.add_parser("info", help="print versions and probed capabilities, for bug reports")
+    check = commands.add_parser(
+        "check",
+        help="compile a saved program and compare it with eager",
+        description="Compiles a program saved with torch.export.save, and compares it with eager PyTorch. "
+        "A .pt2 file can run code when it is loaded: check only files that you trust.",
+        epilog="Exit status: 0 if it matches; 1 if it differs, fails or has no engine; 2 for bad input.",
+    )
+    for command in (info, check):
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument("--verbose", action="store_true", help="show what PyTorch and TensorRT print")
+    add = check.add_argument
+    add("model", type=Path, metavar="MODEL.pt2")
+    add(
+        "--inputs",
+        type=Path,
+        metavar="FILE",
+        help="from torch.save, or .npy or .npz; default: the saved examples",
+    )
+    add("--stock", action="store_true", help="check Torch-TensorRT alone, with trtparity off")
+    add("--exact-rounding", action="store_true", help="give eager's codes even at ties")
+    add(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="for custom ops and converters",
+    )
+
+    add = check.add_argument_group("compile settings", "Those of torch_tensorrt.dynamo.compile.").add_argument
+    add("--min-block-size", type=int, metavar="N", help="the fewest nodes in an engine; default: 5")
+    add("--optimization-level", type=int, metavar="N")
+    add(
+        "--torch-executed-ops",
+        action="append",
+        metavar="OP",
+        help="such as aten.cumsum.default; may be repeated",
+    )
+    for flag in (
+        "--truncate-double",
+        "--require-full-compilation",
+        "--decompose-attention",
+        "--use-fp32-acc",
+    ):
+        add(flag, action="store_true", default=None)
+    add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other, as JSON")
+    return parser
+
+
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    names = ("min_block_size", "optimization_level", "truncate_double", "require_full_compilation")
+    settings = {name: getattr(options, name) for name in (*names, "decompose_attention", "use_fp32_acc")}
+    if options.torch_executed_ops:
+        ops = options.torch_executed_ops
+        settings["torch_executed_ops"] = {f"torch.ops.{op.removeprefix('torch.ops.')}" for op in ops}
+    return {name: value for name, value in settings.items() if value is not None} | dict(options.set)
+
+
+def _check(options: argparse.Namespace) -> tuple[str, int]:
+    from trtparity.checking import check
+    from trtparity.checking.subject import InputError, first_line
+    from trtparity.cli import files
+
+    sys.path.append("")  # the installed script does not look in the current folder
+    for module in options.imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise InputError(f"cannot import {module}: {first_line(error)}") from error
+    program = files.load_program(options.model)
+    args, kwargs = files.load_inputs(program, options.inputs)
+    flags = {"stock": options.stock, "exact_rounding": options.exact_rounding}
+    report = check(program, args, kwargs=kwargs, **flags, **_settings(options))
+    return report.to_json() if options.json else str(report), OK if report.ok else NOT_OK
+
+
+def _info(options: argparse.Namespace) -> tuple[str, int]:
+    from importlib import metadata
+
+    from trtparity._host import capabilities
+    from trtparity._host.loading import HostError, versions
+
+    facts: dict[str, Any] = {"trtparity": __version__, "python": platform.python_version()}
+    facts |= {"platform": platform.platform(), "torch": str(torch.__version__)}
+    facts["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
+    for library in ("torchao", "nvidia-modelopt"):
+        for found in metadata.distributions(name=library):
+            facts[library] = found.version
+    try:
+        facts |= versions()
+        facts["capabilities"] = capabilities.probe_all()
+    except HostError as error:  # a bug report needs the rest all the more
+        facts["problem"] = str(error)
+    if options.json:
+        return json.dumps(facts, indent=2), OK
+    probed = [f"  {name}: {'yes' if has else 'no'}" for name, has in facts.pop("capabilities", {}).items()]
+    lines = [f"{name}: {value}" for name, value in facts.items()]
+    return "\n".join([*lines, *["capabilities:"] * bool(probed), *probed]), OK
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        with ExitStack() as stack:
+            if not options.verbose:
+                stack.enter_context(diverted(STDERR))
+            stack.enter_context(diverted(STDOUT, to=STDERR))
+            text, status = _check(options) if options.command == "check" else _info(options)
+    except (ImportError, TypeError, ValueError) as error:
+        if options.verbose:
+            sys.excepthook(type(error), error, error.__traceback__)
+        print(f"trtparity: {' '.join(str(error).split())}", file=sys.stderr)
+        return UNUSABLE
+    print(text)
+    return status

@@ -1,0 +1,1 @@
+"""The converters of `trtparity.quantize`, `dequantize` and `round_to_blocks`."""

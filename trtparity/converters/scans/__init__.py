@@ -1,0 +1,1 @@
+"""The converters of the five scans."""

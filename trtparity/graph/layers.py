@@ -1,0 +1,65 @@
+"""Matmuls, convolutions and attention, before decomposition and after it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from torch.fx import Node
+
+from trtparity.graph.nodes import argument, schema
+
+
+class _Op(NamedTuple):
+    kind: Literal["matmul", "convolution", "attention"]
+    operands: tuple[str, ...]
+
+
+_CONVOLUTIONS = [
+    *("convolution", "_convolution"),
+    *(f"conv{transposed}{rank}d" for transposed in ("", "_transpose") for rank in (1, 2, 3)),
+]
+_ATTENTIONS = [
+    "scaled_dot_product_attention",
+    *(f"_scaled_dot_product_{kernel}_attention" for kernel in ("cudnn", "efficient", "flash")),
+]
+# By name, since Torch-TensorRT defines some of these ops.
+_OPS = {
+    "aten::addmm": _Op("matmul", ("mat1", "mat2")),
+    "aten::bmm": _Op("matmul", ("self", "mat2")),
+    "aten::dot": _Op("matmul", ("self", "tensor")),
+    "aten::linear": _Op("matmul", ("input", "weight")),
+    "aten::matmul": _Op("matmul", ("self", "other")),
+    "aten::mm": _Op("matmul", ("self", "mat2")),
+    "aten::mv": _Op("matmul", ("self", "vec")),
+    "tensorrt::conv_asym_pad": _Op("convolution", ("x", "weight")),
+    **{f"aten::{name}": _Op("convolution", ("input", "weight")) for name in _CONVOLUTIONS},
+    **{f"aten::{name}": _Op("attention", ("query", "key", "value")) for name in _ATTENTIONS},
+}
+
+
+def _op(node: Node) -> _Op | None:
+    return _OPS.get(schema(node).name) if schema(node) else None
+
+
+def layer_kind(node: Node) -> str | None:
+    """One of "matmul", "convolution" and "attention"; None for any other node."""
+    return op.kind if (op := _op(node)) else None
+
+
+def is_convolution(node: Node) -> bool:
+    return layer_kind(node) == "convolution"
+
+
+def operand_names(node: Node) -> tuple[str, ...]:
+    """The arguments that a layer multiplies; none for any other node."""
+    return op.operands if (op := _op(node)) else ()
+
+
+def operands(node: Node) -> list[Any]:
+    return [argument(node, name) for name in operand_names(node)]
+
+
+def is_transposed_convolution(node: Node) -> bool:
+    """Only these take an `output_padding`; the general op has a switch beside it."""
+    names = {each.name for each in schema(node).arguments} if is_convolution(node) else set()
+    return "output_padding" in names and ("transposed" not in names or bool(argument(node, "transposed")))

@@ -1,0 +1,41 @@
+"""Questions about single FX nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+
+def value_of(node: Any) -> torch.Tensor:
+    """The fake tensor with a node's shape and dtype."""
+    value: torch.Tensor = node.meta["val"]
+    return value
+
+
+def dtype_of(node: Any) -> torch.dtype | None:
+    """None for a number, and for a node whose value is no tensor."""
+    return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
+
+
+def schema(node: Node) -> Any:
+    """None for what is no operator."""
+    return getattr(node.target, "_schema", None)
+
+
+def packet(node: Node) -> Any:
+    """The node's op without its overload."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def argument(node: Node, name: str) -> Any:
+    """A node's argument by its name in the op's schema, wherever it was passed."""
+    for position, declared in enumerate(schema(node).arguments):
+        if declared.name == name:
+            return (
+                node.args[position]
+                if position < len(node.args)
+                else node.kwargs.get(name, declared.default_value)
+            )
+    raise LookupError(f"{node.target} has no argument {name!r}")

@@ -1,0 +1,223 @@
+"""Edits a graph with ordinary PyTorch code.
+
+The code sees constants as real tensors, so what it computes from them is folded on the spot. All else
+is a fake tensor, and each op on one becomes a node.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from typing_extensions import Self
+
+from trtparity._host import seams
+from trtparity.graph.constants import Constants
+from trtparity.graph.marks import EQUALS, ORIGIN, REWRITTEN
+from trtparity.quant import DEQUANTIZE
+from trtparity.registry import Refusal
+
+_INHERITED = (ORIGIN, "stack_trace")
+
+
+def is_constant(value: Any) -> bool:
+    """In a frontend: whether the value is known at compile time, and so may be inspected."""
+    return not isinstance(value, FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+class Rewriter:
+    """A context: on exit, it drops the nodes that nothing uses. The caller recompiles the module."""
+
+    def __init__(self, gm: GraphModule) -> None:
+        self.gm = gm
+        self._modes = ExitStack()
+        self._numbers = itertools.count()
+        values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+        modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
+        self.fake_mode = next(modes, None) or FakeTensorMode()
+
+    def __enter__(self) -> Self:
+        for mode in (unset_fake_temporarily(), _disable_current_modes(), torch.no_grad()):
+            self._modes.enter_context(mode)
+        self.constants = Constants.of(self.gm)
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._modes.close()
+        if failure is None:
+            self.gm.graph.eliminate_dead_code()
+
+    def nodes(self, *targets: Any) -> list[Node]:
+        return [node for node in self.gm.graph.nodes if node.target in targets]
+
+    def emit(self, before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Inserts `function(*args, **kwargs)`, whose arguments may be nodes. Returns the result's nodes."""
+        recorder = _Recorder(self, before)
+        shown_args, shown_kwargs = map_arg(args, recorder.show), map_arg(kwargs, recorder.show)
+        with self.gm.graph.inserting_before(before):
+            with recorder:
+                result = function(*shown_args, **shown_kwargs)
+            return pytree.tree_map(recorder.node_for, result)
+
+    def call(self, before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """Inserts one node exactly as given, neither folded nor decomposed."""
+        with self.gm.graph.inserting_before(before):
+            return self.add(before, target, args, kwargs)
+
+    def replay(self, before: Node, start: Node, views: list[Node]) -> Node:
+        """Inserts the same views on another tensor."""
+        for view in views:
+            start = self.call(before, view.target, start, *view.args[1:], **view.kwargs)
+        return start
+
+    def replace(self, node: Node, result: Any) -> None:
+        """`result` is a node, or a sequence of them for an op with several outputs."""
+        if isinstance(result, Node):
+            node.replace_all_uses_with(result)
+            if result.meta.get(REWRITTEN) and EQUALS in node.meta:
+                result.meta.setdefault(EQUALS, node.meta[EQUALS])
+        else:
+            for user in list(node.users):
+                index: Any = user.args[1]
+                self.replace(user, result[index])
+        self.gm.graph.erase_node(node)
+
+    def add(self, origin: Node, target: Any, args: Any, kwargs: Any) -> Node:
+        fake_args, fake_kwargs = map_arg((args, kwargs), self._fake)
+        with self.fake_mode, enable_python_dispatcher():  # C++ kernels take no dynamic sizes
+            value = target(*fake_args, **fake_kwargs)
+        short_name = target.__name__.split(".")[0].strip("_")
+        node = self.gm.graph.create_node("call_function", target, args, kwargs, f"{origin.name}_{short_name}")
+        return self._adopt(node, origin, value)
+
+    def add_constant(self, origin: Node, tensor: torch.Tensor) -> Node:
+        # The host frees attributes with this prefix once they are in an engine.
+        names = (f"_frozen_param_trtparity{number}" for number in self._numbers)
+        name = next(each for each in names if not hasattr(self.gm, each))
+        self.gm.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        node = self.gm.graph.get_attr(name)
+        return self._adopt(node, origin, self.fake_mode.from_tensor(tensor, static_shapes=True))
+
+    def _adopt(self, node: Node, origin: Node, value: Any) -> Node:
+        node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
+        node.meta.update({"val": value, REWRITTEN: True})
+        if isinstance(value, torch.Tensor):  # some of the host's validators read only this
+            node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
+        self.constants.classify(node)
+        return node
+
+    def _fake(self, node: Node) -> Any:
+        value = node.meta.get("val")
+        if node.op == "get_attr" and getattr(value, "fake_mode", None) is not self.fake_mode:
+            value = node.meta["val"] = self.fake_mode.from_tensor(
+                self.constants.value(node), static_shapes=True
+            )
+        return value
+
+
+def _where_in_float32(condition: torch.Tensor, then: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+    """Older hosts take bf16 for an integer type here."""
+    return torch.where(condition, then.float(), otherwise.float()).to(then.dtype)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, graph: Rewriter, origin: Node) -> None:
+        super().__init__()
+        self._graph, self._origin = graph, origin
+        self._nodes: dict[int, tuple[Any, Node]] = {}  # holds each value, so that its id is not reused
+
+    def show(self, node: Node) -> Any:
+        constants = self._graph.constants
+        if constants.is_foldable(node):
+            value = constants.value(node)
+            return self._note(value, node) if node.op == "get_attr" else value
+        value = self._graph._fake(node)
+        if isinstance(value, FakeTensor) and id(value) in self._nodes:  # two nodes may share one
+            with self._graph.fake_mode:
+                value = value.detach()
+        return self._note(value, node)
+
+    def _note(self, value: Any, node: Node) -> Any:
+        self._nodes[id(value)] = value, node
+        return value
+
+    def node_for(self, value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            return self._size_node(value.node.expr)
+        if not isinstance(value, torch.Tensor) and is_constant(value):
+            return value
+        if id(value) not in self._nodes:
+            if not is_constant(value):
+                raise Refusal("an argument is a number computed at run time; pass it as a tensor")
+            self._note(value, self._graph.add_constant(self._origin, value))
+        return self._nodes[id(value)][1]
+
+    def _size_node(self, size: sympy.Expr) -> Any:
+        if size.is_Integer:
+            return int(size)
+        for value, node in list(self._nodes.values()):
+            if isinstance(value, torch.SymInt) and value.node.expr == size:
+                return node
+            for axis, each in enumerate(getattr(value, "shape", ())):
+                if isinstance(each, torch.SymInt) and each.node.expr == size:
+                    return self._add(torch.ops.aten.sym_size.int, (node, axis))
+        combine = {
+            "Add": operator.add,
+            "Mul": operator.mul,
+            "FloorDiv": operator.floordiv,
+            "Mod": operator.mod,
+        }
+        operation = combine.get(type(size).__name__.removeprefix("Python"))
+        if operation is None:
+            raise Refusal(f"cannot compute the dynamic size {size}; make that axis static")
+        return functools.reduce(lambda a, b: self._add(operation, (a, b)), map(self._size_node, size.args))
+
+    def _add(self, target: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> Node:
+        return self._graph.add(self._origin, target, tuple(args), kwargs or {})
+
+    def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The host has decomposed the model already, and converts only what that leaves."""
+        decompose = op.decompose if op._can_decompose() else seams.decomposition_of(op)
+        if op is torch.ops.aten.where.self and args[1].dtype == args[2].dtype == torch.bfloat16:
+            decompose = _where_in_float32
+        if decompose is None or op._schema.is_mutable:
+            return NotImplemented
+        with self:
+            return decompose(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = pytree.tree_leaves((args, kwargs))
+        if op is not DEQUANTIZE and all(map(is_constant, leaves)):
+            return op(*args, **kwargs)
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if op is torch.ops.aten.t.default:  # the host converts only the permute that it lowers this to
+            op, args = torch.ops.aten.permute.default, (args[0], list(reversed(range(args[0].dim()))))
+        if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return self._note(op(*args), self.node_for(args[0]))
+        if (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
+            return result
+        if op._schema.is_mutable or op is torch.ops.aten._local_scalar_dense.default:
+            raise Refusal(
+                f"its frontend calls {op} on a run-time tensor; use only ops that return new tensors"
+            )
+        node = self._add(op, *pytree.tree_map(self.node_for, (args, kwargs)))
+        value = node.meta["val"]
+        if isinstance(value, torch.Tensor):
+            return self._note(value, node)
+        return type(value)(
+            self._note(each, self._add(operator.getitem, (node, i))) for i, each in enumerate(value)
+        )

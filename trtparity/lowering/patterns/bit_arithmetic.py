@@ -1,0 +1,54 @@
+"""Block formats on activations that `prepare` has not seen, and so arrive as arithmetic on bits.
+
+The host fails on parts of it, so all of it stays in PyTorch, with the way out as its reason.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from trtparity.graph.marks import hold_back
+from trtparity.graph.nodes import dtype_of
+from trtparity.graph.rewriting import Rewriter
+from trtparity.lowering.replacing import has_frontend
+
+_REASON = (
+    "it is part of a block format's bit arithmetic, which TensorRT cannot do; "
+    "for torchao's MX and NVFP4 and FBGEMM's MX4, compile trtparity.prepare(model) instead"
+)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def reinterprets_bits(node: Node) -> bool:
+    return node.target is torch.ops.aten.view.dtype
+
+
+def _carries_bits(node: Node) -> bool:
+    return dtype_of(node) not in (None, *_FLOATS)
+
+
+def _joined_by_bits(graph: Rewriter, start: Node) -> set[Node]:
+    region, waiting = set(), [start]
+    while waiting:
+        node = waiting.pop()
+        is_run_time = node.op == "call_function" and not graph.constants.is_known(node)
+        if is_run_time and node not in region and not has_frontend(node):
+            region.add(node)
+            waiting += filter(_carries_bits, node.all_input_nodes)
+            waiting += node.users if _carries_bits(node) else ()
+    return region
+
+
+def _is_block_format(region: set[Node]) -> bool:
+    dtypes = set(map(dtype_of, region))
+    shifts = any("shift" in str(node.target) for node in region)
+    return torch.float8_e8m0fnu in dtypes or (shifts and bool(dtypes & {torch.uint8, torch.int8}))
+
+
+def keep_bit_arithmetic_in_pytorch(graph: Rewriter) -> None:
+    region: set[Node] = set()
+    for start in filter(reinterprets_bits, graph.gm.graph.nodes):
+        region |= set() if start in region else _joined_by_bits(graph, start)
+    for node in region if _is_block_format(region) else ():
+        hold_back(node, _REASON)

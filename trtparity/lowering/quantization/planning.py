@@ -1,0 +1,238 @@
+"""Decides for each quantize and dequantize how much of it TensorRT's own layer can do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtparity._host import capabilities
+from trtparity.graph.constants import Constants
+from trtparity.graph.layers import is_convolution
+from trtparity.graph.marks import PLAN
+from trtparity.graph.nodes import value_of
+from trtparity.graph.views import RESHAPES, users_behind_views
+from trtparity.lowering.context import Lowering
+from trtparity.lowering.quantization import fusion
+from trtparity.lowering.quantization.canonical import (
+    Dequantize,
+    Plan,
+    Quantize,
+    is_power_of_two,
+    is_sound,
+    uniform_value,
+)
+from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, QUANTIZE, Format
+from trtparity.quant.blocks import blocked_axes, varying_axes
+
+aten = torch.ops.aten
+
+_USUAL_BLOCKS = {"int4": (64, 128), "int8": (64, 128), "fp4": (16,)}
+_ZERO_POINT = "TensorRT's layer takes no zero point, so ordinary layers apply it"
+_LAST_BIT = "its scale is not an fp32 factor"
+_CUT = "the builder cannot cut an FP8 weight behind a DQ; cut the weight before quantizing it"
+_JOINED = "the builder cannot concatenate constants behind a DQ; join the weights before quantizing them"
+_KEEP_EVERY_ELEMENT = {op.overloadpacket for op in (*RESHAPES, aten.permute.default, aten._to_copy.default)}
+
+
+def plan_conversion(graph: Lowering) -> None:
+    constants, refittable = graph.constants, not graph.settings.immutable_weights
+    exact_rounding = graph.options.exact_rounding
+    plans = {
+        node: _plan_dequantize(constants, node, refittable, exact_rounding)
+        for node in graph.nodes(DEQUANTIZE)
+    }
+
+    def meetings() -> dict[Node, set[fusion.Meeting]]:
+        native = {
+            node: _operand(constants, node, plan) for node, plan in plans.items() if plan.scaling == "layer"
+        }
+        return fusion.meetings(graph.gm.graph.nodes, native)
+
+    without_kernel = set()
+    for node, met in meetings().items():
+        if reason := fusion.missing_kernel(_operand(constants, node, plans[node]), met):
+            plans[node] = replace(plans[node], scaling="none", reason=reason, inexact=False)
+            without_kernel.add(node)
+
+    met_by = meetings()
+    for node, plan in plans.items():
+        # A narrow kernel never forms the dequantized weight. Anywhere else its every bit counts.
+        fused = bool(met_by.get(node)) and all(meeting.others for meeting in met_by[node])
+        if constants.is_known(node.args[0]) and not fused:
+            if plan.inexact and plan.scaling == "layer":
+                plan = replace(plan, scaling="unit", reason=_LAST_BIT, inexact=False)
+            is_fp8 = plan.element == "fp8" and not plan.in_halves
+            plan = replace(plan, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
+            if plan.computed_scale and plan.scaling == "layer" and _is_cut_across_scales(node):
+                plan = replace(plan, scaling="none", reason=_CUT)
+        node.meta[PLAN] = plan
+
+    for node in graph.nodes(QUANTIZE):
+        node.meta[PLAN] = _plan_quantize(constants, node, without_kernel, exact_rounding)
+
+
+def _is_cut_across_scales(node: Node) -> bool:
+    """The builder crashes when it moves a computed scale per channel across a slice."""
+    data, scale = value_of(node).shape, value_of(node.args[1]).shape
+    per_channel = varying_axes(scale) and not blocked_axes(data, scale)
+    return bool(per_channel and fusion.ops_ahead(node) - _KEEP_EVERY_ELEMENT)
+
+
+def _operand(constants: Constants, node: Node, plan: Plan) -> fusion.Operand:
+    in_blocks = bool(blocked_axes(value_of(node).shape, value_of(node.args[1]).shape))
+    return fusion.Operand(plan.element, in_blocks, constants.is_known(node.args[0]))
+
+
+def _element(format: Format, *, can_pack: bool) -> Format:
+    """The format that the codes have in the engine."""
+    if format.wider and not (can_pack and format.tensorrt and capabilities.has(format.name)):
+        return FORMATS[format.wider]
+    return format
+
+
+def _has_layer(element: Format) -> bool:
+    return element.tensorrt is not None and (element.name != "fp8" or capabilities.has("fp8"))
+
+
+def _scale_obstacle(constants: Constants, scale: Node) -> str | None:
+    if not constants.is_known(scale):
+        return (
+            "its scale is computed at run time, and TensorRT's layer needs one that is known to be positive"
+        )
+    if not is_sound(constants.value(scale)):
+        return "a scale is zero, negative, not finite or outside fp32's normal range"
+    return None
+
+
+def _activation_layout_obstacle(node: Node) -> str | None:
+    data, scale = value_of(node).shape, value_of(node.args[1]).shape
+    if blocked_axes(data, scale) or len(varying_axes(scale)) > 1:
+        return "TensorRT's layer takes activations with one scale, or one per channel"
+    if varying_axes(scale) and not capabilities.has("per_axis_activations"):
+        return "this TensorRT takes activations only with one scale per tensor"
+    return None
+
+
+def _weight_layout_obstacle(
+    constants: Constants, node: Node, element: Format, refittable: bool
+) -> str | None:
+    scale_node: Any = node.args[1]
+    data, scale = value_of(node).shape, value_of(scale_node)
+    blocked = blocked_axes(data, scale.shape)
+    if not blocked and len(varying_axes(scale.shape)) <= 1:
+        return None
+    axis = blocked[0] if blocked else len(data) - 1
+    rest_is_whole = all(scale.shape[other] == size for other, size in enumerate(data) if other != axis)
+    as_matrix = len(data) == 2 or (axis == len(data) - 1 and constants.is_foldable(scale_node))
+    if not rest_is_whole or not as_matrix or scale.shape[axis] == data[axis]:
+        return "TensorRT's layer takes blocks along one axis of a matrix only"
+    if not blocked:
+        return None  # one scale per row
+    block = data[axis] // scale.shape[axis]
+    if takes_e8m0(scale, element, block, refittable):
+        return None
+    usual = block in _USUAL_BLOCKS.get(element.name, ()) or capabilities.has("any_block_size")
+    if element.name == "fp8" or not usual or (element.name == "int8" and not capabilities.has("int8_blocks")):
+        return f"this TensorRT has no layer for {element.name.upper()} in blocks of {block} with float scales"
+    return None
+
+
+def takes_e8m0(scale: Any, element: Format, block: int, refittable: bool) -> bool:
+    """Whether a weight's E8M0 scales stay bytes. The host cannot refit such constants."""
+    is_e8m0 = scale.dtype == torch.float8_e8m0fnu
+    return is_e8m0 and not element.is_integer and block == 32 and not refittable and capabilities.has("e8m0")
+
+
+def _widenings(node: Node, element: str, refittable: bool) -> str:
+    """Which of a weight's types the engine replaces with a wider one."""
+    op, notes = Dequantize.of(node.args), []
+    if element != op.format.name:
+        notes.append(f"{op.format.name.upper()} codes are stored as {element.upper()}")
+    data, scale = value_of(node).shape, value_of(op.scale)
+    blocks = [data[axis] // scale.shape[axis] for axis in blocked_axes(data, scale.shape)]
+    stays = len(blocks) == 1 and takes_e8m0(scale, op.format, blocks[0], refittable)
+    if scale.dtype == torch.float8_e8m0fnu and not stays:
+        notes.append("E8M0 scales are stored as FP32")
+    return "; ".join(notes)
+
+
+def _plan_dequantize(constants: Constants, node: Node, refittable: bool, exact_rounding: bool) -> Plan:
+    op, shape = Dequantize.of(node.args), value_of(node).shape
+    is_weight = constants.is_foldable(op.codes)
+    can_pack = is_weight and not refittable and len(shape) > 0 and shape[-1] % 2 == 0
+    element = _element(op.format, can_pack=can_pack)
+    zero_point = op.zero_point
+    if (
+        op.format.name == "uint8"
+        and constants.is_foldable(zero_point)
+        and uniform_value(constants.value(zero_point)) == 128
+    ):
+        element, zero_point = FORMATS["int8"], None
+    in_halves = is_weight and not element.is_integer and not _has_layer(element)
+    widened = _widenings(node, "fp16" if in_halves else element.name, refittable) if is_weight else ""
+
+    def emulated(reason: str) -> Plan:
+        return Plan("none", element.name, "; ".join(filter(None, (reason, widened))), in_halves=in_halves)
+
+    if zero_point is not None:
+        feeds_convolution = not is_weight and any(map(is_convolution, users_behind_views(node)))
+        if feeds_convolution and not capabilities.has("int8_convolution"):
+            return emulated(fusion.no_convolution("INT8"))
+        return emulated(_ZERO_POINT)
+    if not _has_layer(element):
+        return emulated(f"this TensorRT has no {element.name} quantization")
+    layout = (
+        _weight_layout_obstacle(constants, node, element, refittable)
+        if is_weight
+        else _activation_layout_obstacle(node)
+    )
+    if obstacle := _scale_obstacle(constants, op.scale) or layout:
+        return emulated(obstacle)
+    if is_weight and aten.cat in fusion.ops_ahead(node):
+        return emulated(_JOINED)
+    if value_of(op.scale).dtype != torch.float64 and not op.divide:
+        return Plan("layer", element.name, widened)
+    if not constants.is_foldable(op.scale) or value_of(op.scale).dtype in HALVES:
+        return emulated(_LAST_BIT)
+    if is_power_of_two(constants.value(op.scale)):
+        return Plan("layer", element.name, widened)
+    if exact_rounding or any(user.op == "output" for user in users_behind_views(node)):
+        return Plan("unit", element.name, _LAST_BIT)
+    return Plan("layer", element.name, widened, inexact=True)
+
+
+def _plan_quantize(constants: Constants, node: Node, without_kernel: set[Node], exact_rounding: bool) -> Plan:
+    op = Quantize.of(node.args)
+    element = _element(op.format, can_pack=False)
+    users = users_behind_views(node)
+    readers = [user.meta[PLAN] for user in users if user.target is DEQUANTIZE]
+    plan = Plan("none", element.name, exact_ties=exact_rounding)
+    if not _has_layer(element):
+        return replace(plan, reason=f"this TensorRT has no {element.name} quantization")
+    if users and all(user in without_kernel for user in users):
+        return replace(plan, reason=readers[0].reason)
+    if reason := _rounding_obstacle(constants, node, op, exact_rounding):
+        wanted = any(reader.scaling != "none" for reader in readers)
+        return replace(plan, scaling="unit" if wanted else "none", reason=reason)
+    return replace(plan, scaling="layer")
+
+
+def _rounding_obstacle(constants: Constants, node: Node, op: Quantize, exact_rounding: bool) -> str | None:
+    if op.zero_point is not None:
+        return _ZERO_POINT
+    if obstacle := _scale_obstacle(constants, op.scale) or _activation_layout_obstacle(node):
+        return obstacle
+    if not constants.is_foldable(op.scale):
+        return "its scale is itself dequantized"
+    scale = constants.value(op.scale)
+    if op.rule.compute in HALVES or (op.rule.scaling == "reciprocal" and scale.dtype in HALVES):
+        return "its source computes in 16 bits"
+    own_grid = op.format.is_integer or (op.rule.grid == "format" and op.format.name == "fp8")
+    if op.rule.ties != "even" or not own_grid:
+        return "its source rounds differently from TensorRT"
+    if exact_rounding and not is_power_of_two(scale):
+        return "exact_rounding is on"
+    return None

@@ -1,0 +1,104 @@
+"""Every pass of trtparity's, in the order that they run."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from trtparity.graph.nodes import dtype_of
+from trtparity.lowering.context import Lowering, Options
+from trtparity.lowering.patterns.bit_arithmetic import keep_bit_arithmetic_in_pytorch, reinterprets_bits
+from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
+from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
+from trtparity.lowering.patterns.idle_observers import FUSED_OBSERVER, drop_idle_writes
+from trtparity.lowering.patterns.int_mm_casts import join_int_mm_and_cast
+from trtparity.lowering.patterns.mx4_bytes import read_mx4_bytes_as_stored
+from trtparity.lowering.quantization.block_activations import lower_block_activations
+from trtparity.lowering.quantization.planning import plan_conversion
+from trtparity.lowering.quantization.recoding import recode
+from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
+from trtparity.lowering.quantization.zero_points import move_zero_points_into_biases
+from trtparity.lowering.repairs.dtype_support import hold_back_readers
+from trtparity.lowering.repairs.promotion import promote_integers
+from trtparity.lowering.repairs.transposed_convolution import widen_transposed_convolutions
+from trtparity.lowering.replacing import apply_frontends, has_frontend, is_ours
+from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
+
+
+class Stage(enum.Enum):
+    """Where in Torch-TensorRT's compile a pass runs. All are past its decompositions, on its own copy."""
+
+    BEFORE_LIFTING = enum.auto()
+    """Before it turns the buffers that a model writes into inputs, which it does from 2.14 on."""
+    BEFORE_FOLDING = enum.auto()
+    """Among its lowering passes, before constant folding would turn narrow weights into floats."""
+    LAST = enum.auto()
+    """After all its lowering passes, right before it partitions."""
+
+
+class Pass(NamedTuple):
+    stage: Stage
+    run: Callable[[Lowering], None]
+    needed_for: Callable[[Node], bool]
+    """A cheap test. Without such a node in the graph, the pass is skipped."""
+
+
+def _calls(*ops: Any) -> Callable[[Node], bool]:
+    return lambda node: node.target in ops
+
+
+def _is_quantized(node: Node) -> bool:
+    is_codes = node.op == "get_attr" and dtype_of(node) == torch.int8
+    return is_codes or node.target in (QUANTIZE, DEQUANTIZE, ROUND_TO_BLOCKS)
+
+
+PASSES = [
+    # Lifted buffers are inputs, and their values are hidden from every later pass.
+    Pass(Stage.BEFORE_LIFTING, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    # Again, for releases that lift nothing: a buffer that is written is no constant.
+    Pass(Stage.BEFORE_FOLDING, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    # Before the two patterns that take nodes out of such arithmetic, and would hide what it is.
+    Pass(Stage.BEFORE_FOLDING, keep_bit_arithmetic_in_pytorch, reinterprets_bits),
+    Pass(Stage.BEFORE_FOLDING, recognise_decoded_weights, may_hold_codes),
+    Pass(Stage.BEFORE_FOLDING, recognise_fp8_casts, is_cast_to_fp8),
+    # These two prepare the nodes that a frontend then replaces.
+    Pass(Stage.BEFORE_FOLDING, read_mx4_bytes_as_stored, _calls(DEQUANTIZE_MX4)),
+    Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(torch.ops.aten._int_mm.default)),
+    # From here on, no pass knows which library a node came from.
+    Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
+    # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
+    Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
+    # What it emulates holds quantize and dequantize nodes, which the next pass recodes.
+    Pass(Stage.LAST, lower_block_activations, _is_quantized),
+    # It removes the zero points that fit into the codes, so that only real ones are moved.
+    Pass(Stage.LAST, recode, _is_quantized),
+    Pass(Stage.LAST, move_zero_points_into_biases, _is_quantized),
+    Pass(Stage.LAST, widen_transposed_convolutions, _is_quantized),
+    # A plan depends on all of a node's neighbours, so those are final by now.
+    Pass(Stage.LAST, plan_conversion, _is_quantized),
+    # Last, so that the nodes which the passes above added are repaired too.
+    Pass(Stage.LAST, promote_integers, is_ours),
+    Pass(Stage.LAST, hold_back_readers, is_ours),
+]
+
+
+def run(stage: Stage, options: Options, gm: GraphModule, settings: Any = None) -> GraphModule:
+    """Torch-TensorRT passes no `settings` before it lifts buffers."""
+    changed = False
+    for each in PASSES:
+        if each.stage is stage and any(map(each.needed_for, gm.graph.nodes)):
+            with Lowering(gm, options, settings) as graph:
+                each.run(graph)
+            changed = True
+    if changed:
+        gm.recompile()
+    return gm
+
+
+def stays_narrow(node: Node) -> bool:
+    """Whether constant folding must leave this node. Codes wider than a byte save nothing over floats."""
+    return node.target is DEQUANTIZE and format_named(str(node.args[3])).bits <= 8

@@ -1,0 +1,95 @@
+"""What `check` found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trtparity.graph.marks import Outcome
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    name: str
+    op: str
+    outcome: Outcome
+    reason: str = ""
+    source_op: str = ""
+    """The model's own op, where a frontend or pass replaced it."""
+    module: str = ""
+    line: str = ""
+    partition: str = ""
+    """The engine that holds the node; empty in PyTorch."""
+    layers: list[str] = field(default_factory=list)
+    """The types of the TensorRT layers that it became."""
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """What feeds a matmul, a convolution or a residual add."""
+
+    name: str
+    op: str
+    operands: list[str]
+    quantization: Literal["native", "emulated", "weights only", "partial", "float"]
+    advice: str = ""
+    module: str = ""
+
+
+@dataclass(frozen=True)
+class Difference:
+    where: str
+    rule: str
+    """What had to hold."""
+    count: int = 0
+    total: int = 0
+    index: list[int] = field(default_factory=list)
+    """Of the worst element."""
+    got: Any = None
+    wanted: Any = None
+    steps: float | None = None
+    """The worst error in quantization steps, for quantized values."""
+    input_shapes: list[list[int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Something that kept a model from being compiled or run."""
+
+    stage: Literal["export", "compile", "convert", "build", "run"]
+    message: str
+    node: str = ""
+    partition: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    """One set of inputs, from the model's input to its output."""
+
+    input_shapes: list[list[int]]
+    error: float
+    """The worst output's RMS distance from eager's, over eager's RMS."""
+    spread: float | None = None
+    """The same for eager against itself under rounding noise; measured only where the error needs it."""
+
+
+@dataclass
+class Findings:
+    """The fields of a `Report`."""
+
+    runner: Literal["engine", "reference"]
+    engines: int = 0
+    engine_bytes: int = 0
+    nodes: list[NodeReport] = field(default_factory=list)
+    layers: list[LayerReport] = field(default_factory=list)
+    first_divergence: NodeReport | None = None
+    differences: list[Difference] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    constants: dict[str, int] = field(default_factory=dict)
+    """How many elements the networks' constant layers hold, by TensorRT's name for their type."""
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.engines > 0 and not self.differences and not self.failures
