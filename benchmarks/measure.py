@@ -136,14 +136,14 @@ def compile_program(
     program: ExportedProgram, args: Sequence[Any], *, plugin: bool, **settings: Any
 ) -> Compile:
     """Through the real host and builder. With a CUDA device, the engines are also loaded and timed."""
-    module, own, build, readings = None, copy_program(program), offline.engine_bytes, []
+    module, own, build, readings = None, copy_program(program), offline.build, []
 
     def read_and_build(*arguments: Any) -> Any:
         readings.append(so_far())
         return build(*arguments)
 
     with trtparity.enabled() if plugin else nullcontext():
-        with without_gpu(keep_going=True) as partitions, replaced(offline, "engine_bytes", read_and_build):
+        with without_gpu(keep_going=True) as partitions, replaced(offline, "build", read_and_build):
             so_far = _meter()
             try:
                 module = host().dynamo.compile(own, arg_inputs=list(args), **settings)

@@ -27,12 +27,14 @@ _options: Options | None = None
 _installed = ExitStack()
 
 
-def enable(*, exact_rounding: bool = False) -> None:
+def enable(*, exact_rounding: bool = False, prefer: str = "size") -> None:
     """Registers trtparity's converters and passes with Torch-TensorRT. Calling it again is harmless.
 
     With `exact_rounding`, quantized values equal eager's even at ties, at the cost of extra layers.
+    Where no kernel reads a weight narrow, `prefer="size"` expands it on every call and `prefer="speed"`
+    stores it as floats. The latter also allows the FP8 attention kernel, which rounds the softmax.
     """
-    _switch_to(Options(exact_rounding))
+    _switch_to(Options(exact_rounding, prefer))
 
 
 def disable() -> None:
@@ -41,9 +43,9 @@ def disable() -> None:
 
 
 @contextmanager
-def enabled(*, exact_rounding: bool = False) -> Iterator[None]:
+def enabled(*, exact_rounding: bool = False, prefer: str = "size") -> Iterator[None]:
     """`enable` for one block; afterwards the plugin is as it was before."""
-    with switched_to(Options(exact_rounding)):
+    with switched_to(Options(exact_rounding, prefer)):
         yield
 
 

@@ -84,7 +84,7 @@ def test_json_round_trip_with_non_finite_values(register):
     )
     report = trtparity.check(lambda x: x.relu(), (torch.tensor([-1.0, 1.0]),), min_block_size=1)
     fields = json.loads(report.to_json(), parse_constant=pytest.fail)
-    assert (fields["format_version"], fields["ok"], fields["differences"][0]["got"]) == (1, False, "nan")
+    assert (fields["format_version"], fields["ok"], fields["differences"][0]["got"]) == (2, False, "nan")
     assert str(trtparity.Report.from_json(report.to_json())) == str(report)
 
 

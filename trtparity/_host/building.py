@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from trtparity._host import kernel_plan
+from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.loading import TARGET_CAPABILITY, HostError, seam, tensorrt
 from trtparity._host.patching import replaced
 
@@ -39,12 +41,37 @@ def require_builder() -> None:
         )
 
 
-def engine_bytes(builder: Any, network: Any, config: Any) -> int | None:
-    """Builds the engine and returns its size, or None if the builder refuses the network."""
+class Built(NamedTuple):
+    engine_bytes: int
+    plan: KernelPlan | None
+
+
+def build(builder: Any, network: Any, config: Any) -> Built | None:
+    """Builds the engine, and keeps its size and its plan. None if the builder refuses the network."""
+    trt, messages = tensorrt(), list[str]()
     if not torch.cuda.is_available():
         config.num_compute_capabilities = 1
-        config.set_compute_capability(
-            getattr(tensorrt().ComputeCapability, "SM{}{}".format(*TARGET_CAPABILITY)), 0
-        )
-    engine = builder.build_serialized_network(network, config)
-    return None if engine is None else int(engine.nbytes)
+        config.set_compute_capability(getattr(trt.ComputeCapability, "SM{}{}".format(*TARGET_CAPABILITY)), 0)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    kernel_plan.label_layers(network)
+
+    def keep(message: str, *_: Any) -> None:
+        if message.startswith(("Layers:", "Total Activation Memory")):
+            messages.append(message)
+
+    logger = seam("logging:_LOGGER")
+    with replaced(logger, "debug", keep), replaced(logger, "info", keep):
+        engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        return None
+    plan = kernel_plan.from_log(messages)
+    return Built(int(engine.nbytes), plan or (_inspected(engine) if torch.cuda.is_available() else None))
+
+
+def _inspected(serialized: Any) -> KernelPlan | None:
+    trt = tensorrt()
+    runtime = trt.Runtime(seam("logging:TRT_LOGGER"))
+    if (engine := runtime.deserialize_cuda_engine(serialized)) is None:  # built for another GPU
+        return None
+    information = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    return kernel_plan.from_inspector(information, engine.device_memory_size_v2)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trtparity._host.building import collected_errors, engine_bytes, require_builder
+from trtparity._host.building import Built, build, collected_errors, require_builder
 from trtparity._host.loading import seam, tensorrt
 from trtparity._host.silence import STDERR, diverted
 
@@ -59,21 +59,21 @@ class _Probe:
         return self.net.add_matrix_multiply(x, operation.NONE, weight, operation.TRANSPOSE).get_output(0)
 
 
-def _size(build: Callable[[_Probe], Any]) -> int | None:
+def _built(network: Callable[[_Probe], Any]) -> Built | None:
     require_builder()
     with collected_errors(), diverted(STDERR):  # a refusal is an answer here, not an error
         probe = _Probe()
         try:
-            probe.net.mark_output(build(probe))
+            probe.net.mark_output(network(probe))
         except (AttributeError, TypeError):  # an unknown type, or a layer that was not added
             return None
         config = probe.builder.create_builder_config()
         config.builder_optimization_level = 0
-        return engine_bytes(probe.builder, probe.net, config)
+        return build(probe.builder, probe.net, config)
 
 
-def _builds(build: Callable[..., Any], *args: Any) -> Callable[[], bool]:
-    return lambda: _size(lambda probe: build(probe, *args)) is not None
+def _builds(network: Callable[..., Any], *args: Any) -> Callable[[], bool]:
+    return lambda: _built(lambda probe: network(probe, *args)) is not None
 
 
 def _convolution(probe: _Probe, type_name: str) -> Any:
@@ -124,7 +124,7 @@ def _widens_fp8_weights() -> bool:
     """Whether FP8 weights are stored as floats unless their scale is computed in the engine."""
     side = 512
 
-    def build(probe: _Probe, computed: bool) -> Any:
+    def network(probe: _Probe, computed: bool) -> Any:
         scale = probe.constant("FLOAT", 1)
         if computed:
             fill = probe.net.add_fill((1,), probe.trt.FillOperation.LINSPACE, probe.type("FLOAT"))
@@ -132,8 +132,12 @@ def _widens_fp8_weights() -> bool:
             scale = fill.get_output(0)
         return probe.linear(probe.input(16, side), probe.dequantize(probe.constant("FP8", side, side), scale))
 
-    plain, computed = (_size(functools.partial(build, computed=each)) for each in (False, True))
-    return plain is not None and computed is not None and plain - computed > side * side
+    plain, computed = (_built(functools.partial(network, computed=each)) for each in (False, True))
+    return (
+        plain is not None
+        and computed is not None
+        and plain.engine_bytes - computed.engine_bytes > side * side
+    )
 
 
 # FP8 blocks with float scales are not probed, and never emitted: they crash TensorRT-RTX 1.6.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trtparity import reference
-from trtparity._host.building import collected_errors, engine_bytes, require_builder
+from trtparity._host.building import build, collected_errors, require_builder
+from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
 from trtparity._host.loading import answering_cuda_queries, seam, tensorrt
 from trtparity._host.patching import replaced, replaced_throughout
@@ -29,6 +31,9 @@ class Partition(torch.nn.Module):
         self.layers: dict[Node, list[Any]] = {}
         """The TensorRT layers that each node became."""
         self.engine_bytes = 0
+        self.plan: KernelPlan | None = None
+        self.shapes: dict[str, Sequence[int]] | None = None
+        """Set it to a dict, and the next call fills it with the shape of each of the network's tensors."""
         self.error: Exception | None = None
         self.failed_node: Node | None = None
         self._tensors: dict[Node, Any] = {}
@@ -52,15 +57,15 @@ class Partition(torch.nn.Module):
                         [f"{type(error).__name__}: {error}".split("\n\nWhile executing")[0], *errors[:1]]
                     )
                     raise RuntimeError(f"its converter raised {cause}") from error
-            size = engine_bytes(interpreter.builder, self.network, interpreter._populate_trt_builder_config())
-        if size is None:
+            built = build(interpreter.builder, self.network, interpreter._populate_trt_builder_config())
+        if built is None:
             if not settings.immutable_weights and not torch.cuda.is_available():
                 errors.insert(
                     0, "it builds refittable weights only on a GPU; pass immutable_weights=True here."
                 )
             self.failed_node = self.node_named_in(" ".join(errors))
             raise RuntimeError(f"the builder refused the network: {' '.join(dict.fromkeys(errors))}")
-        self.engine_bytes = size
+        self.engine_bytes, self.plan = built
         self._evaluator = reference.Evaluator(self.network, notes)
 
     def _noting(self, interpreter: Any) -> Callable[[Node], Any]:
@@ -100,7 +105,11 @@ class Partition(torch.nn.Module):
             placeholders = [node for node in self.nodes if node.op == "placeholder"]
             for node, value in [*zip(placeholders, fed.values(), strict=True), *self.constants.items()]:
                 tap(node, value)
-        outputs = self._evaluator.run(fed, self._by_tensor_name(tap) if tap else None)
+        if self.shapes == {}:
+            self.shapes.update({name: value.shape for name, value in fed.items()})
+            outputs = self._evaluator.run(fed, functools.partial(_note_shape, self.shapes))
+        else:
+            outputs = self._evaluator.run(fed, self._by_tensor_name(tap) if tap else None)
         ordered = tuple(outputs[name] for name in self._interpreter._output_names)
         return ordered[0] if len(ordered) == 1 else ordered
 
@@ -121,6 +130,11 @@ class Partition(torch.nn.Module):
 
     def setup_engine(self) -> None:
         """The host calls this under `lazy_engine_init`. There is no engine to load."""
+
+
+def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor) -> torch.Tensor:
+    shapes[name] = value.shape
+    return value
 
 
 @contextmanager

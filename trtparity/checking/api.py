@@ -19,7 +19,7 @@ from trtparity._version import __version__
 from trtparity.checking import outcomes
 from trtparity.checking.compare import compare_output
 from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.layer_report import layer_reports
+from trtparity.checking.layer_report import describe_plan
 from trtparity.checking.parity import Call, judge
 from trtparity.checking.sizes import other_sizes, shapes_of
 from trtparity.checking.subject import InputError, Subject, first_line
@@ -47,12 +47,13 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     exact_rounding: bool | None = None,
+    prefer: str | None = None,
     stock: bool = False,
     **settings: Any,
 ) -> Report:
     """Compiles `model` with the plugin on, runs it beside eager PyTorch on the CPU, and explains.
 
-    `settings` go to `torch_tensorrt.dynamo.compile`. `exact_rounding` defaults to what `enable` was given.
+    `settings` go to `torch_tensorrt.dynamo.compile`. `exact_rounding` and `prefer` default to `enable`'s.
     With `stock`, the plugin is off. The engines run if there is a CUDA device, and the evaluator otherwise.
     """
     subject = Subject(model, args, kwargs, dynamic_shapes)
@@ -61,6 +62,7 @@ def check(
     plugin.load_extensions()
     options = plugin.current_options() or plugin.Options()
     options = options if exact_rounding is None else replace(options, exact_rounding=exact_rounding)
+    options = options if prefer is None else replace(options, prefer=prefer)
     # TF32 would round fp32 operands to 10 bits, and hide smaller faults.
     settings = {"disable_tf32": True, **settings}
     report = Report(
@@ -142,6 +144,7 @@ def _compile(
         report.failures.append(Failure("compile", f"Torch-TensorRT raised {first_line(error)}{advice}"))
     if compiled.lowered:
         _describe(report, compiled)
+        describe_plan(report, compiled, inputs)
     return compiled
 
 
@@ -149,7 +152,6 @@ def _describe(report: Report, compiled: Compiled) -> None:
     plugin_on = plugin.current_options() is not None
     report.nodes = outcomes.node_reports(compiled, plugin_on)
     nodes = {node.name: node for node in report.nodes}
-    report.layers = list(layer_reports(compiled.lowered, nodes))
     report.constants = outcomes.constant_elements(compiled)
     for partition in compiled.partitions:
         if partition.error is None:

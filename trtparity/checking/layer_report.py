@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
+from trtparity.checking.compiled import Compiled, run
+from trtparity.checking.kernels import has_dynamic_sizes, kernels_of
 from trtparity.checking.outcomes import origin_of
 from trtparity.checking.source import op_name
 from trtparity.graph.layers import operands
@@ -15,7 +18,7 @@ from trtparity.graph.marks import PLAN
 from trtparity.graph.nodes import value_of
 from trtparity.lowering.quantization.fusion import is_seen_through
 from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
-from trtparity.report import LayerReport, NodeReport
+from trtparity.report import LayerReport, NodeReport, Report
 
 
 class _Feed(NamedTuple):
@@ -27,6 +30,26 @@ class _Feed(NamedTuple):
 
     def __str__(self) -> str:
         return self.type if self.outcome in ("native", "float") else f"{self.outcome} {self.type}"
+
+
+def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any]) -> None:
+    """Fills in the report's kernels and layers."""
+    built = [each for each in compiled.partitions if each.error is None]
+    if dynamic := list(filter(has_dynamic_sizes, built)):
+        for partition in dynamic:
+            partition.shapes = {}
+        with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed
+            run(compiled.module, inputs)
+    plans = [each.plan for each in built if each.plan]
+    if plans and len(plans) == len(built):
+        report.kernels = [kernel for each in built for kernel in kernels_of(each)]
+        report.bytes_moved = _total([kernel.bytes_moved for kernel in report.kernels])
+        report.activation_bytes = _total([plan.activation_bytes for plan in plans])
+    report.layers = list(layer_reports(compiled.lowered, {node.name: node for node in report.nodes}))
+
+
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 def layer_reports(lowered: Iterable[Node], nodes: Mapping[str, NodeReport]) -> Iterator[LayerReport]:

@@ -58,6 +58,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--stock", action="store_true", help="check Torch-TensorRT alone, with trtparity off")
     add("--exact-rounding", action="store_true", help="give eager's codes even at ties")
     add(
+        "--prefer",
+        choices=("size", "speed"),
+        help="where no kernel reads a weight narrow: expand it on every call (the default), or store floats",
+    )
+    add(
         "--import",
         dest="imports",
         action="append",
@@ -108,7 +113,7 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
             raise InputError(f"cannot import {module}: {first_line(error)}") from error
     program = files.load_program(options.model)
     args, kwargs = files.load_inputs(program, options.inputs)
-    flags = {"stock": options.stock, "exact_rounding": options.exact_rounding}
+    flags = {"stock": options.stock, "exact_rounding": options.exact_rounding, "prefer": options.prefer}
     report = check(program, args, kwargs=kwargs, **flags, **_settings(options))
     return report.to_json() if options.json else str(report), OK if report.ok else NOT_OK
 

@@ -16,6 +16,11 @@ class Options:
     """The arguments of `enable`."""
 
     exact_rounding: bool = False
+    prefer: str = "size"
+
+    def __post_init__(self) -> None:
+        if self.prefer not in ("size", "speed"):
+            raise ValueError(f"prefer is {self.prefer!r}; pass 'size' or 'speed'")
 
 
 class Lowering(Rewriter):

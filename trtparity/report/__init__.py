@@ -5,10 +5,10 @@ from __future__ import annotations
 import html
 
 from trtparity.report import stored, text
-from trtparity.report.findings import Difference, Failure, Findings, LayerReport, NodeReport, Run
+from trtparity.report.findings import Difference, Failure, Findings, Kernel, LayerReport, NodeReport, Run
 from trtparity.report.stored import FORMAT_VERSION
 
-__all__ = ["FORMAT_VERSION", "Difference", "Failure", "LayerReport", "NodeReport", "Report", "Run"]
+__all__ = ["FORMAT_VERSION", "Difference", "Failure", "Kernel", "LayerReport", "NodeReport", "Report", "Run"]
 
 
 class Report(Findings):

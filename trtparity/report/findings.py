@@ -34,6 +34,23 @@ class LayerReport:
     quantization: Literal["native", "emulated", "weights only", "partial", "float"]
     advice: str = ""
     module: str = ""
+    reads: list[str] = field(default_factory=list)
+    """The types in which its kernel reads those operands. Empty where the plan is unknown."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel in the builder's plan."""
+
+    name: str
+    kind: str
+    reads: list[str]
+    """The types of its inputs and constants."""
+    writes: list[str]
+    bytes_moved: int | None
+    """Each of those tensors, counted once."""
+    nodes: list[str] = field(default_factory=list)
+    partition: str = ""
 
 
 @dataclass(frozen=True)
@@ -89,6 +106,12 @@ class Findings:
     constants: dict[str, int] = field(default_factory=dict)
     """How many elements the networks' constant layers hold, by TensorRT's name for their type."""
     versions: dict[str, str] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+    """The builder's plan. It is empty, and the next two are None, where this TensorRT does not give it."""
+    bytes_moved: int | None = None
+    activation_bytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    """What makes the engines do more work than they need to, and the way out."""
 
     @property
     def ok(self) -> bool:

@@ -7,9 +7,10 @@ import json
 import math
 from typing import Any
 
-from trtparity.report.findings import Difference, Failure, Findings, LayerReport, NodeReport, Run
+from trtparity.report.findings import Difference, Failure, Findings, Kernel, LayerReport, NodeReport, Run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Each version only adds fields, whose defaults stand for "unknown" in an older file."""
 
 
 def dumps(report: Findings) -> str:
@@ -20,19 +21,22 @@ def dumps(report: Findings) -> str:
 def fields_in(text: str) -> dict[str, Any]:
     fields = json.loads(text)
     version = fields.get("format_version") if isinstance(fields, dict) else None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         way_out = "upgrade trtparity" if isinstance(version, int) else "pass the result of Report.to_json()"
-        raise ValueError(f"this is no report of format version {FORMAT_VERSION} (found {version}); {way_out}")
+        raise ValueError(
+            f"this is no report of format version 1 to {FORMAT_VERSION} (found {version}); {way_out}"
+        )
     del fields["format_version"], fields["ok"]
     rows = {
         "nodes": NodeReport,
         "layers": LayerReport,
+        "kernels": Kernel,
         "differences": Difference,
         "failures": Failure,
         "runs": Run,
     }
     for name, row in rows.items():
-        fields[name] = [row(**_with_non_finite_restored(each)) for each in fields[name]]
+        fields[name] = [row(**_with_non_finite_restored(each)) for each in fields.get(name, ())]
     first = fields.pop("first_divergence")
     return {**fields, "first_divergence": first and NodeReport(**first)}
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from trtparity.report.findings import Difference, Findings, NodeReport
+from trtparity.report.findings import Difference, Findings, LayerReport, NodeReport
 
 _WIDTH = 110
 _MOST_GROUPS = 4
@@ -19,7 +19,7 @@ Row = TypeVar("Row")
 
 
 def render(report: Findings) -> str:
-    sections = (_summary, _failures, _differences, _nodes, _layers)
+    sections = (_summary, _failures, _differences, _warnings, _nodes, _layers)
     lines = [line for section in sections for line in section(report)]
     return "\n".join(_wrapped(line) for line in lines)
 
@@ -34,6 +34,14 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _size(count: int | None) -> str:
+    if count is None:
+        return "unknown bytes"
+    return (
+        f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count // 1000} kB" if count >= 1000 else f"{count} B"
+    )
+
+
 def _summary(report: Findings) -> Iterator[str]:
     if report.ok:
         yield "OK: matches eager PyTorch"
@@ -41,12 +49,12 @@ def _summary(report: Findings) -> Iterator[str]:
         yield "FAILED" if report.failures else "DIFFERS from eager PyTorch"
     else:
         yield "NOT CHECKED: no engine was built"
-    size = (
-        f"{report.engine_bytes / 1e6:,.1f} MB"
-        if report.engine_bytes >= 1e6
-        else f"{report.engine_bytes // 1000} kB"
-    )
-    yield f"  engines: {report.engines} ({size})"
+    yield f"  engines: {report.engines} ({_size(report.engine_bytes)})"
+    if report.engines and not report.kernels:
+        yield "  plan:    unknown"
+    elif report.engines:
+        memory = f"{_size(report.bytes_moved)} moved a call, {_size(report.activation_bytes)} for activations"
+        yield f"  plan:    {_counted(len(report.kernels), 'kernel')}, {memory} (not a measured time)"
     outcomes = Counter(node.outcome for node in report.nodes)
     if outcomes:
         yield f"  nodes:   {', '.join(f'{count:,} {outcome}' for outcome, count in sorted(outcomes.items()))}"
@@ -146,12 +154,20 @@ def _nodes(report: Findings) -> Iterator[str]:
     )
 
 
+def _warnings(report: Findings) -> Iterator[str]:
+    return (f"Warning: {each}" for each in report.warnings)
+
+
+def _layer(layer: LayerReport) -> str:
+    kernel = f"; its kernel reads {' x '.join(layer.reads)}" if layer.reads else ""
+    advice = f": {layer.advice}" if layer.advice else ""
+    return f"{layer.quantization} ({' x '.join(layer.operands)}{kernel}){advice}"
+
+
 def _layers(report: Findings) -> Iterator[str]:
     yield from _groups(
         "Matmuls and convolutions",
         report.layers,
-        lambda layer: (
-            f"{layer.quantization} ({' x '.join(layer.operands)}){': ' * bool(layer.advice)}{layer.advice}"
-        ),
+        _layer,
         lambda layer: f'"{layer.name}"{" in " * bool(layer.module)}{layer.module}' if layer.advice else "",
     )
