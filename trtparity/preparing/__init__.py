@@ -10,14 +10,14 @@ import torch
 
 from trtparity.preparing import fake_quantize, fbgemm, torchao_blocks, torchao_codebooks
 
-_LIBRARIES = (fake_quantize, torchao_blocks, torchao_codebooks)
+_PREPARERS = (fake_quantize, torchao_blocks, torchao_codebooks)
 """Each has `applies_to(module)`, and `prepared(module)`, which may change the copy that it is given."""
 
 
 def needs_preparing(modules: Iterable[torch.nn.Module], failure: str = "") -> bool:
     if fbgemm.is_named_in(failure):
         return True
-    return any(library.applies_to(module) for module in modules for library in _LIBRARIES)
+    return any(preparer.applies_to(module) for module in modules for preparer in _PREPARERS)
 
 
 def prepare(model: torch.nn.Module) -> torch.nn.Module:
@@ -41,8 +41,8 @@ def prepare(model: torch.nn.Module) -> torch.nn.Module:
 def _prepared(module: torch.nn.Module, done: dict[torch.nn.Module, torch.nn.Module]) -> torch.nn.Module:
     if module not in done:
         result = module
-        for library in _LIBRARIES:
-            result = library.prepared(result) if library.applies_to(result) else result
+        for preparer in _PREPARERS:
+            result = preparer.prepared(result) if preparer.applies_to(result) else result
         done[module] = result
         for name, child in list(result._modules.items()):
             result._modules[name] = None if child is None else _prepared(child, done)

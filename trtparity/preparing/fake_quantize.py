@@ -49,11 +49,11 @@ def applies_to(module: torch.nn.Module) -> bool:
 def prepared(module: Any) -> torch.nn.Module:
     if not module.fake_quant_enabled[0]:
         return torch.nn.Identity()
-    scale, zero_point, ranged = module.scale, module.zero_point, module.activation_post_process
+    scale, zero_point, range_source = module.scale, module.zero_point, module.activation_post_process
     if scale is None or not getattr(module, "_initialized", True):
         raise ValueError(f"a {type(module).__name__} has no scale yet; run the model on some data first")
-    if isinstance(scale, torch.nn.Parameter):  # learnable: its forward first brings both into range
-        ranged = module
+    if isinstance(scale, torch.nn.Parameter):  # learnable: its forward clamps both first
+        range_source = module
         scale = scale.clamp(min=float(module.eps)) if hasattr(module, "static_enabled") else scale
         zero_point = (
             (zero_point * (module.qscheme not in _SYMMETRIC))
@@ -70,6 +70,6 @@ def prepared(module: Any) -> torch.nn.Module:
         raise ValueError(
             f"a per-channel {type(module).__name__} has seen no data; run the model on some first"
         )
-    return FrozenFakeQuantize(scale, zero_point, axis, ranged.quant_min, ranged.quant_max).train(
+    return FrozenFakeQuantize(scale, zero_point, axis, range_source.quant_min, range_source.quant_max).train(
         module.training
     )

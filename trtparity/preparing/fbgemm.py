@@ -19,7 +19,7 @@ from trtparity._host.patching import replaced
 from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4
 from trtparity.quant.mx4 import EVEN, STOCHASTIC
 
-_HELPERS = "fbgemm_gpu.quantize_utils"
+_UTILS_MODULE = "fbgemm_gpu.quantize_utils"
 _calls = threading.local()
 
 
@@ -41,17 +41,17 @@ class _SwappingOps(TorchFunctionMode):
         return swaps.get(name, func)(*args, **kwargs or {})
 
 
-def _swapping_helper(original: Callable[..., Any], op: Callable[..., Any]) -> Callable[..., Any]:
-    """`fp32_to_mx4` and `mx4_to_fp32` reach no op on the CPU. Other formats and random rounding stay."""
+def _swapped_function(original: Callable[..., Any], op: Callable[..., Any]) -> Callable[..., Any]:
+    """`fp32_to_mx4` and `mx4_to_fp32` reach no op on the CPU. Only MX4 without random rounding is swapped."""
 
-    def helper(data: torch.Tensor, group: int, **options: Any) -> Any:
+    def swapped(data: torch.Tensor, group: int, **options: Any) -> Any:
         modes = [int(options["rounding_mode"])] if op is QUANTIZE_MX4 else []
         is_random = options.get("stochastic_casting") or STOCHASTIC in modes
         if is_random or (options["ebits"], options["mbits"]) != (2, 1):
             return original(data, group, **options)
         return op(data, group, *modes)
 
-    return helper
+    return swapped
 
 
 def _before_forward(module: torch.nn.Module, args: Any) -> None:
@@ -59,8 +59,8 @@ def _before_forward(module: torch.nn.Module, args: Any) -> None:
     vars(_calls).setdefault("open", []).append(stack)
     stack.enter_context(_SwappingOps())
     for name, op in (("py_quantize_mx4", QUANTIZE_MX4), ("py_dequantize_mx4", DEQUANTIZE_MX4)):
-        if original := getattr(sys.modules.get(_HELPERS), name, None):
-            stack.enter_context(replaced(sys.modules[_HELPERS], name, _swapping_helper(original, op)))
+        if original := getattr(sys.modules.get(_UTILS_MODULE), name, None):
+            stack.enter_context(replaced(sys.modules[_UTILS_MODULE], name, _swapped_function(original, op)))
 
 
 def _after_forward(module: torch.nn.Module, args: Any, result: Any) -> None:
@@ -76,6 +76,10 @@ def swap_ops_during_forward(model: torch.nn.Module) -> None:
     has_own_code = any(
         not type(each).__module__.startswith(("torch.", "trtparity.")) for each in model.modules()
     )
-    if _HELPERS in sys.modules and has_own_code and _before_forward not in model._forward_pre_hooks.values():
+    if (
+        _UTILS_MODULE in sys.modules
+        and has_own_code
+        and _before_forward not in model._forward_pre_hooks.values()
+    ):
         model.register_forward_pre_hook(_before_forward, prepend=True)
         model.register_forward_hook(_after_forward, always_call=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.preparing.linear import take_weight
+from trtparity.preparing.linear_subclass import take_weight
 from trtparity.quant import FORMATS, ROUND_TO_BLOCKS, dequantize
 
 _FORMATS = {
@@ -17,7 +17,7 @@ _FORMATS = {
     "fp6_e2m3": "fp6_e2m3",
     "fp6_e3m2": "fp6_e3m2",
 }
-_NVFP4_SPAN = FORMATS["fp4"].highest * FORMATS["fp8"].highest
+_NVFP4_HIGHEST = FORMATS["fp4"].highest * FORMATS["fp8"].highest
 
 
 class BlockScaledLinear(torch.nn.Linear):
@@ -33,7 +33,7 @@ class BlockScaledLinear(torch.nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """Codes and scales are stored as plain bytes, which every way of saving a model takes."""
+        """Codes and scales are stored as plain bytes, which every serializer supports."""
         storage = FORMATS[self.weight_format].storage
         codes = self.codes if self.weight_format == "fp4" else self.codes.view(storage)
         if self.outer_scale is None:
@@ -44,7 +44,9 @@ class BlockScaledLinear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         outer = (
-            input.abs().amax().float() / _NVFP4_SPAN if self.measures_outer_scale else self.input_outer_scale
+            input.abs().amax().float() / _NVFP4_HIGHEST
+            if self.measures_outer_scale
+            else self.input_outer_scale
         )
         rounded = ROUND_TO_BLOCKS(input, outer, *self.input_scaling)
         return torch.nn.functional.linear(rounded, self.weight, self.bias)
@@ -55,8 +57,8 @@ class BlockScaledLinear(torch.nn.Linear):
 
 def _quantizes_its_input(parameter: Any) -> bool:
     """By name, so that torchao is not imported."""
-    is_blocks = type(parameter).__name__ in ("MXTensor", "NVFP4Tensor")
-    return is_blocks and parameter.act_quant_kwargs is not None
+    is_block_scaled = type(parameter).__name__ in ("MXTensor", "NVFP4Tensor")
+    return is_block_scaled and parameter.act_quant_kwargs is not None
 
 
 def applies_to(module: torch.nn.Module) -> bool:
@@ -80,13 +82,13 @@ def prepared(module: Any) -> torch.nn.Module:
     module.weight_format, module.weight_dtype = format, weight.dtype
     module.measures_outer_scale = getattr(inputs, "use_dynamic_per_tensor_scale", False)
     module.register_buffer("codes", codes.view(torch.uint8))
-    module.register_buffer("scales", _in_rows(weight))
+    module.register_buffer("scales", _unswizzled_scales(weight))
     module.register_buffer("outer_scale", outer)
     module.register_buffer("input_outer_scale", input_outer)
     return module
 
 
-def _in_rows(weight: Any) -> Tensor:
+def _unswizzled_scales(weight: Any) -> Tensor:
     """The scales' bytes. A GPU kernel wants them in tiles of 128 by 4, with the rows interleaved."""
     rows, columns = weight.shape[0], weight.shape[1] // weight.block_size
     scales: Tensor = weight.scale.view(torch.uint8)

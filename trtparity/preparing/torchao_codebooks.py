@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.preparing.linear import take_weight
+from trtparity.preparing.linear_subclass import take_weight
 
 
 class CodebookLinear(torch.nn.Linear):

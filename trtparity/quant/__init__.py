@@ -1,4 +1,4 @@
-"""Formats, rounding rules, packing and the two canonical ops. Pure PyTorch."""
+"""Formats, rounding rules, packing and the quantize and dequantize ops. Pure PyTorch."""
 
 from trtparity.quant.block_scaling import ROUND_TO_BLOCKS
 from trtparity.quant.formats import FORMATS, HALVES, Format, format_named, format_stored_as

@@ -42,18 +42,18 @@ class BlockScaling(NamedTuple):
         return self.outer_scale.float().reshape(1, 1)
 
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes of a matrix with one block a row, and each row's scale: FP8, or an E8M0 byte's value."""
+        """For a matrix with a block in each row, the codes and each row's scale: FP8, or a power of two."""
         blocks = blocks.float()
         if self.rule not in FP8_RULES:
             byte = exponents.exponent_bytes(blocks, exponents.RULES[self.rule], self.format)
             return self.codes_under(blocks, byte), exponents.powers(byte)
         outer, fp8 = self.outer(blocks), FORMATS["fp8"]
-        wanted = blocks.abs().amax(1, keepdim=True) / float(self.format.highest)
+        ideal_scales = blocks.abs().amax(1, keepdim=True) / float(self.format.highest)
         if self.rule == "torchao_fp8":
-            scales = quantize(wanted, outer, format="fp8", qmin=fp8.smallest_normal)
+            scales = quantize(ideal_scales, outer, format="fp8", qmin=fp8.smallest_normal)
             multiplier = outer.reciprocal() / dequantize(scales, torch.ones_like(outer))
             return self._codes(blocks, multiplier, Rounding(scaling="multiply")), scales
-        scales = quantize(wanted, outer, format="fp8")
+        scales = quantize(ideal_scales, outer, format="fp8")
         divisor = dequantize(scales, outer)
         return self._codes(blocks, divisor.masked_fill(divisor == 0.0, 1.0), Rounding()), scales
 
@@ -70,10 +70,10 @@ class BlockScaling(NamedTuple):
         return dequantize(codes, scales, format=self.format.name, dtype=dtype)
 
     def rounded(self, x: Tensor) -> Tensor:
-        def whole(x: Tensor) -> Tensor:
+        def round_trip(x: Tensor) -> Tensor:
             return self.decode(*self.encode(x.reshape(-1, self.block)), x.dtype).reshape(x.shape)
 
-        return in_whole_blocks(whole, x, self.block)
+        return in_whole_blocks(round_trip, x, self.block)
 
 
 def padded_to_blocks(x: Tensor, block: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which elements share a scale. A scale has the data's rank, so the two shapes say it all."""
+"""Which elements share a scale. A scale has the data's rank, so the two shapes give the block size."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """E8M0 scales: how each library picks a block's power of two from its largest magnitude.
 
 The libraries read a float's bits, which TensorRT cannot, or take a logarithm, whose last bit differs between
-machines. But each rule is a staircase, so comparing with its steps gives the same byte from ordinary ops.
+machines. But each rule is a step function, so comparing with its thresholds gives the same byte.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _ceil_log2(x: Tensor) -> Tensor:
     return exponent - (fraction == 0.5).int()
 
 
-def _top(format: Format) -> int:
+def _max_exponent(format: Format) -> int:
     return int(math.log2(format.highest))
 
 
@@ -40,7 +40,7 @@ def _half_step(format: Format) -> int:
     return 1 << (_FRACTION_BITS - 1 - (format.mantissa_bits or 0))
 
 
-def _almost_rounded(x: Tensor, format: Format) -> Tensor:
+def _plus_almost_half_step(x: Tensor, format: Format) -> Tensor:
     return (x.view(torch.int32) + _half_step(format) - 1).clamp(max=_INFINITY_BITS).view(torch.float32)
 
 
@@ -54,19 +54,23 @@ class Rule(NamedTuple):
 RULES = {
     "tensorrt": Rule(lambda x, f: _ceil_log2(x / f.highest)),
     "torchao_rceil": Rule(lambda x, f: (x / f.highest).log2().ceil(), lowest_multiplier=1.0),
-    "torchao_floor": Rule(lambda x, f: _floor_log2(x) - _top(f), lowest_multiplier=2.0**126),
-    "torchao_even": Rule(lambda x, f: _floor_log2(x, _half_step(f)) - _top(f), lowest_multiplier=2.0**126),
-    "torchao_ceil": Rule(
-        lambda x, f: _floor_log2(x, 2**_FRACTION_BITS - 1) - _top(f), lowest_multiplier=2.0**126
+    "torchao_floor": Rule(lambda x, f: _floor_log2(x) - _max_exponent(f), lowest_multiplier=2.0**126),
+    "torchao_even": Rule(
+        lambda x, f: _floor_log2(x, _half_step(f)) - _max_exponent(f), lowest_multiplier=2.0**126
     ),
-    "fbgemm_nearest": Rule(lambda x, f: (x.log2() + 0.5).floor() - _top(f), highest=125),
-    "fbgemm_floor": Rule(lambda x, f: x.log2().floor() - _top(f), highest=125),
-    "fbgemm_even": Rule(lambda x, f: _almost_rounded(x, f).log2().floor() - _top(f), highest=125),
-    "fbgemm_ceil": Rule(lambda x, f: x.log2().ceil() - _top(f), highest=125),
+    "torchao_ceil": Rule(
+        lambda x, f: _floor_log2(x, 2**_FRACTION_BITS - 1) - _max_exponent(f), lowest_multiplier=2.0**126
+    ),
+    "fbgemm_nearest": Rule(lambda x, f: (x.log2() + 0.5).floor() - _max_exponent(f), highest=125),
+    "fbgemm_floor": Rule(lambda x, f: x.log2().floor() - _max_exponent(f), highest=125),
+    "fbgemm_even": Rule(
+        lambda x, f: _plus_almost_half_step(x, f).log2().floor() - _max_exponent(f), highest=125
+    ),
+    "fbgemm_ceil": Rule(lambda x, f: x.log2().ceil() - _max_exponent(f), highest=125),
 }
 
 
-class _Staircase(NamedTuple):
+class _Thresholds(NamedTuple):
     starts: list[float]
     """For each byte, the smallest magnitude that gets it or a higher one."""
     last_finite: float
@@ -74,11 +78,11 @@ class _Staircase(NamedTuple):
 
 
 @functools.cache
-def _staircase(rule: Rule, format: Format) -> _Staircase:
+def _thresholds(rule: Rule, format: Format) -> _Thresholds:
     def byte(bits: Tensor) -> Tensor:
         return rule.exponent(bits.int().view(torch.float32), format).clamp(-BIAS, rule.highest) + BIAS
 
-    # Positive floats are ordered like their bits, so a bisection finds every step at once.
+    # Positive floats are ordered like their bits, so a bisection finds every threshold at once.
     wanted = torch.arange(256, device="cpu")
     low, high = torch.zeros_like(wanted), torch.full_like(wanted, _INFINITY_BITS)
     while (low < high).any():
@@ -86,7 +90,7 @@ def _staircase(rule: Rule, format: Format) -> _Staircase:
         reached = (byte(middle) >= wanted) | (low == high)
         low, high = torch.where(reached, low, middle + 1), torch.where(reached, middle, high)
     last_finite, at_infinity = byte(wanted[:2] + _INFINITY_BITS - 1).tolist()
-    return _Staircase(high.int().view(torch.float32).tolist(), float(last_finite), float(at_infinity))
+    return _Thresholds(high.int().view(torch.float32).tolist(), float(last_finite), float(at_infinity))
 
 
 def _look_up(table: list[float], index: Tensor) -> Tensor:
@@ -96,22 +100,22 @@ def _look_up(table: list[float], index: Tensor) -> Tensor:
 
 def exponent_bytes(blocks: Tensor, rule: Rule, format: Format) -> Tensor:
     """For each row of an fp32 matrix, its E8M0 byte as a float."""
-    stairs, magnitudes = _staircase(rule, format), blocks.abs()
+    thresholds, magnitudes = _thresholds(rule, format), blocks.abs()
     has_nan = magnitudes.sum(1, keepdim=True).isnan()  # TensorRT's maximum may drop a NaN
     largest = magnitudes.amax(1, keepdim=True).masked_fill(has_nan, 1.0)
-    estimate = largest.log() * (1 / math.log(2)) + (BIAS - math.log2(stairs.starts[BIAS]))
-    nearest = estimate.round().clamp(1.0, stairs.last_finite)
-    byte = torch.where(largest < _look_up(stairs.starts, nearest), nearest - 1.0, nearest)
-    if stairs.at_infinity != stairs.last_finite:
-        byte = byte.masked_fill(largest > torch.finfo(torch.float32).max, stairs.at_infinity)
+    estimate = largest.log() * (1 / math.log(2)) + (BIAS - math.log2(thresholds.starts[BIAS]))
+    nearest = estimate.round().clamp(1.0, thresholds.last_finite)
+    byte = torch.where(largest < _look_up(thresholds.starts, nearest), nearest - 1.0, nearest)
+    if thresholds.at_infinity != thresholds.last_finite:
+        byte = byte.masked_fill(largest > torch.finfo(torch.float32).max, thresholds.at_infinity)
     return byte.masked_fill(has_nan, float(NAN_BYTE))
 
 
 def powers(byte: Tensor) -> Tensor:
-    """What E8M0 bytes mean, in fp32."""
+    """The scales that E8M0 bytes stand for, in fp32."""
     return _look_up([*(2.0 ** (each - BIAS) for each in range(NAN_BYTE)), math.nan], byte)
 
 
 def multipliers(byte: Tensor, rule: Rule) -> Tensor:
-    """What takes data to the steps of its block."""
+    """The reciprocals of the scales that E8M0 bytes stand for."""
     return _look_up([rule.lowest_multiplier, *(2.0 ** (BIAS - each) for each in range(1, 255)), 1.0], byte)

@@ -1,4 +1,4 @@
-"""The element formats that codes can have, one row each."""
+"""The element formats that codes can have."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ HALVES = (torch.float16, torch.bfloat16)
 _E4M3 = torch.float8_e4m3fn
 
 FORMATS = {
-    row.name: row
-    for row in (
+    format.name: format
+    for format in (
         Format("int4", 4, -8, 7, torch.int8, "INT4", wider="int8"),
         Format("int8", 8, -128, 127, torch.int8, "INT8"),
         Format("uint8", 8, 0, 255, torch.uint8),
@@ -73,17 +73,17 @@ def format_named(name: str) -> Format:
 
 
 def format_stored_as(dtype: torch.dtype) -> Format:
-    """The format that fills `dtype`."""
-    for row in FORMATS.values():
-        if row.storage == dtype and row.bits == 8 * dtype.itemsize:
-            return row
-    stored = dict.fromkeys(str(row.storage) for row in FORMATS.values())
+    """The format that uses all bits of `dtype`."""
+    for format in FORMATS.values():
+        if format.storage == dtype and format.bits == 8 * dtype.itemsize:
+            return format
+    stored = dict.fromkeys(str(format.storage) for format in FORMATS.values())
     raise ValueError(f"{dtype} cannot hold codes; use one of {', '.join(stored)}")
 
 
 def integer_format_for(lowest: float, highest: float) -> Format:
     """The narrowest whole-byte integer format that holds the range."""
-    for row in FORMATS.values():
-        if row.is_integer and row.bits >= 8 and row.holds(lowest, highest):
-            return row
+    for format in FORMATS.values():
+        if format.is_integer and format.bits >= 8 and format.holds(lowest, highest):
+            return format
     raise ValueError(f"no integer format holds {lowest} to {highest}; keep the range within int32")

@@ -1,4 +1,4 @@
-"""FBGEMM's MX4 as ops that export. A group is its FP4 codes, two a byte, and then one E8M0 byte.
+"""FBGEMM's MX4 as ops that export. A group is its FP4 codes, two per byte, and then one E8M0 byte.
 
 The arithmetic here uses only ops that convert, so it is both the eager kernel and the emulation.
 """
@@ -26,7 +26,7 @@ def group_bytes(group: int) -> int:
     return group // 2 + 1
 
 
-def _unit(like: Tensor) -> Tensor:
+def _scale_of_one(like: Tensor) -> Tensor:
     return torch.ones([1] * like.dim(), dtype=torch.float32, device=like.device)
 
 
@@ -61,7 +61,7 @@ def decode(packed: Tensor, group: int) -> Tensor:
     shape = unpacked_shape(packed, group)
     if _is_empty(packed):
         return packed.float()
-    groups = dequantize(packed, _unit(packed)).reshape(-1, group_bytes(group))
+    groups = dequantize(packed, _scale_of_one(packed)).reshape(-1, group_bytes(group))
     if packed.dtype == torch.int8:  # the bytes are unsigned, whatever holds them
         groups = torch.where(groups < 0.0, groups + 256.0, groups)
     pairs = unpack(torch.arange(256, dtype=torch.uint8, device=packed.device)[:, None], FP4).float()
@@ -76,13 +76,13 @@ def encode(x: Tensor, group: int, mode: int) -> Tensor:
     blocks = padded_to_blocks(x, group).reshape(-1, group)
     byte = exponents.exponent_bytes(blocks, exponents.RULES[_RULES[mode]], FP4)
     codes = BlockScaling(None, FP4, group, _RULES[mode]).codes_under(blocks, byte)
-    size = dequantize(codes, _unit(codes), format="fp4").abs()
-    # FP4's magnitudes lie on three lines, so the lowest of these is each one's place among them.
-    nibbles = torch.minimum(torch.minimum(size * 2.0, size + 2.0), size * 0.5 + 4.0)
+    magnitude = dequantize(codes, _scale_of_one(codes), format="fp4").abs()
+    # An FP4 bit pattern is piecewise linear in the magnitude: the minimum of these three lines.
+    nibbles = torch.minimum(torch.minimum(magnitude * 2.0, magnitude + 2.0), magnitude * 0.5 + 4.0)
     negative = (blocks < 0.0) | (blocks.reciprocal() < 0.0)  # FBGEMM keeps the sign of a zero
     nibbles = torch.where(negative, nibbles + 8.0, nibbles)
     packed = torch.cat([nibbles[:, 0::2] + nibbles[:, 1::2] * 16.0, byte], 1).reshape(shape)
-    return quantize(packed, _unit(packed), format="uint8")
+    return quantize(packed, _scale_of_one(packed), format="uint8")
 
 
 def _quantize(x: Tensor, group: int, mode: int) -> Tensor:

@@ -43,8 +43,11 @@ def quantize(
 
     `scale` and `zero_point` have the rank of `x`. The range defaults to the format's.
     """
-    row = format_named(format)
-    qmin, qmax = row.lowest if qmin is None else qmin, row.highest if qmax is None else qmax
+    element_format = format_named(format)
+    qmin, qmax = (
+        element_format.lowest if qmin is None else qmin,
+        element_format.highest if qmax is None else qmax,
+    )
     codes: torch.Tensor = QUANTIZE(
         x, scale, zero_point, format, float(qmin), float(qmax), str(rounding or Rounding())
     )
@@ -62,7 +65,7 @@ def dequantize(
 ) -> torch.Tensor:
     """`(codes - zero_point) * scale`, computed in the scale's dtype and then cast to `dtype`.
 
-    `format` defaults to the one that fills `codes.dtype`; a 4-bit format in uint8 is packed.
+    `format` defaults to the one that uses all bits of `codes.dtype`; a 4-bit format in uint8 is packed.
     With `divide`, the scale divides instead.
     """
     format = format or format_stored_as(codes.dtype).name
@@ -71,7 +74,7 @@ def dequantize(
 
 
 def product_dtype(scale_dtype: torch.dtype) -> torch.dtype:
-    """Where `dequantize` multiplies. PyTorch has no arithmetic in 8-bit floats such as E8M0."""
+    """The dtype in which `dequantize` multiplies. PyTorch has no arithmetic in 8-bit floats such as E8M0."""
     return torch.float32 if scale_dtype.itemsize == 1 else scale_dtype
 
 
@@ -104,16 +107,17 @@ def _empty_codes(
     qmax: float,
     rounding: str,
 ) -> torch.Tensor:
-    row = format_named(format)
+    element_format = format_named(format)
     Rounding.parse(rounding)
     if not x.is_floating_point():
         raise ValueError(f"cannot quantize {x.dtype}; pass a float tensor")
-    if not row.lowest <= qmin <= qmax <= row.highest:
+    if not element_format.lowest <= qmin <= qmax <= element_format.highest:
         raise ValueError(
-            f"{qmin} to {qmax} is no range of {format}; stay within {row.lowest} to {row.highest}"
+            f"{qmin} to {qmax} is no range of {format}; "
+            f"stay within {element_format.lowest} to {element_format.highest}"
         )
     _check_parameters(list(x.shape), scale, zero_point)
-    return torch.empty_like(x, dtype=row.storage)
+    return torch.empty_like(x, dtype=element_format.storage)
 
 
 def _quantize(
@@ -126,10 +130,10 @@ def _quantize(
     rounding: str,
 ) -> torch.Tensor:
     codes = _empty_codes(x, scale, zero_point, format, qmin, qmax, rounding)
-    rule = Rounding.parse(rounding)
-    steps = rule.scaled(x, spread(scale.to(x.device, product_dtype(scale.dtype)), x.shape))
+    rounding_rule = Rounding.parse(rounding)
+    steps = rounding_rule.scaled(x, spread(scale.to(x.device, product_dtype(scale.dtype)), x.shape))
     zero_point = None if zero_point is None else spread(zero_point.to(x.device), x.shape)
-    return codes.copy_(rule.codes(steps, zero_point, format_named(format), qmin, qmax))
+    return codes.copy_(rounding_rule.codes(steps, zero_point, format_named(format), qmin, qmax))
 
 
 def _empty_values(
@@ -140,14 +144,16 @@ def _empty_values(
     dtype: torch.dtype,
     divide: bool,
 ) -> torch.Tensor:
-    row = format_named(format)
-    if codes.dtype != row.storage and not row.is_packed(codes.dtype):
-        raise ValueError(f"{format} codes are stored as {row.storage}, not {codes.dtype}; cast them first")
+    element_format = format_named(format)
+    if codes.dtype != element_format.storage and not element_format.is_packed(codes.dtype):
+        raise ValueError(
+            f"{format} codes are stored as {element_format.storage}, not {codes.dtype}; cast them first"
+        )
     shape = unpacked_shape(codes, format)
     _check_parameters(shape, scale, zero_point)
     return (
         codes.new_empty(shape, dtype=dtype)
-        if row.is_packed(codes.dtype)
+        if element_format.is_packed(codes.dtype)
         else torch.empty_like(codes, dtype=dtype)
     )
 
@@ -161,12 +167,14 @@ def _dequantize(
     divide: bool,
 ) -> torch.Tensor:
     values = _empty_values(codes, scale, zero_point, format, dtype, divide)
-    row, product = format_named(format), product_dtype(scale.dtype)
-    if row.is_packed(codes.dtype):
-        codes = unpack(codes, row)
+    element_format, product = format_named(format), product_dtype(scale.dtype)
+    if element_format.is_packed(codes.dtype):
+        codes = unpack(codes, element_format)
     if zero_point is not None:
-        whole = row.is_integer and not zero_point.is_floating_point()
-        exact = torch.promote_types(product, torch.float64 if whole and row.bits > 16 else torch.float32)
+        all_integers = element_format.is_integer and not zero_point.is_floating_point()
+        exact = torch.promote_types(
+            product, torch.float64 if all_integers and element_format.bits > 16 else torch.float32
+        )
         codes = codes.to(exact) - spread(zero_point.to(codes.device, exact), codes.shape)
     steps, factor = codes.to(product), spread(scale.to(codes.device, product), codes.shape)
     return values.copy_(steps / factor if divide else steps * factor)

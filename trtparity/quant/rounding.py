@@ -50,7 +50,7 @@ class Rounding:
         return Rounding(getattr(torch, words[0], words[0]), *words[1:])
 
     def scaled(self, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        """`x` in steps, before any rounding."""
+        """`x` in units of the scale, before any rounding."""
         x = x.to(self.compute)
         x = x.double() if self.zero_point == "fused" else x
         if self.scaling == "divide":

@@ -12,6 +12,6 @@ def take_weight(module: torch.nn.Module, new_class: type[torch.nn.Linear], kind:
             f"a {type(module).__name__} has {kind}, and only nn.Linear's use of one is known; "
             "leave it out of quantize_ with a filter_fn"
         )
-    vars(module).pop("extra_repr", None)  # torchao's reads the weight that is gone
+    vars(module).pop("extra_repr", None)  # torchao's version reads the weight, which is removed
     module.__class__ = new_class
     return module._parameters.pop("weight")
