@@ -1,6 +1,7 @@
-"""Accuracy of `ptq.quantize` beside ModelOpt's and torchao's defaults: `python -m benchmarks.calibration`.
+"""Accuracy and cost of `ptq.quantize`: `python -m benchmarks.calibration`.
 
-Everything runs eagerly on the CPU, on the same data. Calibration and test inputs are disjoint.
+Accuracy is beside ModelOpt's and torchao's defaults. Everything runs eagerly on the CPU, on the same data.
+Calibration and test inputs are disjoint.
 """
 
 from __future__ import annotations
@@ -8,10 +9,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import gc
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -23,6 +26,7 @@ from trtparity import ptq
 
 Batch = tuple[torch.Tensor, ...]
 FORMATS = ("int8", "fp8")
+DEPTHS = (25, 250)
 METHODS = {
     "max": {"method": "max"},
     "percentile": {"method": "percentile"},
@@ -171,6 +175,47 @@ def engine_rows(task: Task) -> Iterator[list[str]]:
         yield [format.upper(), str(report.engines), "yes" if report.ok else "no", *size]
 
 
+class BetweenQDQ(nn.Linear):
+    """A float layer with a quantized input, as `complete_groups` finds them."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        scale = torch.full((1, 1), 2.0**-5)
+        return super().forward(trtparity.dequantize(trtparity.quantize(input, scale), scale))
+
+
+def cpu_seconds(call: Callable[[], object]) -> float:
+    """CPU time, so that other processes on the machine count as little as possible."""
+    gc.collect()
+    start = time.process_time()
+    call()
+    return time.process_time() - start
+
+
+def calls_at_depth(depth: int) -> dict[str, Callable[[], object]]:
+    def stack(block: Callable[[], list[nn.Module]]) -> nn.Module:
+        return nn.Sequential(*(module for _ in range(depth) for module in block())).eval()
+
+    torch.manual_seed(0)
+    rows, images = torch.randn(32, 16).split(8), torch.randn(32, 8, 8, 8).split(8)
+    linear = stack(lambda: [nn.Linear(16, 16), nn.ReLU()])
+    convolutions = stack(lambda: [nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()])
+    groups = torch.export.export(stack(lambda: [BetweenQDQ(16, 16), nn.ReLU()]), rows[:1])
+    return {
+        "`quantize`, linear layers": partial(ptq.quantize, linear, rows),
+        "`quantize`, convolutions with batch norm": partial(ptq.quantize, convolutions, images),
+        "`calibrate`, linear layers": partial(ptq.calibrate, linear, rows),
+        "`complete_groups`, linear layers": partial(ptq.complete_groups, groups),
+    }
+
+
+def depth_rows() -> Iterator[list[str]]:
+    shallow, deep = map(calls_at_depth, DEPTHS)
+    for name in shallow:
+        runs = [(cpu_seconds(shallow[name]), cpu_seconds(deep[name])) for _ in range(3)]
+        short, long = map(min, zip(*runs, strict=True))
+        yield [name, f"{short:.2f} s", f"{long:.2f} s", f"{long / short:.1f}"]
+
+
 TABLES = {
     "libraries": (library_rows, ["Measure", "Format", "trtparity", "ModelOpt", "torchao"]),
     "methods": (method_rows, ["Format", *METHODS]),
@@ -180,13 +225,20 @@ TABLES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--table", choices=TABLES, action="append", help="print only this table")
+    parser.add_argument("--table", choices=[*TABLES, "depth"], action="append", help="print only this table")
     parser.add_argument("--model", choices=TASKS, action="append", help="run only this model")
     options = parser.parse_args()
     quiet()
 
-    tasks = {name: TASKS[name]() for name in options.model or TASKS}
-    for table in options.table or TABLES:
+    tables = options.table or ["depth", *TABLES]
+    if "depth" in tables:
+        with step("Calibration: depth"):
+            cells = list(depth_rows())
+        header = ["Call", *(f"{depth} layers" for depth in DEPTHS), "Ratio"]
+        print_table(f"Calibration: CPU time by depth ({hardware()})", header, cells)
+    tables = [table for table in tables if table in TABLES]
+    tasks = {name: TASKS[name]() for name in options.model or TASKS} if tables else {}
+    for table in tables:
         rows, header = TABLES[table]
         with step(f"Calibration: {table}"), contextlib.redirect_stdout(sys.stderr):  # ModelOpt prints
             cells = [[name, *row] for name, task in tasks.items() for row in rows(task)]

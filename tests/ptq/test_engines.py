@@ -9,8 +9,8 @@ from tests.ptq.graphs import Net, residual_cnn
 from trtparity import ptq
 
 
-def assert_one_engine(program, *args):
-    report = trtparity.check(program, args, min_block_size=1)
+def assert_one_engine(program, *args, **settings):
+    report = trtparity.check(program, args, min_block_size=1, **settings)
     assert report.ok, str(report)
     assert report.engines == 1
     assert all(node.outcome != "refused" for node in report.nodes), str(report)
@@ -33,6 +33,16 @@ def test_linear_layers_with_an_outlier_channel_shrink(format):
     x[:, 3] *= 100
     report = assert_one_engine(ptq.quantize(model, [x], format=format), x)
     assert report.engine_bytes < 0.5 * sum(weight.nbytes for weight in model.parameters())
+
+
+def test_attention_may_be_decomposed_into_other_strides():
+    def forward(m, x):
+        query, key, value = (each.view(2, 5, 2, 8).transpose(1, 2) for each in m.first(x).chunk(3, -1))
+        heads = nn.functional.scaled_dot_product_attention(query, key, value)
+        return m.last(heads.transpose(1, 2).contiguous().reshape(2, 5, 16))
+
+    model, x = Net(forward, first=nn.Linear(16, 48), last=nn.Linear(16, 16)), torch.randn(2, 5, 16)
+    assert_one_engine(ptq.quantize(model, [x]), x, decompose_attention=True)
 
 
 @pytest.mark.convolution

@@ -124,6 +124,19 @@ def test_other_groups_are_left_with_the_reason(complete, caplog, reason, forward
     torch.testing.assert_close(result.module()(x), source.module()(x), rtol=0, atol=0)
 
 
+ROUNDED_WEIGHTS = {
+    "fake_quantize": lambda w: torch.fake_quantize_per_tensor_affine(w, STEP, 0, -128, 127),
+    "round_to_blocks": lambda w: torch.ops.trtparity.round_to_blocks(w, None, "fp8", 8, "tensorrt"),
+    "cast": lambda w: w.to(torch.float8_e5m2).float(),
+}
+
+
+@pytest.mark.parametrize("rounded", ROUNDED_WEIGHTS.values(), ids=list(ROUNDED_WEIGHTS))
+def test_a_weight_is_not_quantized_twice(complete, caplog, rounded):
+    complete(lambda m, x: pt2e(nn.functional.linear(pt2e(x), rounded(m.layer.weight))), torch.randn(4, 8))
+    assert "its weight is already quantized" in caplog.text
+
+
 def test_a_weight_that_the_model_updates_is_left(complete):
     def forward(m, x):
         m.weight[0].add_(1)

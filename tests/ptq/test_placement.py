@@ -110,6 +110,7 @@ WEIGHTS = {
     "left_factor": lambda m, x: m.layer.weight @ x,
     "addmm": lambda m, x: torch.addmm(m.layer.bias, x[0], m.layer.weight),
     "computed": lambda m, x: nn.functional.linear(x, m.layer.weight / m.layer.weight.norm()),
+    "quantile": lambda m, x: x @ m.layer.weight.clamp(max=m.layer.weight.quantile(0.9)),
     "used_twice": lambda m, x: m.layer(m.layer(x).relu()),
 }
 

@@ -1,8 +1,11 @@
 import copy
+import cProfile
 import io
+import pstats
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +13,16 @@ from torch import nn
 from torch.export import Dim
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.ptq.graphs import Net, activation_scales, assert_same_state, decibels, mlp, residual_cnn, snapshot
+from tests.ptq.graphs import (
+    Net,
+    activation_scales,
+    assert_same_state,
+    decibels,
+    mlp,
+    norm,
+    residual_cnn,
+    snapshot,
+)
 from trtparity import ptq
 
 
@@ -139,32 +151,69 @@ def test_a_loaded_program_keeps_its_dynamic_shapes():
     assert decibels(program.run_decompositions().module()(x), model(x)) > 30
 
 
-def test_without_torchao_only_calibration_fails():
+def test_calibration_needs_only_pytorch():
     code = """
 import sys
 sys.modules["torchao"] = sys.modules["tqdm"] = None
 from trtparity import ptq
 import torch
 assert ptq.histogram_moments([1, 1], [0.0, 2.0, 4.0]) == (2, 1)
-try:
-    ptq.quantize(torch.nn.Linear(2, 2), [torch.ones(2, 2)])
-except ImportError as error:
-    print(error)
+print(ptq.quantize(torch.nn.Linear(2, 2), [torch.ones(2, 2)]).graph)
 assert not any("tensorrt" in name.partition(".")[0] for name in sys.modules)
 """
-    assert "pip install 'torchao" in run_python(code)
+    assert "trtparity.quantize" in run_python(code)
 
 
 @pytest.mark.parametrize("has_tqdm", [True, False])
 @pytest.mark.parametrize("terminal", [True, False])
-def test_progress_shows_on_a_terminal_only(monkeypatch, terminal, has_tqdm):
+def test_one_progress_bar_shows_on_a_terminal_only(monkeypatch, terminal, has_tqdm):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
     if not has_tqdm:
         monkeypatch.setitem(sys.modules, "tqdm", None)
-    ptq.calibrate(mlp(), [torch.randn(2, 8)] * 3)
+    ptq.quantize(mlp(), torch.randn(5, 8).split(2))  # the short batch needs a second graph
     assert ("Calibrating" in stream.getvalue()) == terminal
+    assert stream.getvalue().count("\n") == terminal
+
+
+def test_each_further_layer_adds_the_same_work():
+    def function_calls(depth):
+        blocks = (nn.Sequential(nn.Linear(4, 4), norm(4, nn.BatchNorm1d)) for _ in range(depth))
+        with cProfile.Profile() as profile:
+            ptq.complete_groups(ptq.quantize(nn.Sequential(*blocks), [torch.randn(8, 4)], method="max"))
+        # PyTorch's unflatten.py scans the sibling modules for each weight.
+        counted = (str(Path(ptq.__file__).parent), torch.export.unflatten.__code__.co_filename)
+        rows = pstats.Stats(profile).stats.items()
+        return sum(row[1] for (file, _, _), row in rows if file.startswith(counted))
+
+    two, four, six = map(function_calls, (2, 4, 6))
+    assert six - four == four - two > 0
+
+
+def test_state_of_every_kind_keeps_its_name():
+    def forward(m, x):
+        m.calls.add_(1)
+        return m.second(m.first(x) * m.gain + m.offset)
+
+    inner = Net(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8), gain=torch.rand(8))
+    inner.calls, inner.offset = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.rand(8), persistent=False)
+    inner.second.weight = inner.first.weight
+    model, x = nn.Sequential(inner), torch.randn(16, 8)
+    program = ptq.quantize(model, [x], method="max")
+    assert {"0.calls", "0.first.bias"} <= program.state_dict.keys()
+    assert program.constants.keys() == {"0.gain", "0.offset"}
+    assert decibels(program.module()(x), model(x)) > 30
+    assert program.state_dict["0.calls"] == 1
+
+
+def test_a_weight_that_torchao_quantized_stays_in_its_module():
+    torchao, model, x = pytest.importorskip("torchao.quantization"), mlp(), torch.randn(16, 8)
+    torchao.quantize_(model[0], torchao.Int8WeightOnlyConfig())
+    program = ptq.quantize(model, [x], method="max")
+    narrow = [name for name, tensor in program.state_dict.items() if tensor.dtype == torch.int8]
+    assert sorted(name.partition(".")[0] for name in narrow) == ["0", "2"]
+    assert decibels(program.module()(x), model(x)) > 30
 
 
 @pytest.mark.parametrize(("value", "word"), [(torch.nan, "NaN"), (-torch.inf, "infinity")])

@@ -1,8 +1,12 @@
+import json
+import resource
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
-from tests.ptq.graphs import activation_scales, assert_same_state, mlp, residual_cnn, snapshot
+from tests.ptq.graphs import Net, activation_scales, assert_same_state, mlp, norm, residual_cnn, snapshot
 from trtparity import ptq
 
 # Linear(2, 1) calibrated on [[0, 1], [-2, 4]]. This text must open in every release: never edit it.
@@ -26,6 +30,62 @@ def test_version_1_opens(tmp_path):
         scales = activation_scales(ptq.quantize(model, histograms, **options))
         assert scales == [pytest.approx(limit / 127, rel=0.005)]
     assert histograms.channels["model:input"].mean.tolist() == [-1, 2.5]
+
+
+# Commit be7d3f7 wrote both files, from `released_model` and `released_batches`: never edit them.
+RELEASED = Path(__file__).with_name("released")
+RELEASED_SCALES = json.loads((RELEASED / "scales.json").read_text())
+
+
+def released_model():
+    """Has a tensor of each kind of name. Small integers keep its arithmetic exact on every machine."""
+
+    def forward(m, x):
+        x = m.pool(m.stem(x).relu())
+        x = m.norm(m.conv(x)) + x
+        x = torch.cat([m.conv(x), x], 1)
+        return m.head(x.mean((2, 3)))
+
+    convolutions = {"stem": nn.Conv2d(1, 2, 1), "conv": nn.Conv2d(2, 2, 1)}
+    model = Net(forward, **convolutions, pool=nn.MaxPool2d(2), norm=norm(2), head=nn.Linear(4, 2))
+    for parameter in model.parameters():
+        parameter.data = (torch.arange(parameter.numel()) * 3 % 5 - 1.0).view_as(parameter)
+    model.norm.running_mean.fill_(1)
+    model.norm.running_var.fill_(3)
+    model.norm.eps = 1.0
+    return model.eval()
+
+
+def released_batches():
+    return (torch.arange(96) * 7 % 23 - 9.0).view(6, 1, 4, 4).split(4)
+
+
+@pytest.mark.filterwarnings("ignore::trtparity.ptq.ClippingWarning")
+@pytest.mark.parametrize("case", RELEASED_SCALES)
+def test_a_released_file_gives_the_released_scales(case):
+    (format, method), histograms = case.split(), ptq.Histograms.load(RELEASED / "histograms.json")
+    program = ptq.quantize(released_model(), histograms, format=format, method=method)
+    assert activation_scales(program) == pytest.approx(RELEASED_SCALES[case], rel=1e-6)
+
+
+def test_calibration_still_counts_what_a_released_file_holds():
+    released = ptq.Histograms.load(RELEASED / "histograms.json")
+    assert dict(ptq.calibrate(released_model(), released_batches())) == dict(released)
+
+
+def test_a_save_that_runs_out_of_space_leaves_the_old_file(tmp_path):
+    loaded(tmp_path, VERSION_1)
+    larger, limits = (
+        ptq.Histograms.load(RELEASED / "histograms.json"),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*histograms\.json"):
+            larger.save(tmp_path / "histograms.json")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_text() for path in tmp_path.iterdir()] == [VERSION_1]
 
 
 @pytest.mark.parametrize("options", [{}, {"format": "fp8", "method": "percentile", "exclude": "conv1"}])

@@ -38,6 +38,18 @@ def written_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
                     written = written.args[0] if _returns_alias(written) else None
 
 
+def with_ancestors(root: Node) -> list[Node]:
+    """All that `root` is computed from, each once and after its inputs, and then `root`."""
+    order: dict[Node, None] = {}
+    waiting = [root]
+    while waiting:
+        if missing := [each for each in waiting[-1].all_input_nodes if each not in order]:
+            waiting.extend(missing)
+        else:
+            order[waiting.pop()] = None
+    return list(order)
+
+
 def _is_large(node: Node) -> bool:
     value = node.meta.get("val")
     return isinstance(value, torch.Tensor) and isinstance(value.numel(), int) and value.numel() >= 2**20
@@ -93,13 +105,7 @@ class Constants:
 
     def value(self, root: Node) -> Any:
         """The result may be the model's own tensor: never write to it."""
-        order: dict[Node, None] = {}
-        waiting = [root]
-        while waiting:
-            if missing := [each for each in waiting[-1].all_input_nodes if each not in order]:
-                waiting.extend(missing)
-            else:
-                order[waiting.pop()] = None
+        order = with_ancestors(root)
         # Decoding a packed weight takes dozens of steps as large as the weight, so each is dropped early.
         last_user = {each: node for node in order for each in node.all_input_nodes}
         values: dict[Node, Any] = {}

@@ -19,7 +19,8 @@ _CONVOLUTIONS = [
     *(f"conv{transposed}{rank}d" for transposed in ("", "_transpose") for rank in (1, 2, 3)),
 ]
 _ATTENTIONS = [
-    "scaled_dot_product_attention",
+    *("scaled_dot_product_attention", "_scaled_dot_product_attention_math"),
+    *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_fused_attention_overrideable"),
     *(f"_scaled_dot_product_{kernel}_attention" for kernel in ("cudnn", "efficient", "flash")),
 ]
 # By name, since Torch-TensorRT defines some of these ops.

@@ -1,10 +1,10 @@
-"""Post-training quantization: calibration, Q/DQ placement and group completion. Needs no TensorRT."""
+"""Post-training quantization: calibration, Q/DQ placement and group completion. Needs only PyTorch."""
 
+from trtparity.ptq.activation_scales import ClippingWarning
 from trtparity.ptq.calibration import calibrate
-from trtparity.ptq.groups import complete_groups
+from trtparity.ptq.group_completion import complete_groups
 from trtparity.ptq.moments import histogram_moments
 from trtparity.ptq.quantization import quantize
-from trtparity.ptq.saved import Histograms
-from trtparity.ptq.scales import ClippingWarning
+from trtparity.ptq.saved_histograms import Histograms
 
 __all__ = ["ClippingWarning", "Histograms", "calibrate", "complete_groups", "histogram_moments", "quantize"]

@@ -10,14 +10,15 @@ import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from trtparity.ptq.batches import Call, calls, resized
-from trtparity.ptq.capture import Model, capture, check_model
-from trtparity.ptq.channels import Channels
-from trtparity.ptq.draft import Draft
+from trtparity.ptq.channel_statistics import ChannelStatistics
 from trtparity.ptq.exclusions import Exclusions
+from trtparity.ptq.exporting import Model, check_model, export_functional
+from trtparity.ptq.flat_names import flat_module
 from trtparity.ptq.histogram import Histogram
-from trtparity.ptq.nodes import traced
+from trtparity.ptq.observers import add_observers
 from trtparity.ptq.placement import place
-from trtparity.ptq.saved import Histograms, describe
+from trtparity.ptq.program_editor import ProgramEditor
+from trtparity.ptq.saved_histograms import Histograms, describe
 
 
 def calibrate(model: Model, batches: Iterable[Any], *, exclude: str | Iterable[str] = ()) -> Histograms:
@@ -37,7 +38,7 @@ def collect(
             "there are no batches to calibrate on; pass at least one batch, "
             "and a fresh generator if this one has been used"
         )
-    program = capture(model, first.copy(), dynamic_shapes)
+    program = export_functional(model, first.copy(), dynamic_shapes)
     exclusions.check(program)
     calibrator = _Calibrator(model, program, first, exclusions)
     with torch.no_grad():
@@ -53,14 +54,14 @@ class _NotFiniteError(ValueError):
 class _Calibrator:
     def __init__(self, model: Model, program: ExportedProgram, first: Call, exclusions: Exclusions) -> None:
         self.histograms: dict[str, Histogram] = {}
-        self.channels: dict[str, Channels] = {}
+        self.channels: dict[str, ChannelStatistics] = {}
         self._channel_axes: dict[str, int] = {}
         self._model, self._program, self._first, self._exclusions = model, program, first, exclusions
         self._maybe_masked: set[str] = set()
         self._varying: set[tuple[int, int]] = set()
         self._batch = 0
         self._main = self._observed(program, first)
-        self._flexible: torch.nn.Module | None = None
+        self._for_other_shapes: torch.nn.Module | None = None
 
     def run(self, index: int, call: Call) -> None:
         self._batch = index
@@ -83,14 +84,14 @@ class _Calibrator:
         if isinstance(self._model, ExportedProgram):
             for part in resized(call, self._fixed_batch_size()):
                 self._main(*part.args, **part.kwargs)
-        elif self._flexible is None or not _runs(self._flexible, call):
-            # One spare graph at a time, however many shapes the batches have.
-            self._flexible = self._observed(self._export_for(call), call)
-            self._flexible(*call.args, **call.kwargs)
+        elif self._for_other_shapes is None or not _runs(self._for_other_shapes, call):
+            # One more graph at a time, however many shapes the batches have.
+            self._for_other_shapes = self._observed(self._export_for(call), call)
+            self._for_other_shapes(*call.args, **call.kwargs)
 
     def _fixed_batch_size(self) -> int:
         inputs = self._program.graph_signature.user_inputs
-        values = [traced(node) for node in self._program.graph.nodes if node.name in inputs]
+        values = [node.meta.get("val") for node in self._program.graph.nodes if node.name in inputs]
         size = next(
             (len(v) if type(v.shape[0]) is int else None for v in values if getattr(v, "ndim", 0)), None
         )
@@ -105,27 +106,28 @@ class _Calibrator:
             sizes = enumerate(zip(tensor.shape, first.shape, strict=False))
             self._varying |= {(position, axis) for axis, (size, other) in sizes if size != other}
             shapes[tensor] = {
-                axis: Dim.AUTO for axis in range(tensor.dim()) if (position, axis) in self._varying
+                axis: Dim.AUTO
+                for axis, size in enumerate(tensor.shape)
+                if (position, axis) in self._varying and size > 1  # export fixes the others, and logs it
             }
         try:
-            return capture(self._model, call, shapes)
+            return export_functional(self._model, call, shapes)
         except Exception:  # some models export with fixed shapes only; a real fault shows again below
-            return capture(self._model, call)
+            return export_functional(self._model, call)
 
     def _observed(self, program: ExportedProgram, example: Call) -> torch.nn.Module:
-        from trtparity.ptq.observers import observe  # imports torchao
-
-        draft = Draft(program)
-        placement = place(draft, self._exclusions)
+        editor = ProgramEditor(program)
+        placement = place(editor, self._exclusions)
         for name in placement.names.values():
             self.histograms.setdefault(name, Histogram())
         self._channel_axes.update(placement.channel_axes)
         self._maybe_masked |= placement.only_max_pooled
-        folded = draft.finish(share_weights=True)
+        folded = editor.finish(share_weights=True)
         if not folded.example_inputs:  # without them, the module does not check the shapes of its inputs
             folded.example_inputs = example.args, example.kwargs
-        module: Any = folded.module()
-        return observe(module, placement, self._record)
+        module: torch.fx.GraphModule = flat_module(folded)
+        add_observers(module, placement, self._record)
+        return module
 
     def _record(self, name: str, values: torch.Tensor) -> None:
         if name in self._maybe_masked:
@@ -138,7 +140,7 @@ class _Calibrator:
                 "clean or drop that batch, or pass the layer's name in exclude"
             ) from None
         if name in self._channel_axes and values.numel():
-            seen = Channels.of(values, self._channel_axes[name])
+            seen = ChannelStatistics.of(values, self._channel_axes[name])
             self.channels[name] = self.channels[name].merged(seen) if name in self.channels else seen
 
 
@@ -146,8 +148,8 @@ def _runs(module: torch.nn.Module, call: Call) -> bool:
     """False if the graph was exported for other shapes. Its guards run before any observer does."""
     try:
         module(*call.args, **call.kwargs)
-    except AssertionError as error:
-        if "Guard failed" not in str(error):
+    except (AssertionError, RuntimeError) as error:
+        if not str(error).startswith(("Guard failed", "Expected input at")):  # the second up to PyTorch 2.8
             raise
         return False
     return True

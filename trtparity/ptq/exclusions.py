@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from torch.export import ExportedProgram
 
-from trtparity.ptq.nodes import module_paths
+from trtparity.ptq.node_queries import (
+    module_paths,
+)
 
 
 class Exclusions:
@@ -21,17 +24,24 @@ class Exclusions:
                 raise TypeError(
                     f"exclude holds a {type(pattern).__name__}; pass names from model.named_modules()"
                 )
+        # Plain names are looked up, so that a long list of them is not slow.
+        self._wildcards = [pattern for pattern in self._patterns if re.search(r"[*?[]", pattern)]
+        self._names = set(self._patterns).difference(self._wildcards)
 
     def cover(self, paths: Iterable[str]) -> bool:
-        return any(fnmatchcase(name, pattern) for name in _with_parents(paths) for pattern in self._patterns)
+        return any(
+            name in self._names or any(fnmatchcase(name, pattern) for pattern in self._wildcards)
+            for name in _with_parents(paths)
+        )
 
     def check(self, program: ExportedProgram) -> None:
         """A misspelt name must not leave its layer quantized in silence."""
         called = (path for node in program.graph.nodes for path in module_paths(node))
         declared = (entry.fqn for entry in program.module_call_graph if entry.fqn)
-        known = sorted(set(_with_parents([*called, *declared, *program.state_dict])))
+        known = set(_with_parents([*called, *declared, *program.state_dict]))
         for pattern in self._patterns:
-            if not any(fnmatchcase(name, pattern) for name in known):
+            candidates = known & {pattern} if pattern in self._names else known
+            if not any(fnmatchcase(name, pattern) for name in candidates):
                 near = ", ".join(map(repr, difflib.get_close_matches(pattern, known, cutoff=0)))
                 raise ValueError(
                     f"exclude names {pattern!r}, which matches nothing in the model; "

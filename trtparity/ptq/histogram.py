@@ -1,7 +1,7 @@
 """A streaming histogram of fixed size.
 
 A bin is a run of float32 bit patterns, so bins are narrow near zero and wide far from it: an outlier
-costs the other values no resolution. A later, larger value slides the window up by whole bins. No
+costs the other values no resolution. A later, larger value moves the bins' range up by whole bins. No
 count is ever split, and the result does not depend on how the data was ordered or batched.
 """
 

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from trtparity.graph.layers import layer_kind
+from trtparity.ptq.activation_scales import ScaleRule
 from trtparity.ptq.batches import Call
 from trtparity.ptq.calibration import collect
-from trtparity.ptq.capture import Model, capture, check_model
-from trtparity.ptq.conversion import convert
-from trtparity.ptq.draft import Draft
 from trtparity.ptq.exclusions import Exclusions
+from trtparity.ptq.exporting import Model, check_model, export_functional
 from trtparity.ptq.placement import place
-from trtparity.ptq.saved import Histograms
-from trtparity.ptq.scales import ScaleRule
+from trtparity.ptq.program_editor import ProgramEditor
+from trtparity.ptq.qdq_insertion import insert_qdq
+from trtparity.ptq.saved_histograms import Histograms
+
+aten = torch.ops.aten
 
 
 def quantize(
@@ -43,35 +46,44 @@ def quantize(
             The default, "auto", is "mse" with corrections for outlier channels and for weight rounding.
         dynamic_shapes: As for `torch.export.export`. Without it, the program has the first batch's shapes.
         exclude: Names of modules, or shell patterns, that stay in float.
-        percentile: For "percentile", the share of magnitudes to keep, in percent; 99.99 by default.
+        percentile: For "percentile", the fraction of magnitudes to keep, in percent; 99.99 by default.
         scenario: For "distribution", "same" (the default) or "p3".
     """
     rule, exclusions = ScaleRule.checked(format, method, percentile, scenario), Exclusions(exclude)
     check_model(model, dynamic_shapes)
     if isinstance(batches, Histograms):
-        program, histograms = _capture_like(model, batches, dynamic_shapes), batches
+        program, histograms = _export_like(model, batches, dynamic_shapes), batches
         exclusions.check(program)
     else:
         program, histograms = collect(model, batches, exclusions, dynamic_shapes)
 
-    draft = Draft(program)
-    placement = place(draft, exclusions)
+    editor = ProgramEditor(program)
+    placement = place(editor, exclusions)
     if not placement.layers:
         warnings.warn(
             "nothing was quantized: the model has no float convolution or linear layer outside exclude",
             stacklevel=2,
         )
-    convert(draft, placement, histograms, rule)
-    return draft.finish()
+    insert_qdq(editor, placement, histograms, rule)
+    _free_views_from_strides(editor.graph)
+    return editor.finish()
 
 
-def _capture_like(model: Model, histograms: Histograms, dynamic_shapes: Any) -> ExportedProgram:
+def _free_views_from_strides(graph: torch.fx.Graph) -> None:
+    """Export made views of the reshapes that the traced strides allowed. Attention's vary with its kernel."""
+    if any(layer_kind(node) == "attention" for node in graph.nodes):
+        for node in graph.nodes:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+
+
+def _export_like(model: Model, histograms: Histograms, dynamic_shapes: Any) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
-        return capture(model, Call((), {}))
+        return export_functional(model, Call((), {}))
     weight = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
     example = histograms.example(weight.device)
     try:
-        return capture(model, example, dynamic_shapes)
+        return export_functional(model, example, dynamic_shapes)
     except RuntimeError as error:
         inputs = ", ".join(f"{each.dtype} {tuple(each.shape)}" for each in example.tensors())
         raise ValueError(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from trtparity.ptq.draft import Draft
-from trtparity.ptq.layers import Layer, Slot
-from trtparity.ptq.nodes import traced
-from trtparity.ptq.scales import SMALLEST_SCALE
+from trtparity.graph.nodes import value_of
+from trtparity.ptq.activation_scales import SMALLEST_SCALE
+from trtparity.ptq.layers import Argument, Layer
+from trtparity.ptq.program_editor import ProgramEditor
 from trtparity.quant import DEQUANTIZE, Format, format_stored_as, quantize
 
 
@@ -26,7 +26,7 @@ class Codes:
 def weight_codes(weight: torch.Tensor, axis: int, format: Format) -> Codes:
     others = [other for other in range(weight.dim()) if other != axis]
     largest = weight.abs().amax(others, keepdim=True).float()
-    # Any scale suits a channel of zeros; its neighbours' keeps the grid of its bias fine.
+    # Any scale suits a channel of zeros. That of the largest channel keeps its int32 bias precise.
     largest = largest.masked_fill(largest == 0, float(largest.max()) or 2**-10)
     scale = (largest / format.highest).clamp(min=SMALLEST_SCALE)
     return Codes(quantize(weight, scale, format=format.name, qmin=-format.highest), scale, axis)
@@ -35,8 +35,8 @@ def weight_codes(weight: torch.Tensor, axis: int, format: Format) -> Codes:
 class WeightWriter:
     """Replaces float constants by codes. Layers that share a weight share its codes too."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, editor: ProgramEditor) -> None:
+        self._draft = editor
         self._written: dict[tuple[Node, int, Format], tuple[Node, Codes]] = {}
 
     def quantize_weight(
@@ -55,18 +55,20 @@ class WeightWriter:
         layer.weight.set(node)
         return codes
 
-    def write(self, slot: Slot, name: str, codes: Codes, *, pt2e: bool) -> Node:
-        """Fills `slot` with dequantized `codes`: by PT2E's op, or else by the canonical one."""
-        draft, dtype = self._draft, traced(slot.get()).dtype
+    def write(self, argument: Argument, name: str, codes: Codes, *, pt2e: bool) -> Node:
+        """Fills `argument` with dequantized `codes`: by PT2E's op, or else by trtparity's."""
+        editor, dtype = self._draft, value_of(argument.get()).dtype
         format = format_stored_as(codes.codes.dtype)
-        stored = draft.add_buffer(f"{name}_codes", codes.codes)
-        scale = draft.add_buffer(f"{name}_scale", codes.scale.flatten() if pt2e else codes.scale)
+        stored = editor.add_buffer(f"{name}_codes", codes.codes)
+        scale = editor.add_buffer(f"{name}_scale", codes.scale.flatten() if pt2e else codes.scale)
         if pt2e:
-            zeros = draft.add_buffer(f"{name}_zero_point", torch.zeros_like(codes.scale).flatten().long())
+            zeros = editor.add_buffer(f"{name}_zero_point", torch.zeros_like(codes.scale).flatten().long())
             op = torch.ops.quantized_decomposed.dequantize_per_channel.default
             args = stored, scale, zeros, codes.axis, -int(format.highest), int(format.highest), format.storage
-            node = draft.call(op, *args, before=slot.user, out_dtype=dtype)
+            node = editor.call(op, *args, before=argument.user, out_dtype=dtype)
         else:
-            node = draft.call(DEQUANTIZE, stored, scale, None, format.name, dtype, False, before=slot.user)
-        slot.set(node)
+            node = editor.call(
+                DEQUANTIZE, stored, scale, None, format.name, dtype, False, before=argument.user
+            )
+        argument.set(node)
         return node

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 from trtparity.ptq.batches import Call
-from trtparity.ptq.channels import Channels
+from trtparity.ptq.channel_statistics import ChannelStatistics
 from trtparity.ptq.histogram import BINS, Histogram
+from trtparity.storage.atomic import replacing
 
 FORMAT = "trtparity.histograms"
 VERSION = 1
@@ -28,7 +29,7 @@ class Histograms(Mapping[str, Histogram]):
     """A histogram per tensor name. Pass it to `quantize` in place of the batches."""
 
     def __init__(
-        self, by_name: Mapping[str, Histogram], channels: Mapping[str, Channels], inputs: Any
+        self, by_name: Mapping[str, Histogram], channels: Mapping[str, ChannelStatistics], inputs: Any
     ) -> None:
         self.channels = dict(channels)
         self._by_name = dict(by_name)
@@ -56,6 +57,7 @@ class Histograms(Mapping[str, Histogram]):
         return Call(*_rebuild(self._inputs, device))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """If writing fails, a file that was at `path` stays as it was."""
         tensors = {name: _encode(histogram) for name, histogram in self.items()}
         document: dict[str, Any] = {
             "format": FORMAT,
@@ -64,7 +66,8 @@ class Histograms(Mapping[str, Histogram]):
             "tensors": tensors,
         }
         document["channels"] = {name: _encode_channels(seen) for name, seen in self.channels.items()}
-        Path(path).write_text(json.dumps(document, separators=(",", ":")), encoding="utf-8")
+        with replacing(path) as file:
+            file.write(json.dumps(document, separators=(",", ":")).encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Histograms:
@@ -140,13 +143,15 @@ def _decode(entry: Any) -> Histogram:
     return histogram
 
 
-def _encode_channels(channels: Channels) -> dict[str, Any]:
+def _encode_channels(channels: ChannelStatistics) -> dict[str, Any]:
     rows = {key: getattr(channels, key).tolist() for key in _PER_CHANNEL}
-    return {"axis": channels.axis, "count": channels.count, "steps": channels.steps, **rows}
+    return {"axis": channels.axis, "count": channels.count, "steps": channels.neighbour_differences, **rows}
 
 
-def _decode_channels(entry: Any) -> Channels:
+def _decode_channels(entry: Any) -> ChannelStatistics:
     rows = torch.tensor([entry[key] for key in _PER_CHANNEL], dtype=torch.float64)
     if rows.dim() != 2 or not rows.isfinite().all() or entry["count"] < 1:
         raise ValueError("the statistics of a channel are out of range")
-    return Channels(int(entry["axis"]), int(entry["count"]), rows[0], rows[1], rows[2], float(entry["steps"]))
+    return ChannelStatistics(
+        int(entry["axis"]), int(entry["count"]), rows[0], rows[1], rows[2], float(entry["steps"])
+    )

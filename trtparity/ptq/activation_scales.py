@@ -54,43 +54,43 @@ class ScaleRule:
                 raise ValueError(f"method {method!r} takes no scenario; pass method='distribution'")
         return ScaleRule(format_named(format), method, percentile or DEFAULT_PERCENTILE, scenario or "same")
 
-    def limit(self, histogram: Histogram, only_pooled: bool) -> float:
+    def amax(self, histogram: Histogram, only_pooled: bool) -> float:
         """The magnitude that the format's highest code should stand for; 0 if any would do."""
         if self.method == "max" or not histogram.largest:
             return histogram.largest
         if self.method == "percentile":
-            limit = _percentile(histogram, self.percentile)
+            amax = _percentile(histogram, self.percentile)
         elif self.method in ("mse", "auto"):
-            limit = _least_squares_limit(histogram, self.format)
+            amax = _least_squares_amax(histogram, self.format)
             if self.method == "auto" and only_pooled and self.format.is_integer:
-                # Averaging dilutes a clipped peak, while the small averages need the shared grid fine.
-                limit = min(limit, _percentile(histogram, DEFAULT_PERCENTILE) or limit)
+                # Averaging hides a clipped peak, and the averages, which share the scale, need a small one.
+                amax = min(amax, _percentile(histogram, DEFAULT_PERCENTILE) or amax)
         else:
             std = float(histogram_moments(*histogram.signed(), self.scenario)[1])
-            limit = std / E4M3_STD * self.format.highest
+            amax = std / E4M3_STD * self.format.highest
         # A constant has no deviation, and the percentile of a very sparse tensor is 0.
-        return limit or histogram.largest
+        return amax or histogram.largest
 
 
-def choose_limits(
-    groups: Sequence[Sequence[str]],
+def choose_amaxes(
+    shared_scales: Sequence[Sequence[str]],
     only_pooled: Collection[str],
-    followers: Collection[str],
+    max_pool_inputs: Collection[str],
     histograms: Mapping[str, Histogram],
     rule: ScaleRule,
 ) -> dict[str, float]:
-    """A limit for each named tensor. A group shares the largest that a member, but no follower, asks for."""
-    limits: dict[str, float] = {}
-    for group in groups:
-        limit = max(
-            rule.limit(histograms[name], name in only_pooled) for name in group if name not in followers
+    """Each tensor's amax. Tensors that share a scale take the largest one; max-pool inputs do not count."""
+    amaxes: dict[str, float] = {}
+    for names in shared_scales:
+        amax = max(
+            rule.amax(histograms[name], name in only_pooled) for name in names if name not in max_pool_inputs
         )
-        limits.update(dict.fromkeys(group, limit or 1.0))
-    return limits
+        amaxes.update(dict.fromkeys(names, amax or 1.0))
+    return amaxes
 
 
-def scale_for(limit: float, format: Format) -> float:
-    return max(limit / format.highest, SMALLEST_SCALE)
+def scale_for(amax: float, format: Format) -> float:
+    return max(amax / format.highest, SMALLEST_SCALE)
 
 
 def _occupied_midpoints(histogram: Histogram) -> tuple[Any, Any]:
@@ -104,26 +104,26 @@ def _percentile(histogram: Histogram, percentile: float) -> float:
     return float(edges[np.searchsorted(counts.cumsum(), wanted) + 1]) if wanted > 0 else 0.0
 
 
-def _least_squares_limit(histogram: Histogram, format: Format) -> float:
+def _least_squares_amax(histogram: Histogram, format: Format) -> float:
     counts, midpoints = _occupied_midpoints(histogram)
     # As fractions of the largest magnitude, so that no square leaves float32's range.
     values = torch.from_numpy(midpoints / histogram.largest).float()
-    limits = torch.logspace(0, -8, 8 * 24 + 1, base=2)
-    scales = limits[:, None] / format.highest
+    candidates = torch.logspace(0, -8, 8 * 24 + 1, base=2)
+    scales = candidates[:, None] / format.highest
     codes = Rounding().codes(values / scales, None, format, 0, format.highest)
     errors = (codes * scales - values).square().double() @ torch.from_numpy(counts).double()
-    return float(limits[errors.argmin()]) * histogram.largest
+    return float(candidates[errors.argmin()]) * histogram.largest
 
 
-def _share_above(histogram: Histogram, limit: float) -> float:
+def _fraction_above(histogram: Histogram, amax: float) -> float:
     counts, midpoints = _occupied_midpoints(histogram)
-    return int(counts[midpoints > limit].sum()) / max(histogram.total, 1)
+    return int(counts[midpoints > amax].sum()) / max(histogram.total, 1)
 
 
 def warn_about_clipping(
-    limits: Mapping[str, float], histograms: Mapping[str, Histogram], method: str
+    amaxes: Mapping[str, float], histograms: Mapping[str, Histogram], method: str
 ) -> None:
-    clipped = {name: _share_above(histograms[name], limit) for name, limit in limits.items()}
+    clipped = {name: _fraction_above(histograms[name], amax) for name, amax in amaxes.items()}
     worst = sorted(
         (name for name in clipped if clipped[name] > TOLERATED_CLIPPING), key=lambda n: -clipped[n]
     )

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from trtparity.ptq.batches import Call
+from trtparity.ptq.flat_names import functionalized
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -22,7 +23,7 @@ def check_model(model: object, dynamic_shapes: Any) -> None:
         )
 
 
-def capture(model: Model, call: Call, dynamic_shapes: Any = None) -> ExportedProgram:
+def export_functional(model: Model, call: Call, dynamic_shapes: Any = None) -> ExportedProgram:
     """The model in eval mode, as a graph without in-place ops."""
     if isinstance(model, torch.nn.Module):
         _check_arguments(model, call)
@@ -37,7 +38,7 @@ def capture(model: Model, call: Call, dynamic_shapes: Any = None) -> ExportedPro
                 module.training = True
     else:
         program = model
-    return program.run_decompositions({})
+    return functionalized(program)
 
 
 def _check_arguments(model: torch.nn.Module, call: Call) -> None:

@@ -8,7 +8,7 @@ import torch
 
 
 @dataclass(eq=False)
-class Channels:
+class ChannelStatistics:
     axis: int
     """Counted from the end: -1 for a linear layer, less for a convolution."""
     count: int
@@ -16,11 +16,11 @@ class Channels:
     sums: torch.Tensor
     squares: torch.Tensor
     largest: torch.Tensor
-    steps: float
+    neighbour_differences: float
     """The squared differences of neighbouring pixels: their mean in each batch, times its count."""
 
     @staticmethod
-    def of(values: torch.Tensor, axis: int) -> Channels:
+    def of(values: torch.Tensor, axis: int) -> ChannelStatistics:
         values = values.detach().float()
         rows = values.reshape(-1, values.shape[axis], values.shape[axis:][1:].numel())
         largest = rows.abs().amax((0, 2))
@@ -28,23 +28,25 @@ class Channels:
         rows = rows / unit
         count = rows.numel() // len(largest)
         differences = rows.view(values.shape).diff() if axis < -1 and values.shape[-1] > 1 else None
-        return Channels(
+        return ChannelStatistics(
             axis,
             count,
             sums=rows.sum((0, 2)).cpu().double() * unit,
             squares=rows.square().sum((0, 2)).cpu().double() * unit**2,
             largest=largest.cpu().double(),
-            steps=0.0 if differences is None else float(differences.square().mean()) * unit**2 * count,
+            neighbour_differences=0.0
+            if differences is None
+            else float(differences.square().mean()) * unit**2 * count,
         )
 
-    def merged(self, other: Channels) -> Channels:
-        return Channels(
+    def merged(self, other: ChannelStatistics) -> ChannelStatistics:
+        return ChannelStatistics(
             self.axis,
             self.count + other.count,
             self.sums + other.sums,
             self.squares + other.squares,
             self.largest.maximum(other.largest),
-            self.steps + other.steps,
+            self.neighbour_differences + other.neighbour_differences,
         )
 
     @property
@@ -58,4 +60,8 @@ class Channels:
     @property
     def neighbour_correlation(self) -> float:
         variance = float((self.mean_square - self.mean**2).mean())
-        return 1 - self.steps / self.count / (2 * variance) if self.steps and variance > 0 else 0.0
+        return (
+            1 - self.neighbour_differences / self.count / (2 * variance)
+            if self.neighbour_differences and variance > 0
+            else 0.0
+        )
