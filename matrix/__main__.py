@@ -8,7 +8,7 @@ from matrix import host_check, tensorrt_check
 from matrix.stacks import PYTHONS
 from matrix.workspace import ROOT
 
-OP_TESTS = ("tests/scans", "tests/quantize", "tests/weights", "tests/plugin")
+OP_TESTS = ("tests/scans", "tests/quantize", "tests/weights", "tests/plugin", "tests/conformance")
 
 
 def check_sources():

@@ -1,18 +1,33 @@
-"""Checks each host name and signature that trtparity uses against a release's source."""
+"""Checks each name and signature that trtparity takes from Torch-TensorRT against a release's source."""
 
 import ast
+import functools
 
-from matrix.host_uses import host_uses, our_modules
+from matrix.host_uses import PASSED_IN, host_uses, our_modules
 from matrix.wheel_source import WheelSource, signature_of
 
 RELEASES = ("2.8.0", "2.9.0", "2.10.0", "2.11.0", "2.12.1", "2.13.0", "2.14.0", "2.15.0")
 FROM_PYTORCH = {"dynamo.lowering.passes.constant_folding:_TorchTensorRTConstantFolder.run_node"}
-"""Inherited, and so not in the host's own source."""
+"""Inherited, and so not in Torch-TensorRT's own source."""
+
+
+_source = functools.cache(WheelSource)
+
+
+@functools.cache
+def _uses():
+    members = (
+        (name, owner)
+        for version in RELEASES
+        for owner in PASSED_IN
+        for name in _source(version).members(owner)
+    )
+    return host_uses(dict(members))
 
 
 def problems_with(version):
-    source = WheelSource(version)
-    problems = {f"{use.where}: {use.seam} {why}" for use in host_uses() for why in _misfits(source, use)}
+    source = _source(version)
+    problems = {f"{use.where}: {use.seam} {why}" for use in _uses() for why in _misfits(source, use)}
     return sorted(problems | {f"no lowering pass {name}" for name in _missing_passes(source)})
 
 

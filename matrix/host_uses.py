@@ -1,22 +1,30 @@
-"""Reads from trtparity's own source what it takes from the host."""
+"""Reads from trtparity's own source what it takes from Torch-TensorRT."""
 
 import ast
 import logging
 from dataclasses import dataclass
 
+from matrix.wheel_source import name_of
 from matrix.workspace import ROOT
 
-_CONTEXT = "dynamo.conversion._ConversionContext:ConversionContext"
-_SETTINGS = "dynamo._settings:CompilationSettings"
-_INTERPRETER = "dynamo.conversion._TRTInterpreter:TRTInterpreter"
-# The host's objects that reach us as arguments, by the names that our code gives them.
-_INSTANCES = {
-    "ctx": _CONTEXT,
-    "settings": _SETTINGS,
-    "compilation_settings": _SETTINGS,
-    "interpreter": _INTERPRETER,
+PASSED_IN = (
+    "dynamo.conversion._ConversionContext:ConversionContext",
+    "dynamo._settings:CompilationSettings",
+    "dynamo.conversion._TRTInterpreter:TRTInterpreter",
+)
+"""The classes whose instances reach our code as arguments, with no call of `seam` to follow."""
+# Their owners are Python's or PyTorch's: an FX graph has methods of the same names as an interpreter.
+_NOT_CHECKED = {
+    *dir(dict),
+    *dir(list),
+    *dir(logging.Logger),
+    "placeholder",
+    "get_attr",
+    "call_function",
+    "call_method",
+    "call_module",
+    "output",
 }
-_PYTHONS_OWN = {*dir(dict), *dir(list), *dir(logging.Logger)}
 
 
 @dataclass(frozen=True)
@@ -31,25 +39,30 @@ class Use:
 
 
 def our_modules():
-    """All but the evaluator, which never meets the host."""
+    """All but the evaluator, which never meets Torch-TensorRT."""
     for path in sorted(set(ROOT.glob("trtparity/**/*.py")) - set(ROOT.glob("trtparity/reference/**/*.py"))):
         yield path.relative_to(ROOT), ast.parse(path.read_text())
 
 
-def host_uses():
+def host_uses(members):
+    """`members` maps each name that a class of `PASSED_IN` has in some release to that class.
+
+    An attribute of such a name counts as that member, whatever the object is called in our code.
+    """
     modules = list(our_modules())
-    # Attributes that we ourselves put on the host's objects need not be there beforehand.
-    added = {
-        (_instance(node.value), node.attr)
-        for _, tree in modules
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    }
-    return [use for path, tree in modules for use in _Module(path, tree, added).uses()]
+    ours = {name for _, tree in modules for name in _attributes_defined(tree)}
+    members = {name: owner for name, owner in members.items() if name not in ours}
+    return [use for path, tree in modules for use in _Module(path, tree, members).uses()]
 
 
-def _instance(node):
-    return _INSTANCES.get(getattr(node, "id", getattr(node, "attr", "")).lstrip("_"))
+def _attributes_defined(tree):
+    """Functions, the members of classes, and attributes that the code sets on any object."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef):
+            yield from filter(None, map(name_of, node.body))
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+    yield from (each.name for each in tree.body if isinstance(each, ast.FunctionDef))
 
 
 def _callee(node):
@@ -61,8 +74,8 @@ def _child(seam, name):
 
 
 class _Module:
-    def __init__(self, path, tree, added):
-        self._path, self._nodes, self._added = path, list(ast.walk(tree)), added
+    def __init__(self, path, tree, members):
+        self._path, self._nodes, self._members = path, list(ast.walk(tree)), members
         self._values = {
             node.targets[0].id: node.value
             for node in self._nodes
@@ -84,9 +97,12 @@ class _Module:
         if isinstance(node, ast.Name) and _callee(self._values.get(node.id)) in ("seam", "optional_seam"):
             return self._seam(self._values[node.id])
         if isinstance(node, ast.Attribute):
-            owner = _instance(node.value) or self._seam(node.value)
-            foreign = owner is None or owner.startswith(f"{_CONTEXT}.") or node.attr in _PYTHONS_OWN
-            return None if foreign or (owner, node.attr) in self._added else _child(owner, node.attr)
+            owner = self._seam(node.value)
+            if (
+                owner is None or owner.rpartition(".")[0] in PASSED_IN
+            ):  # the types of their members are unknown
+                owner = self._members.get(node.attr)
+            return _child(owner, node.attr) if owner and node.attr not in _NOT_CHECKED else None
         return None
 
     def uses(self):
@@ -101,8 +117,8 @@ class _Module:
                 yield Use(found, f"{self._path}:{node.lineno}", found in optional, **extra)
 
     def _replaced(self, owner, name, value):
-        owner = _instance(owner) or self._seam(owner)
+        owner = self._seam(owner) or self._members.get(getattr(name, "value", None))
         value = value.args[0] if _callee(value) == "staticmethod" else value
         function = value if isinstance(value, ast.Lambda) else self._functions.get(getattr(value, "id", None))
-        is_named = owner and isinstance(name, ast.Constant)
+        is_named = owner and isinstance(name, ast.Constant) and name.value not in _NOT_CHECKED
         return _child(owner, name.value) if is_named else None, {"replacement": function}

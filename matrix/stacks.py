@@ -44,7 +44,7 @@ def _fit_2_11_to_rtx_1_6(site):
 
 
 def _switch_2_15_to_rtx(site):
-    """2.15 has no RTX wheel. The host chooses its TensorRT by the name of its own distribution."""
+    """2.15 has no RTX wheel. Torch-TensorRT chooses its TensorRT by the name of its own distribution."""
     _without_native_runtime(site)
     (metadata,) = site.glob("torch_tensorrt-*.dist-info/METADATA")
     _edit(metadata, "Name: torch_tensorrt\n", "Name: torch-tensorrt-rtx\n")
@@ -54,7 +54,7 @@ def _switch_2_15_to_rtx(site):
 class Stack:
     name: str
     requirements: tuple[str, ...]
-    host: str
+    requirement: str
     adapt: Callable[[Path], None]
 
     def install(self, base_python):
@@ -63,17 +63,17 @@ class Stack:
         python, stamp = home / "bin" / "python", home / "recipe"
         packages = (*self.requirements, *HOST_DEPENDENCIES, *TEST_DEPENDENCIES)
         version = _ask(base_python, "sys.version_info[:2]")
-        recipe = "\n".join([version, self.host, *packages, inspect.getsource(self.adapt)])
+        recipe = "\n".join([version, self.requirement, *packages, inspect.getsource(self.adapt)])
         if stamp.exists() and stamp.read_text() == recipe:
             return python
-        print(f"Installing {self.host} into {home}; this downloads several GB.", flush=True)
+        print(f"Installing {self.requirement} into {home}; this downloads several GB.", flush=True)
         if not python.exists() or _ask(python, "sys.version_info[:2]") != version:
             subprocess.run([base_python, "-m", "venv", "--clear", home], check=True)
         pip(python, "install", "--no-compile", *packages)
         site = Path(_ask(python, "sysconfig.get_path('purelib')"))
         for adapted in site.glob("torch_tensorrt*"):
             shutil.rmtree(adapted)
-        pip(python, "install", "--no-compile", "--no-deps", self.host)
+        pip(python, "install", "--no-compile", "--no-deps", self.requirement)
         self.adapt(site)
         stamp.write_text(recipe)
         return python

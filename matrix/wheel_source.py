@@ -12,10 +12,10 @@ PACKAGE = "torch_tensorrt"
 def signature_of(definition):
     """Of a function, a lambda or a class's constructor."""
     if isinstance(definition, ast.ClassDef):
-        if constructor := next((each for each in definition.body if _name(each) == "__init__"), None):
+        if constructor := next((each for each in definition.body if name_of(each) == "__init__"), None):
             return Signature(list(signature_of(constructor).parameters.values())[1:])
         fields = [each for each in definition.body if isinstance(each, ast.AnnAssign)]
-        return Signature([_parameter(_name(each), "POSITIONAL_OR_KEYWORD", each.value) for each in fields])
+        return Signature([_parameter(name_of(each), "POSITIONAL_OR_KEYWORD", each.value) for each in fields])
     args = definition.args
     positional = [*args.posonlyargs, *args.args]
     defaults = [None] * (len(positional) - len(args.defaults)) + args.defaults
@@ -35,7 +35,7 @@ def _parameter(name, kind, default):
     return Parameter(name, getattr(Parameter, kind), default=... if default else Parameter.empty)
 
 
-def _name(statement):
+def name_of(statement):
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return statement.name
     targets = getattr(statement, "targets", [getattr(statement, "target", None)])
@@ -74,7 +74,7 @@ class WheelSource:
 
     def _global(self, path, name):
         for statement in _statements(self._parse(path).body):
-            if _name(statement) == name:
+            if name_of(statement) == name:
                 return path, statement
             for alias in statement.names if isinstance(statement, ast.ImportFrom) else ():
                 if (alias.asname or alias.name) == name:
@@ -89,12 +89,23 @@ class WheelSource:
             found = maker and self._global(path, ast.unparse(maker).partition(".")[0])
             return found and self._member(*found, name)
         for statement in owner.body:
-            if _name(statement) == name:
+            if name_of(statement) == name:
                 return path, statement
         for node in ast.walk(owner):
             if isinstance(node, ast.Attribute) and ast.unparse(node) == f"self.{name}":
                 return path, node
         return None
+
+    def members(self, seam):
+        """The names that a class defines, or sets on its instances."""
+        owner = self.find(seam)
+        attributes = (node for node in ast.walk(owner) if isinstance(node, ast.Attribute))
+        stored = {
+            each.attr
+            for each in attributes
+            if isinstance(each.ctx, ast.Store) and ast.unparse(each.value) == "self"
+        }
+        return stored | set(filter(None, map(name_of, owner.body)))
 
     def calls_of(self, name):
         """The calls of a function or method of that name on the dynamo path."""

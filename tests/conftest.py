@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.known_gaps import reason_for
+from tests.known_gaps import gap_of
 
 settings.register_profile(
     "seeded",
@@ -21,8 +21,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if reason := reason_for(item.name, torch.__version__):
-            item.add_marker(pytest.mark.xfail(reason=reason))
+        if gap := gap_of(item.name, torch.__version__):
+            item.add_marker(pytest.mark.xfail(reason=gap.reason, raises=gap.error))
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _cheap_collections():
-    """The host collects garbage in each compile, which would spend most of its time on imported modules."""
+    """Torch-TensorRT collects garbage in each compile, and would spend that time on imported modules."""
     gc.collect()
     gc.freeze()
 

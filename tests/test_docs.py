@@ -20,7 +20,7 @@ CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.fixture
 def own_registries(monkeypatch):
     plugin.load_extensions()
-    for table in ("converters", "frontends"):
+    for table in ("converters", "frontends", "repairs"):
         monkeypatch.setattr(registry, table, copy.copy(getattr(registry, table)))
     functions = dict(FUNCTIONS)
     yield
@@ -55,6 +55,12 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_each_patch_is_listed_with_its_reason():
+    patches = {path.stem for path in ROOT.glob("trtparity/_host/patches/[a-z]*.py")}
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Patches")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == patches
 
 
 def test_the_support_table_is_current():

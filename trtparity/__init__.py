@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trtparity._version import __version__
 from trtparity.quant import Rounding, dequantize, quantize
-from trtparity.registry import Refusal, converter, frontend, unregister
+from trtparity.registry import Refusal, converter, frontend, repair, unregister
 
 if TYPE_CHECKING:
     from trtparity import ptq, reference, testing
@@ -50,6 +50,7 @@ __all__ = [
     "ptq",
     "quantize",
     "reference",
+    "repair",
     "testing",
     "unregister",
 ]

@@ -22,10 +22,9 @@ from trtparity.lowering.quantization.planning import plan_conversion
 from trtparity.lowering.quantization.recoding import recode
 from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
 from trtparity.lowering.quantization.zero_points import move_zero_points_into_biases
-from trtparity.lowering.repairs.dtype_support import hold_back_readers
-from trtparity.lowering.repairs.promotion import promote_integers
-from trtparity.lowering.repairs.transposed_convolution import widen_transposed_convolutions
-from trtparity.lowering.replacing import apply_frontends, has_frontend, is_ours
+from trtparity.lowering.repairing import apply_repairs, infer_values, lacks_value, needs_repair
+from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
+from trtparity.lowering.replacing import apply_frontends, has_frontend
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
 
@@ -77,12 +76,14 @@ PASSES = [
     # It removes the zero points that fit into the codes, so that only real ones are moved.
     Pass(Stage.LAST, recode, _is_quantized),
     Pass(Stage.LAST, move_zero_points_into_biases, _is_quantized),
-    Pass(Stage.LAST, widen_transposed_convolutions, _is_quantized),
+    # A repair judges a node by its value.
+    Pass(Stage.LAST, infer_values, lacks_value),
+    # After the passes that rewrite, so that the nodes which they added are repaired too.
+    Pass(Stage.LAST, apply_repairs, needs_repair),
     # A plan depends on all of a node's neighbours, so those are final by now.
     Pass(Stage.LAST, plan_conversion, _is_quantized),
-    # Last, so that the nodes which the passes above added are repaired too.
-    Pass(Stage.LAST, promote_integers, is_ours),
-    Pass(Stage.LAST, hold_back_readers, is_ours),
+    # Last, since it asks which converters accept their nodes, and those read the plan.
+    Pass(Stage.LAST, keep_lacking_dtypes_in_pytorch, has_a_lacking_dtype),
 ]
 
 

@@ -13,9 +13,19 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from trtparity import pipeline, registry
-from trtparity._host import buffers, partitioning, refitting, seams, weak_typing
+from trtparity._host import seams
+from trtparity._host.patches.buffer_lifting import before_lifting
+from trtparity._host.patches.constant_folding import kept_out_of_folding
+from trtparity._host.patches.constant_placement import constants_beside
+from trtparity._host.patches.converter_takeover import Convert, converting
+from trtparity._host.patches.engine_cache import keying_engines_by
+from trtparity._host.patches.held_back_nodes import kept_in_pytorch
+from trtparity._host.patches.precision_constraints import pinning_types
+from trtparity._host.patches.refit_error import explaining_refit_errors
+from trtparity._host.patches.refit_weight_map import refitting_by_name
+from trtparity._host.patches.uint8_results import allowing_uint8_from
 from trtparity.converters.cache_key import describe
-from trtparity.graph.marks import HELD_BACK, VERDICT, Verdict
+from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering.context import Options
 from trtparity.pipeline import Stage
 
@@ -111,19 +121,18 @@ def _install(options: Options) -> ExitStack:
     owned = dict.fromkeys([*registry.converters, *(op for op in stock if str(op) in registry.frontends)])
     with ExitStack() as stack:  # undoes the steps so far if one fails
         for op in owned:
-            stack.enter_context(seams.converting(op, _choose_converter))
-        stack.enter_context(
-            buffers.before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options))
-        )
+            stack.enter_context(converting(op, _choose_converter))
+        stack.enter_context(before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options)))
         stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))
         stack.enter_context(seams.lowering_with(trtparity_last))
-        stack.enter_context(partitioning.allowing_uint8_from(owned))
-        stack.enter_context(partitioning.constants_beside(owned))
-        stack.enter_context(partitioning.kept_in_pytorch(lambda node: HELD_BACK in node.meta))
-        stack.enter_context(seams.kept_out_of_folding(pipeline.stays_narrow))
-        stack.enter_context(seams.keying_engines_by(functools.partial(describe, options=options)))
-        stack.enter_context(refitting.refitting_by_name())
-        stack.enter_context(weak_typing.pinning_types())
+        stack.enter_context(allowing_uint8_from(owned))
+        stack.enter_context(constants_beside(owned))
+        stack.enter_context(kept_in_pytorch(lambda node: HELD_BACK in node.meta))
+        stack.enter_context(kept_out_of_folding(pipeline.stays_narrow))
+        stack.enter_context(keying_engines_by(functools.partial(describe, options=options)))
+        stack.enter_context(refitting_by_name())
+        stack.enter_context(explaining_refit_errors())
+        stack.enter_context(pinning_types())
         registry.on_change.append(_reinstall)
         stack.callback(registry.on_change.remove, _reinstall)
         return stack.pop_all()
@@ -137,13 +146,19 @@ class CheckError(RuntimeError):
         self.node = node
 
 
-def _choose_converter(node: Node, settings: Any) -> seams.Convert | None:
+def _choose_converter(node: Node, settings: Any) -> Convert | None:
+    answer = converter_or_reason(node, settings)
+    return None if isinstance(answer, str) else answer
+
+
+def converter_or_reason(node: Node, settings: Any) -> Convert | str | None:
+    """The first of our converters that accepts the node, else the first refusal. None if the op has none."""
     target: Any = node.target
     reasons = []
     for registration in registry.converters.get(target, []):
         try:
             reason = registration.check(node, settings) if registration.check else None
-        except Exception as error:  # the host would take a KeyError for "no converter"
+        except Exception as error:  # Torch-TensorRT would take a KeyError for "no converter"
             raise CheckError(node, f"raised {type(error).__name__}: {error}") from error
         if reason is None:
             return registration.function
@@ -152,6 +167,4 @@ def _choose_converter(node: Node, settings: Any) -> seams.Convert | None:
                 node, f"returned {reason!r}; return None to accept a node, or a reason to refuse it"
             )
         reasons.append(reason)
-    if reasons:
-        node.meta[VERDICT] = Verdict("refused", reasons[0])
-    return None
+    return next(iter(reasons), None)

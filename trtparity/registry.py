@@ -1,12 +1,14 @@
-"""Who converts and who lowers each op. trtparity's own code registers here like anyone else's."""
+"""The converters, frontends and repairs of each op, whoever registered them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch import Tag
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
@@ -15,23 +17,34 @@ Check = Callable[[Node, Any], "str | None"]
 
 
 class Refusal(Exception):
-    """Raised by a frontend to leave its node in PyTorch. The message is the reason that users see."""
+    """Raised by a frontend or a repair to leave its node in PyTorch. Users see the message as the reason."""
 
 
 @dataclass(frozen=True)
 class Registration:
     function: Callable[..., Any]
-    check: Check | None
     rank: int
+    number: int
+    """Counts up with each registration."""
+    check: Check | None = None
+    when: Callable[[Node], object] | None = None
+    is_general: bool = False
+    """It comes from `general_repair`."""
+
+    def precedence(self) -> tuple[int, int]:
+        """Sorts the winner first."""
+        return -self.rank, -self.number
 
 
-# Each list is in the order of precedence. Frontends go by name, so their libraries need not be imported.
+# Each list is in the order of precedence. Names stand for ops whose libraries need not be imported.
 converters: dict[OpOverload, list[Registration]] = {}
 frontends: dict[str, list[Registration]] = {}
+repairs: dict[str | Tag, list[Registration]] = {}
 on_change: list[Callable[[], None]] = []
 
 BUILT_IN, INSTALLED, USER = range(3)
 _rank = USER
+_numbers = itertools.count()
 
 
 @contextmanager
@@ -54,16 +67,30 @@ def _overloads(op: Any) -> list[OpOverload]:
     return [op]
 
 
+def _dotted(name: str) -> str:
+    dotted = name.removeprefix("torch.ops.").replace("::", ".")
+    if dotted.count(".") not in (1, 2):
+        raise ValueError(f"{name!r} names no operator; write it as in 'mylib.quantize.default'")
+    return dotted
+
+
+def _repair_key(op: Any) -> str:
+    """The name of one overload, or of the packet that holds them all."""
+    if isinstance(op, str):
+        return _dotted(op)
+    return str(op if isinstance(op, OpOverloadPacket) else _overloads(op)[0])
+
+
 def _registers(
-    table: dict[Any, list[Registration]], keys: list[Any], check: Check | None
+    table: dict[Any, list[Registration]], keys: list[Any], **details: Any
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         if not callable(function):
             raise TypeError(f"{function!r} is not callable; decorate a function")
-        rank = BUILT_IN if getattr(function, "__module__", "").startswith("trtparity.") else _rank
+        rank = BUILT_IN if str(getattr(function, "__module__", "")).startswith("trtparity.") else _rank
+        registration = Registration(function, rank, next(_numbers), **details)
         for key in keys:
-            newest_first = [Registration(function, check, rank), *table.get(key, [])]
-            table[key] = sorted(newest_first, key=lambda each: -each.rank)
+            table[key] = sorted([registration, *table.get(key, [])], key=Registration.precedence)
         _changed()
         return function
 
@@ -76,14 +103,14 @@ def _changed() -> None:
 
 
 def converter(op: Any, *, check: Check | None = None) -> Callable[[Function], Function]:
-    """Registers `function(ctx, target, args, kwargs, name)`, the host's signature, to convert `op`.
+    """Registers `function(ctx, target, args, kwargs, name)`, Torch-TensorRT's signature, to convert `op`.
 
     `check(node, settings)` returns None to accept a node, or the reason to refuse it. The latest
-    converter that accepts a node converts it; trtparity's own come last, and the host's never.
+    converter that accepts a node converts it; trtparity's own come last, and Torch-TensorRT's never.
     """
     if check is not None and not callable(check):
         raise TypeError(f"check is {check!r}; pass a function (node, settings) that returns None or a reason")
-    return _registers(converters, _overloads(op), check)
+    return _registers(converters, _overloads(op), check=check)
 
 
 def frontend(op: Any) -> Callable[[Function], Function]:
@@ -93,16 +120,35 @@ def frontend(op: Any) -> Callable[[Function], Function]:
     `Refusal` to decline a node. `op` may also be a name such as "mylib.quantize.default".
     """
     if isinstance(op, str):
-        name = op.removeprefix("torch.ops.").replace("::", ".")
-        if name.count(".") not in (1, 2):
-            raise ValueError(f"{op!r} names no operator; write it as in 'mylib.quantize.default'")
-        return _registers(frontends, [name if name.count(".") == 2 else f"{name}.default"], None)
-    return _registers(frontends, [str(each) for each in _overloads(op)], None)
+        name = _dotted(op)
+        return _registers(frontends, [name if name.count(".") == 2 else f"{name}.default"])
+    return _registers(frontends, [str(each) for each in _overloads(op)])
+
+
+def repair(op: Any, *, when: Callable[[Node], object] | None = None) -> Callable[[Function], Function]:
+    """Registers PyTorch code that replaces the nodes of `op` for which `when(node)` is true.
+
+    It gets the op's arguments as a frontend does. It may call `op` itself, and raises `Refusal` to keep
+    the node in PyTorch. All other nodes of `op` reach their converter as before. `op` is an overload,
+    a packet such as `torch.ops.aten.div`, or the name of either.
+    """
+    if when is not None and not callable(when):
+        raise TypeError(f"when is {when!r}; pass a function of a node that says whether to repair it")
+    return _registers(repairs, [_repair_key(op)], when=when)
+
+
+def general_repair(*ops: Any, when: Callable[[Node], object]) -> Callable[[Function], Function]:
+    """A repair for a fault that the converters of several ops share; a `torch.Tag` stands for all its ops.
+
+    The function gets the node before the op's arguments. It never sees a node that no converter takes.
+    """
+    keys = [op if isinstance(op, Tag) else _repair_key(op) for op in ops]
+    return _registers(repairs, keys, when=when, is_general=True)
 
 
 def unregister(function: Callable[..., Any]) -> None:
-    """Removes a converter or frontend, which uncovers the one registered before it."""
-    tables: list[dict[Any, list[Registration]]] = [converters, frontends]
+    """Removes a converter, frontend or repair, which uncovers the one registered before it."""
+    tables: list[dict[Any, list[Registration]]] = [converters, frontends, repairs]
     found = [
         (table, key) for table in tables for key in table if any(r.function is function for r in table[key])
     ]

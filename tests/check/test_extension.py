@@ -78,6 +78,11 @@ def test_a_frontend_may_use_dynamic_sizes(register):
     assert {node.source_op for node in report.nodes} == {"aten.relu.default"}
 
 
+def test_a_frontend_may_transpose(register):
+    register(trtparity.frontend(aten.relu.default), lambda x: x.t().clamp(min=0).t())
+    assert_parity(torch.nn.ReLU(), (torch.randn(3, 4),))
+
+
 @pytest.mark.parametrize(
     ("lower", "message"),
     [(lambda x: x.half(), "returned torch.float16"), (lambda x: 1 / 0, "ZeroDivisionError")],
@@ -104,7 +109,8 @@ def test_the_examples_and_an_installed_extension(tmp_path):
     (metadata / "entry_points.txt").write_text("[trtparity.extensions]\nsoftsign = custom_converter\n")
     script = (
         "import sys, trtparity; trtparity.enable(); sys.modules['custom_converter'].test_softsign();"
-        "import custom_frontend; custom_frontend.test_snap()"
+        "import custom_frontend; custom_frontend.test_snap();"
+        "import custom_repair; custom_repair.test_topk()"
     )
     path = os.pathsep.join([str(tmp_path), str(EXAMPLES), *filter(None, [os.environ.get("PYTHONPATH")])])
     subprocess.run([sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": path}, check=True)

@@ -13,14 +13,14 @@ def torch_tensorrt():
 
 @pytest.fixture
 def untouched():
-    """The host before the test. A failing test must not leave the plugin on for the next."""
+    """Torch-TensorRT before the test. A failing test must not leave the plugin on for the next."""
     yield host_state.snapshot()
     trtparity.disable()
 
 
 @pytest.fixture
 def partitions():
-    """Turns the plugin on, and collects the engines that the host builds."""
+    """Turns the plugin on, and collects the engines that Torch-TensorRT builds."""
     torch._dynamo.reset()
     with trtparity.enabled(), trtparity.testing.without_gpu() as built, torch.no_grad():
         yield built

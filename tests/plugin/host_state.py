@@ -1,4 +1,4 @@
-"""A picture of all that trtparity could change in the host and in torch.cuda."""
+"""A picture of all that trtparity could change in Torch-TensorRT and in torch.cuda."""
 
 import sys
 

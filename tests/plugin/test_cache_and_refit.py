@@ -17,7 +17,7 @@ X = torch.randn(4, 32)
 
 
 def for_the_engine(ask, model, x, plugin):
-    """Calls `ask` with what the host would convert into the model's one engine."""
+    """Calls `ask` with what Torch-TensorRT would convert into the model's one engine."""
     answers = []
 
     def convert_module(source, inputs, settings, name, **_):
@@ -93,6 +93,17 @@ def test_a_users_converter_is_in_the_key():
     assert len({key(Function(lambda x: -x)), key_with(-1.0), key_with(-2.0)}) == 3
 
 
+def test_a_users_repair_is_in_the_key():
+    def key_with(factor):
+        neg = trtparity.repair(torch.ops.aten.neg)(lambda x: x * torch.tensor([factor]))
+        try:
+            return key(Function(lambda x: -x))
+        finally:
+            trtparity.unregister(neg)
+
+    assert key_with(-1.0) == key_with(-1.0) != key_with(-2.0)
+
+
 @pytest.mark.parametrize(("old_zero_point", "zero_point"), [(0, 0), (3, -7)])
 def test_a_refit_finds_every_new_code_and_scale(old_zero_point, zero_point):
     new = QuantizedLinear(scale=0.04, zero_point=zero_point, weight_scale=0.002)
@@ -114,10 +125,10 @@ def test_weights_that_need_other_layers_match_none_of_our_constants(change, opti
     assert not before & refit_map(QuantizedLinear(scale=0.03, **change), **options).keys()
 
 
-def test_older_hosts_do_not_pair_our_constants_by_value():
+def test_older_releases_do_not_pair_our_constants_by_value():
     interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     if not hasattr(interpreter_class, "_save_weight_mapping"):
-        pytest.skip("this host pairs weights by name only")
+        pytest.skip("this Torch-TensorRT pairs weights by name only")
 
     def weight_name_map(source, inputs, settings):
         interpreter = interpreter_class(source, inputs, compilation_settings=settings)

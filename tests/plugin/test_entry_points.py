@@ -1,4 +1,4 @@
-"""Each way into the host's compiler meets our converters."""
+"""Each way into Torch-TensorRT's compiler meets our converters."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The host's own settings mean the same with the plugin on."""
+"""Torch-TensorRT's own settings mean the same with the plugin on."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def test_torch_executed_ops(name, op, spelling, fast):
 
 def test_torch_executed_modules():
     if not optional_seam("dynamo.partitioning.common:node_in_torch_executed_module"):
-        pytest.skip("this host ignores torch_executed_modules")
+        pytest.skip("this Torch-TensorRT ignores torch_executed_modules")
     model = torch.nn.Sequential(QuantizedLinear(), torch.nn.Tanh())
     listed = [f"{QuantizedLinear.__module__}.QuantizedLinear"]
     report = assert_parity(model, (torch.randn(4, 32),), allow_fallback=True, torch_executed_modules=listed)

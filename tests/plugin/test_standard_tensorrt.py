@@ -68,7 +68,7 @@ def test_a_network_without_our_layers_is_left_alone():
 
 @pytest.fixture
 def weakly_typed(monkeypatch):
-    """Takes the converters' paths for weak typing, which hosts from 2.13 have no setting for."""
+    """Takes the converters' paths for weak typing, which releases from 2.13 have no setting for."""
     monkeypatch.setattr(weak_typing, "applies", lambda settings: True)
 
 

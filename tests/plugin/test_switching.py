@@ -8,13 +8,14 @@ from tests.plugin.host_state import changes_since, passes, snapshot
 from tests.plugin.models import BEYOND_FLOAT32, MODELS, Positions, assert_equal
 from tests.support import build
 from trtparity import plugin
-from trtparity._host import seams
+from trtparity._host import releases, seams
 from trtparity._host.loading import HostError, seam
+from trtparity.plugin import CheckError
 
 aten = torch.ops.aten
 
 
-def test_disable_restores_the_host(untouched):
+def test_disable_restores_torch_tensorrt(untouched):
     trtparity.enable()
     assert {"converters", "passes"} < set(changes_since(untouched))
     trtparity.disable()
@@ -81,7 +82,7 @@ def test_an_exception_in_the_middle_of_a_compile(stage, untouched):
     try:
         with (
             seams.lowering_with(failing_in("pass", lambda gm, _: gm)),
-            pytest.raises(Exception, match="purpose"),
+            pytest.raises(CheckError if stage == "check" else ZeroDivisionError, match="purpose"),
         ):
             build(Positions(), (BEYOND_FLOAT32,))
     finally:
@@ -133,6 +134,8 @@ def test_a_pass_that_others_add_meanwhile_stays(untouched):
     ],
 )
 def test_a_missing_seam_fails_at_once_and_installs_nothing(owner, name, torch_tensorrt, monkeypatch):
+    if name == "_populate_trt_builder_config" and not releases.is_before(2, 13):
+        pytest.skip("only releases with weakly typed networks need this patch")
     monkeypatch.delattr(seam(owner), name)
     before = snapshot()
     with pytest.raises(HostError, match=f"{re.escape(torch_tensorrt.__version__)} has no .*{name}"):
@@ -152,7 +155,7 @@ def test_a_missing_pass_fails_at_once_and_installs_nothing(torch_tensorrt, monke
 
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("is_on", [False, True])
-def test_check_leaves_the_host_and_cuda_as_they_were(is_on, stock, untouched):
+def test_check_leaves_torch_tensorrt_and_cuda_as_they_were(is_on, stock, untouched):
     if is_on:
         trtparity.enable(exact_rounding=True)
     options, (model, x) = plugin.current_options(), MODELS["cumsum"]()

@@ -1,4 +1,4 @@
-"""Whatever the stock converters of the installed host get right, ours do too."""
+"""Whatever the stock converters of the installed Torch-TensorRT get right, ours do too."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ CUMSUMS = {
 def assert_no_regression(model, args, **options):
     stock = trtparity.check(model, args, stock=True, min_block_size=1, **options)
     if not stock.ok:
-        pytest.skip("the stock converter of this host gets it wrong")
+        pytest.skip("the stock converter of this Torch-TensorRT gets it wrong")
     ours = assert_parity(model, args, **options)
     assert ours.engines <= stock.engines
     assert "native" in {node.outcome for node in ours.nodes}

@@ -86,7 +86,7 @@ def test_zero_d_empty_and_rank_8(op):
     cases += [(on(op, -1), torch.randn(3, 1)), (on(op, -6), torch.randn(1, 2, 5, 1, 2, 1, 2, 1))]
     with assuming(cumulative=False):
         report = assert_parity(*together(cases))
-    # The host's decompositions must hand over the op itself.
+    # Torch-TensorRT's decompositions must hand over the op itself.
     assert outcomes(report, f"aten.{op.__name__}.") == {"emulated"}
 
 

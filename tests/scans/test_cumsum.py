@@ -80,7 +80,7 @@ def test_exact(model, x):
 
 def test_the_stock_converter_fails_the_same_check():
     if tuple(map(int, host().__version__.split(".")[:2])) >= (2, 15):
-        pytest.skip("this host's own cumsum keeps integers")
+        pytest.skip("this Torch-TensorRT's own cumsum keeps integers")
     with pytest.raises(ParityError, match=r"aten\.cumsum\.default") as failure:
         assert_parity(on(cumsum), (SMALL_STEPS,), stock=True)
     worst = failure.value.report.differences[0]

@@ -1,4 +1,4 @@
-"""The host's own ops on a scan's integers. Its float cumsum hid that they promote no types."""
+"""Torch-TensorRT's own ops on a scan's integers. Its float cumsum hid that they promote no types."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from tests.scans.cases import name
 from trtparity.testing import assert_parity
 
 X = torch.tensor([1, 3, 8, 1, 7], dtype=torch.int32)
+FLOATS = torch.tensor([0.5, 1.5, -2.5, 3.25, 2.0])
 TABLE = torch.arange(60.0).view(30, 2)
 READERS = {
     "fraction": lambda c: (c * 0.5, c + 0.5, c / 3, 1 / c, c / c[-1], c / torch.arange(1, 6)),
@@ -25,6 +26,29 @@ READERS = {
         c // 3 / 2,
         c % 3 * 0.5,
     ),
+    "reduction": lambda c: (
+        c.mean(dtype=torch.float32),
+        c.sum(dtype=torch.half),
+        c.prod(dtype=torch.float32),
+    ),
+    "division": lambda c: (
+        c // 2.5,
+        7.5 // c,
+        *(c.div(-2.5, rounding_mode=each) for each in ("floor", "trunc")),
+    ),
+    "remainder": lambda c: (
+        c % 2.5,
+        c % FLOATS,
+        (-c).fmod(2.5),
+        (-c).fmod(3),
+        c.div(FLOATS, rounding_mode="trunc"),
+    ),
+    "alpha": lambda c: (torch.add(c * 0.1, c, alpha=0.5), torch.sub(FLOATS, c, alpha=0.5)),
+    "copy": lambda c: (
+        torch.slice_scatter(c * 0.1, c[:2], 0, 0, 2),
+        torch.slice_scatter(c * 0.1, c, 0, 0, 5) * 0.5,
+        torch.select_scatter(c * 0.1, c[3], 0, 1),
+    ),
     "index": lambda c: functional.embedding(c, TABLE),
 }
 
@@ -32,6 +56,13 @@ READERS = {
 @pytest.mark.parametrize("read", READERS.values(), ids=list(READERS))
 def test_a_cumsum(read):
     assert_parity(lambda x: read(x.cumsum(0)), (X,))
+
+
+def test_a_scan_pulls_no_unrepaired_division_into_its_engine():
+    def model(x, n):
+        return ((x + n / 2).cumprod(1).abs().sqrt() * 2 + 1).tanh()
+
+    assert_parity(model, (torch.rand(2, 3), torch.tensor([[1], [3]])), min_block_size=5)
 
 
 def test_values_and_numbers_beyond_int32():

@@ -64,7 +64,7 @@ def test_a_complex_result_stays_in_pytorch():
 
 
 @pytest.mark.parametrize("op", [torch.cumsum, torch.cumprod], ids=name)
-def test_the_host_splits_complex_inputs_into_real_scans(op):
+def test_torch_tensorrt_splits_complex_inputs_into_real_scans(op):
     assert_parity(on(op), (torch.tensor([1 + 2j, 3 - 1j, 0.5j]),), allow_fallback=True)
 
 
@@ -79,7 +79,7 @@ def test_the_host_splits_complex_inputs_into_real_scans(op):
     ids=["cumsum_in_bool", "cumprod_in_bool", "integer_logcumsumexp", "fp8"],
 )
 def test_what_eager_cannot_compute_gets_no_value(op, x, kwargs, reason):
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(NotImplementedError, match="not implemented for"):
         op(x, 0, **kwargs)
     *_, node, _ = export(on(op, **kwargs), (x,)).graph.nodes
     assert reason in check_scan(node, SimpleNamespace(truncate_double=False))

@@ -5,14 +5,10 @@ There, a tensor's type is only a suggestion: the builder may run any layer in an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from trtparity._host import capabilities
 from trtparity._host.layers import is_ours, layer_type, layers_of
-from trtparity._host.loading import seam, tensorrt
-from trtparity._host.patching import replaced
 
 _FLAGS_OF_HALVES = {"HALF": "FP16", "BF16": "BF16"}
 _FLOATS = {"FLOAT", *_FLAGS_OF_HALVES}
@@ -28,7 +24,7 @@ class Pin(NamedTuple):
 
 
 def applies(settings: Any) -> bool:
-    """Whether the host builds weakly typed networks under these settings."""
+    """Whether Torch-TensorRT builds weakly typed networks under these settings."""
     return not getattr(settings, "use_explicit_typing", True) and capabilities.has("weak_typing")
 
 
@@ -56,32 +52,3 @@ def _pin(layer: Any) -> Pin:
         return Pin(layer, inputs[0], {})
     floats = [name for name in inputs if name in _FLOATS and kind not in _COMPUTE_NOTHING]
     return Pin(layer, next(iter(floats), None), {i: name for i, name in outputs.items() if name in _FLOATS})
-
-
-@contextmanager
-def pinning_types() -> Iterator[None]:
-    interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
-    stock_config = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter._populate_trt_builder_config")
-
-    def populate_config(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
-        config = stock_config(interpreter, *args, **kwargs)
-        network = interpreter.ctx.net
-        if not network.get_flag(tensorrt().NetworkDefinitionCreationFlag.STRONGLY_TYPED):
-            _constrain(network, config)
-        return config
-
-    with replaced(interpreter_class, "_populate_trt_builder_config", populate_config):
-        yield
-
-
-def _constrain(network: Any, config: Any) -> None:
-    trt = tensorrt()
-    known = trt.BuilderFlag.__members__
-    pins, flags = constraints(network, {name for name, flag in known.items() if config.get_flag(flag)})
-    for layer, precision, outputs in pins:
-        if precision:
-            layer.precision = getattr(trt.DataType, precision)
-        for index, name in outputs.items():
-            layer.set_output_type(index, getattr(trt.DataType, name))
-    for name in flags:
-        config.set_flag(known[name])

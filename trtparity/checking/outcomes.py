@@ -11,13 +11,24 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity import registry
+from trtparity import plugin, registry
 from trtparity._host import seams
 from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
 from trtparity.checking.compiled import Compiled
+from trtparity.checking.declined import why_declined
 from trtparity.checking.source import Origin, op_name
-from trtparity.graph.marks import EQUALS, ORIGIN, REWRITTEN, VERDICT, Verdict
+from trtparity.graph.marks import (
+    EQUALS,
+    HELD_BACK,
+    ORIGIN,
+    REPAIRS,
+    REWRITTEN,
+    VERDICT,
+    WIDE_CONSTANTS,
+    Verdict,
+)
+from trtparity.lowering.patterns.idle_observers import FUSED_OBSERVER
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
 
@@ -52,7 +63,9 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
             verdict = _in_engine(partition, converted, layers, plugin_on)
             reports.append(replace(describe(node, verdict), partition=partition.name, layers=layers))
         elif not is_bookkeeping(node):
-            reports.append(describe(node, Verdict("refused", _why_in_pytorch(node, compiled.settings))))
+            reports.append(
+                describe(node, Verdict("refused", _why_in_pytorch(node, compiled.settings, plugin_on)))
+            )
     return [*reports, *(_folded(compiled) if plugin_on else ())]
 
 
@@ -76,7 +89,7 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
 
 def has_observers(compiled: Compiled) -> bool:
     """Live ones write to buffers, but their refusal already says what to do."""
-    return any("_fused_moving_avg_obs" in origin.op for origin in compiled.source.origins.values())
+    return any(step.target is FUSED_OBSERVER for step in compiled.source.steps.values())
 
 
 def is_bookkeeping(node: Node) -> bool:
@@ -91,46 +104,51 @@ def has_our_converter(node: Node) -> bool:
 def _in_engine(partition: Partition, node: Node, layers: list[str], plugin_on: bool) -> Verdict:
     if node is partition.failed_node:
         return Verdict("failed", str(partition.error))
-    if plugin_on and has_our_converter(node):
-        typed = not _TYPED_LAYERS.isdisjoint(layers)
-        stated: Verdict | None = node.meta.get(VERDICT)
-        return (
-            stated if stated and stated.outcome != "refused" else Verdict("native" if typed else "emulated")
+    stated: Verdict | None = node.meta.get(VERDICT)
+    repairs = " and ".join(dict.fromkeys(each.summary for each in node.meta.get(REPAIRS, ())))
+    if stated and stated.outcome != "refused":  # a frontend's refusal leaves the node to a converter
+        verdict = stated
+    elif plugin_on and has_our_converter(node):
+        verdict = Verdict("emulated" if _TYPED_LAYERS.isdisjoint(layers) else "native")
+    else:
+        verdict = Verdict(
+            "stock", "a frontend or a pass added it" if REWRITTEN in node.meta and not repairs else ""
         )
-    if node.meta.get(REWRITTEN) and VERDICT in node.meta:
-        return Verdict(*node.meta[VERDICT])
-    if node.meta.get(REWRITTEN) and "choose_" in origin_of(node).op:
-        return Verdict("emulated", "scales are computed by ordinary layers")
-    return Verdict("stock", "a frontend or a pass added it" if node.meta.get(REWRITTEN) else "")
+    reasons = [verdict.reason, repairs and f"repaired by {repairs}"]
+    return verdict._replace(reason="; ".join(filter(None, reasons)))
 
 
-def _why_in_pytorch(node: Node, settings: Any) -> str:
+def _why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
     if seams.asked_to_run_in_torch(node, settings):
         return "it is listed in torch_executed_ops"
-    accepted = seams.has_converter(node)
-    if not accepted and node.meta.get(VERDICT, Verdict("stock")).outcome == "refused":
-        return str(node.meta[VERDICT].reason)
-    if not accepted:
+    stated: Verdict = node.meta.get(VERDICT, Verdict("stock"))
+    if HELD_BACK in node.meta:
+        return stated.reason
+    ours = plugin.converter_or_reason(node, settings) if plugin_on else None
+    if isinstance(ours, str):
+        return ours
+    if not ours and not seams.accepts(node, settings):
+        if stated.outcome == "refused":
+            return stated.reason
         if node.target in seams.stock_converters():
-            return (
-                "the host's converter declines these arguments or shapes; trtparity.converter can replace it"
-            )
+            return why_declined(node, settings)
         return "it has no converter; add one with trtparity.converter"
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     if any(isinstance(value, torch.Tensor) and value.is_complex() for value in values):
         return "TensorRT has no complex numbers"
     if settings.min_block_size > 1:
         return f"its block has fewer nodes than min_block_size={settings.min_block_size}; lower that setting"
-    return "the host's partitioner kept it beside a node that stays in PyTorch"
+    return "Torch-TensorRT's partitioner kept it beside a node that stays in PyTorch"
 
 
 def _folded(compiled: Compiled) -> Iterator[NodeReport]:
     """Dequantized constants that reach the engine as floats, such as int32 biases."""
+    source = compiled.source
     present = {origin_of(node).name for node in compiled.lowered if node.op == "call_function"}
-    for name, origin in compiled.source.origins.items():
-        step = compiled.source.steps[name]
-        ours = step.target is DEQUANTIZE or (origin.op in registry.frontends and "dequantize" in origin.op)
-        if ours and name not in present and step.name in compiled.source.constant:
+    from_frontends = {each.name for node in compiled.lowered for each in node.meta.get(WIDE_CONSTANTS, ())}
+    for name, origin in source.origins.items():
+        dequantizes = name in from_frontends or source.steps[name].target is DEQUANTIZE
+        if dequantizes and name not in present and name in source.constant:
             reason = "a constant with no narrow type in TensorRT is dequantized at compile time"
             yield NodeReport(name, origin.op, "emulated", reason, "", origin.module, origin.line)
 

@@ -1,4 +1,4 @@
-"""Tells engines apart where the host does not: in its engine cache, and in a refit."""
+"""Tells engines apart where Torch-TensorRT does not: in its engine cache, and in a refit."""
 
 from __future__ import annotations
 
@@ -15,15 +15,20 @@ from torch.fx.node import map_aggregate
 from trtparity import registry
 from trtparity._host import capabilities
 from trtparity._version import __version__
-from trtparity.graph.marks import PLAN
+from trtparity.graph.marks import PLAN, REPAIRS
 from trtparity.quant import DEQUANTIZE, QUANTIZE
 
 
 def describe(gm: GraphModule, options: object) -> str:
-    """Names all that shapes our layers. Weights stay out, since the host refits them on a cache hit."""
+    """Names all that shapes our layers. Weights stay out, since Torch-TensorRT refits them on a cache hit."""
     layout, numbers = _layout(gm)
     lines = [f"trtparity {__version__} {options} {capabilities.has('cumulative')}", layout]
+    repairs = {each.number: each.function for entries in registry.repairs.values() for each in entries}
     for node in gm.graph.nodes:
+        # What a repair computes from numbers is a constant, and the layout holds no constant's value.
+        lines += [
+            _identity(repairs[each.number]) for each in node.meta.get(REPAIRS, ()) if each.number in repairs
+        ]
         converters = [_identity(each.function) for each in registry.converters.get(node.target, [])]
         lines.append(f"{numbers.get(node)} {converters} {_ranges(gm, node)}")
     return "\n".join(lines)

@@ -9,13 +9,13 @@ from torch.fx import Node
 
 from trtparity._host import weak_typing
 from trtparity.converters.net import Net, Tensor
-from trtparity.graph.nodes import value_of
+from trtparity.graph.nodes import dtype_name, dtype_of, value_of
 from trtparity.graph.views import behind_views, users_behind_views
 from trtparity.quant import DEQUANTIZE, QUANTIZE
 
 aten = torch.ops.aten
 
-_CARRIERS = {
+_WIDER_TYPES = {
     torch.uint8: torch.int32,
     torch.int16: torch.int32,
     torch.uint16: torch.int32,
@@ -29,11 +29,7 @@ _MOST_AXES = 8
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _reads_any_carrier(user: Node) -> bool:
+def _reads_a_wider_type(user: Node) -> bool:
     """Whether a node computes the same from a wider type."""
     if user.op == "output" or user.target in (DEQUANTIZE, aten._to_copy.default):
         return True
@@ -54,15 +50,15 @@ def refuse_input(node: Node) -> str | None:
         or (source.target is QUANTIZE and not refuse_result(source))
     ):
         return None
-    wider = _name(_CARRIERS.get(dtype, torch.float32))
-    return f"TensorRT has no {_name(dtype)} input; cast it to {wider} before the model"
+    wider = dtype_name(_WIDER_TYPES.get(dtype, torch.float32))
+    return f"TensorRT has no {dtype_name(dtype)} input; cast it to {wider} before the model"
 
 
 def refuse_result(node: Node) -> str | None:
     """Why `node`'s result cannot reach its users from an engine."""
     dtype, users = value_of(node).dtype, users_behind_views(node)
     if dtype == torch.uint8:
-        blocked = [user for user in users if not _reads_any_carrier(user)]
+        blocked = [user for user in users if not _reads_a_wider_type(user)]
     elif dtype == torch.float8_e4m3fn:
         blocked = [user for user in users if user.target is not DEQUANTIZE and user.op != "output"]
     else:
@@ -71,7 +67,7 @@ def refuse_result(node: Node) -> str | None:
         return None
     where = "return it" if blocked[0].op == "output" else f"pass it to {blocked[0].target}"
     wider = "float32" if dtype.is_floating_point else "complex" if dtype.is_complex else "int32"
-    return f"TensorRT cannot compute on {_name(dtype)} or {where}; use {wider} there"
+    return f"TensorRT cannot compute on {dtype_name(dtype)} or {where}; use {wider} there"
 
 
 def refuse_plain_int8(node: Node, settings: Any) -> str | None:
@@ -80,7 +76,7 @@ def refuse_plain_int8(node: Node, settings: Any) -> str | None:
         return None
 
     def is_int8(each: Node) -> bool:
-        return getattr(each.meta.get("val"), "dtype", None) == torch.int8
+        return dtype_of(each) == torch.int8
 
     sources = [behind_views(each)[0] for each in node.all_input_nodes if is_int8(each)]
     reads = any(
@@ -98,4 +94,4 @@ def store(net: Net, x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.int8 and net.weakly_typed:
         return net.cast(x, torch.int32)
     only_returned = dtype == torch.uint8 and all(user.op == "output" for user in net.node.users)
-    return net.cast(x, dtype if only_returned else _CARRIERS.get(dtype, dtype))
+    return net.cast(x, dtype if only_returned else _WIDER_TYPES.get(dtype, dtype))

@@ -1,4 +1,4 @@
-"""Adds named, typed layers to the host's network."""
+"""Adds named, typed layers to the network that Torch-TensorRT is building."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Net:
 
     def scalar(self, value: float, dtype: torch.dtype, rank: int) -> Tensor:
         """A number that belongs to the op, not to the model."""
-        if self.refittable:  # the host fails on a refittable constant that is not in its map
+        if self.refittable:  # Torch-TensorRT fails on a refittable constant that is not in its map
             return self.filled(value, dtype, rank)
         return self.constant(torch.full([1] * rank, value, dtype=dtype))
 

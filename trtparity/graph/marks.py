@@ -1,4 +1,4 @@
-"""What trtparity writes into `node.meta`. The host's passes and partitioners carry it along."""
+"""What trtparity writes into `node.meta`. Torch-TensorRT's passes and partitioners carry it along."""
 
 from __future__ import annotations
 
@@ -15,16 +15,29 @@ EQUALS = "trtparity_equals"
 REWRITTEN = "trtparity_rewritten"
 """Set on every node that trtparity added."""
 VERDICT = "trtparity_verdict"
-"""The node's `Verdict`, once a frontend, check or converter has one."""
+"""The node's `Verdict`, once a pass or a converter has one."""
 HELD_BACK = "trtparity_held_back"
 """Set on a node that stays in PyTorch, whoever has a converter for its op."""
 PLAN = "trtparity_plan"
 """How a quantize or dequantize node is to be converted."""
+REPAIRS = "trtparity_repairs"
+"""Each `Repair` that the node came out of, the earliest first."""
+WIDE_CONSTANTS = "trtparity_wide_constants"
+"""On the output node: the `ORIGIN` of each dequantize that a frontend left to constant folding."""
 
 
 class Verdict(NamedTuple):
     outcome: Outcome
     reason: str = ""
+
+
+class Repair(NamedTuple):
+    number: int
+    """That of its registration."""
+    function_id: int
+    packet: str
+    """The op that it replaced, without its overload."""
+    summary: str
 
 
 def hold_back(node: Node, reason: str) -> None:

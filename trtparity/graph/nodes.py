@@ -19,6 +19,15 @@ def dtype_of(node: Any) -> torch.dtype | None:
     return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
 
 
+def is_integral(dtype: torch.dtype | None) -> bool:
+    """Integers and bool."""
+    return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+
+
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def schema(node: Node) -> Any:
     """None for what is no operator."""
     return getattr(node.target, "_schema", None)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import sympy
@@ -19,21 +19,22 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from typing_extensions import Self
 
 from trtparity._host import seams
 from trtparity.graph.constants import Constants
-from trtparity.graph.marks import EQUALS, ORIGIN, REWRITTEN
+from trtparity.graph.marks import EQUALS, ORIGIN, REPAIRS, REWRITTEN
 from trtparity.quant import DEQUANTIZE
 from trtparity.registry import Refusal
 
-_INHERITED = (ORIGIN, "stack_trace")
+_INHERITED = (ORIGIN, REPAIRS, "stack_trace")
 
 
 def is_constant(value: Any) -> bool:
-    """In a frontend: whether the value is known at compile time, and so may be inspected."""
+    """In a frontend or a repair: whether the value is known at compile time, and so may be inspected."""
     return not isinstance(value, FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
@@ -64,12 +65,7 @@ class Rewriter:
 
     def emit(self, before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Inserts `function(*args, **kwargs)`, whose arguments may be nodes. Returns the result's nodes."""
-        recorder = _Recorder(self, before)
-        shown_args, shown_kwargs = map_arg(args, recorder.show), map_arg(kwargs, recorder.show)
-        with self.gm.graph.inserting_before(before):
-            with recorder:
-                result = function(*shown_args, **shown_kwargs)
-            return pytree.tree_map(recorder.node_for, result)
+        return Recorder(self, before).record(function, args, kwargs)
 
     def call(self, before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Inserts one node exactly as given, neither folded nor decomposed."""
@@ -81,6 +77,15 @@ class Rewriter:
         for view in views:
             start = self.call(before, view.target, start, *view.args[1:], **view.kwargs)
         return start
+
+    @contextmanager
+    def collecting(self, before: Node) -> Iterator[list[Node]]:
+        """Yields a list which, after the block, holds the nodes that it inserted before that node."""
+        added: list[Node] = []
+        node = before.prev
+        yield added
+        while (node := node.next) is not before:
+            added.append(node)
 
     def replace(self, node: Node, result: Any) -> None:
         """`result` is a node, or a sequence of them for an op with several outputs."""
@@ -95,15 +100,25 @@ class Rewriter:
         self.gm.graph.erase_node(node)
 
     def add(self, origin: Node, target: Any, args: Any, kwargs: Any) -> Node:
-        fake_args, fake_kwargs = map_arg((args, kwargs), self._fake)
-        with self.fake_mode, enable_python_dispatcher():  # C++ kernels take no dynamic sizes
-            value = target(*fake_args, **fake_kwargs)
+        value = self._fake_result(target, args, kwargs)
         short_name = target.__name__.split(".")[0].strip("_")
         node = self.gm.graph.create_node("call_function", target, args, kwargs, f"{origin.name}_{short_name}")
         return self._adopt(node, origin, value)
 
+    def infer_value(self, node: Node) -> None:
+        """Gives a fake value to a node that has none. Its inputs must have theirs."""
+        if node.op == "get_attr":
+            self._fake(node)
+        else:
+            node.meta["val"] = self._fake_result(node.target, node.args, node.kwargs)
+
+    def _fake_result(self, target: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = map_arg((args, kwargs), self._fake)
+        with self.fake_mode, enable_python_dispatcher():  # C++ kernels take no dynamic sizes
+            return target(*args, **kwargs)
+
     def add_constant(self, origin: Node, tensor: torch.Tensor) -> Node:
-        # The host frees attributes with this prefix once they are in an engine.
+        # Torch-TensorRT frees attributes with this prefix once they are in an engine.
         names = (f"_frozen_param_trtparity{number}" for number in self._numbers)
         name = next(each for each in names if not hasattr(self.gm, each))
         self.gm.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
@@ -113,7 +128,7 @@ class Rewriter:
     def _adopt(self, node: Node, origin: Node, value: Any) -> Node:
         node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
         node.meta.update({"val": value, REWRITTEN: True})
-        if isinstance(value, torch.Tensor):  # some of the host's validators read only this
+        if isinstance(value, torch.Tensor):  # some of Torch-TensorRT's validators read only this
             node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
         self.constants.classify(node)
         return node
@@ -127,21 +142,32 @@ class Rewriter:
         return value
 
 
-def _where_in_float32(condition: torch.Tensor, then: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
-    """Older hosts take bf16 for an integer type here."""
-    return torch.where(condition, then.float(), otherwise.float()).to(then.dtype)
+def _storages_of(value: Any) -> set[StorageWeakRef]:
+    tensors = (each for each in pytree.tree_leaves(value) if isinstance(each, torch.Tensor))
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors if each.layout == torch.strided}
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
+    """Turns the ops that a function calls into nodes in front of `origin`."""
+
     def __init__(self, graph: Rewriter, origin: Node) -> None:
         super().__init__()
         self._graph, self._origin = graph, origin
         self._nodes: dict[int, tuple[Any, Node]] = {}  # holds each value, so that its id is not reused
+        self._storages: set[StorageWeakRef] = set()  # of the constants shown, which may be the model's own
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = map_arg(args, self.show), map_arg(kwargs, self.show)
+        with self._graph.gm.graph.inserting_before(self._origin):
+            with self:
+                result = function(*args, **kwargs)
+            return pytree.tree_map(self.node_for, result)
 
     def show(self, node: Node) -> Any:
         constants = self._graph.constants
         if constants.is_foldable(node):
             value = constants.value(node)
+            self._storages |= _storages_of(value)
             return self._note(value, node) if node.op == "get_attr" else value
         value = self._graph._fake(node)
         if isinstance(value, FakeTensor) and id(value) in self._nodes:  # two nodes may share one
@@ -156,6 +182,9 @@ class _Recorder(TorchDispatchMode):
     def node_for(self, value: Any) -> Any:
         if isinstance(value, torch.SymInt):
             return self._size_node(value.node.expr)
+        if isinstance(value, torch.SymFloat):  # the dispatcher hands over another object than was shown
+            shown = (each for each, _ in self._nodes.values() if isinstance(each, torch.SymFloat))
+            value = next((each for each in shown if each.node.expr == value.node.expr), value)
         if not isinstance(value, torch.Tensor) and is_constant(value):
             return value
         if id(value) not in self._nodes:
@@ -188,10 +217,8 @@ class _Recorder(TorchDispatchMode):
         return self._graph.add(self._origin, target, tuple(args), kwargs or {})
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The host has decomposed the model already, and converts only what that leaves."""
+        """Torch-TensorRT has decomposed the model already, and converts only what that leaves."""
         decompose = op.decompose if op._can_decompose() else seams.decomposition_of(op)
-        if op is torch.ops.aten.where.self and args[1].dtype == args[2].dtype == torch.bfloat16:
-            decompose = _where_in_float32
         if decompose is None or op._schema.is_mutable:
             return NotImplemented
         with self:
@@ -200,19 +227,20 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         leaves = pytree.tree_leaves((args, kwargs))
-        if op is not DEQUANTIZE and all(map(is_constant, leaves)):
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op is not DEQUANTIZE and not is_random and all(map(is_constant, leaves)):
+            if op._schema.is_mutable and self._storages & _storages_of(kwargs.get("out", args[:1])):
+                raise RuntimeError(f"{op} would write to a constant of the model; clone it first")
             return op(*args, **kwargs)
         if op is torch.ops.prim.device.default:
             return args[0].fake_device
-        if op is torch.ops.aten.t.default:  # the host converts only the permute that it lowers this to
-            op, args = torch.ops.aten.permute.default, (args[0], list(reversed(range(args[0].dim()))))
         if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return self._note(op(*args), self.node_for(args[0]))
         if (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return result
         if op._schema.is_mutable or op is torch.ops.aten._local_scalar_dense.default:
             raise Refusal(
-                f"its frontend calls {op} on a run-time tensor; use only ops that return new tensors"
+                f"its replacement calls {op} on a run-time tensor; use only ops that return new tensors"
             )
         node = self._add(op, *pytree.tree_map(self.node_for, (args, kwargs)))
         value = node.meta["val"]

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from trtparity import registry
-from trtparity.graph.marks import VERDICT, Verdict
+from trtparity.graph.marks import ORIGIN, VERDICT, WIDE_CONSTANTS, Verdict
 from trtparity.graph.nodes import value_of
 from trtparity.graph.rewriting import Rewriter
 from trtparity.lowering.context import Lowering
+from trtparity.quant import DEQUANTIZE, format_named
 
 _name_of = functools.cache(str)
+_verdicts: dict[Any, Verdict] = {}
 
 
 class FrontendError(RuntimeError):
-    def __init__(self, node: Node, problem: str) -> None:
-        super().__init__(f"the frontend for {node.target} (node {node.name!r}) {problem}")
+    """The code that was to replace a node raised, or returned something that the op does not."""
+
+    def __init__(self, node: Node, problem: str, culprit: str = "the frontend") -> None:
+        super().__init__(f"{culprit} for {node.target} (node {node.name!r}) {problem}")
         self.node = node
 
 
@@ -41,27 +46,58 @@ def _lower(graph: Rewriter, node: Node) -> None:
     reasons = []
     for registration in registry.frontends[_name_of(node.target)]:
         try:
-            result = graph.emit(node, registration.function, *node.args, **node.kwargs)
+            with graph.collecting(node) as added:
+                result = graph.emit(node, registration.function, *node.args, **node.kwargs)
         except registry.Refusal as refusal:
             reasons.append(str(refusal))
             continue
         except Exception as error:
             raise FrontendError(node, f"raised {type(error).__name__}: {error}") from error
-        _check_result(node, result)
+        if problem := misfit(result, node.meta["val"]):
+            raise FrontendError(node, problem)
+        _mark_for_the_report(graph, registration.function, added)
         graph.replace(node, result)
         return
     node.meta[VERDICT] = Verdict("refused", reasons[0])
 
 
-def _check_result(node: Node, result: Any) -> None:
-    def describe(each: Any) -> str:
-        if not isinstance(each, Node):
-            return repr(each)
-        return f"{value_of(each).dtype} {tuple(value_of(each).shape)}"
+def emulates(reason: str) -> Callable[[registry.Function], registry.Function]:
+    """Makes the report list a frontend's nodes as emulated."""
 
-    wanted = node.meta["val"]
-    if isinstance(wanted, torch.Tensor):
-        if not isinstance(result, Node) or describe(result) != describe(node):
-            raise FrontendError(node, f"returned {describe(result)} where the op returns {describe(node)}")
-    elif not isinstance(result, tuple | list) or len(result) != len(wanted):
-        raise FrontendError(node, f"must return {len(wanted)} tensors, as the op does")
+    def note(frontend: registry.Function) -> registry.Function:
+        _verdicts[frontend] = Verdict("emulated", reason)
+        return frontend
+
+    return note
+
+
+def _mark_for_the_report(graph: Rewriter, frontend: Any, added: list[Node]) -> None:
+    verdict = next((each for function, each in _verdicts.items() if function is frontend), None)
+    for node in added:
+        if verdict:
+            node.meta[VERDICT] = verdict
+        is_wide = node.target is DEQUANTIZE and format_named(str(node.args[3])).bits > 8
+        if is_wide and ORIGIN in node.meta and graph.constants.is_known(node):
+            graph.gm.graph.output_node().meta.setdefault(WIDE_CONSTANTS, []).append(node.meta[ORIGIN])
+
+
+def misfit(result: Any, wanted: Any) -> str | None:
+    """Why the nodes in `result` cannot stand for an op's value. Of several, only their count is checked."""
+    if isinstance(wanted, tuple | list):
+        fits = isinstance(result, tuple | list) and len(result) == len(wanted)
+        return None if fits else f"must return {len(wanted)} tensors, as the op does"
+    got = value_of(result) if isinstance(result, Node) else result
+    if isinstance(wanted, torch.Tensor) and _described(got, _example) != _described(wanted, _example):
+        return f"returned {_described(got)} where the op returns {_described(wanted)}"
+    return None
+
+
+def _example(size: Any) -> Any:
+    """Two ways to compute one dynamic size need not give the same expression."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _described(value: Any, show: Callable[[Any], Any] = lambda size: size) -> str:
+    return (
+        f"{value.dtype} {tuple(map(show, value.shape))}" if isinstance(value, torch.Tensor) else repr(value)
+    )

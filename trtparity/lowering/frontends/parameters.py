@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from trtparity.graph.rewriting import is_constant
+from trtparity.lowering.replacing import emulates
 from trtparity.quant import format_stored_as
 from trtparity.registry import Refusal
+
+computes_scales = emulates("scales are computed by ordinary layers")
 
 
 def per_tensor(value: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -34,11 +37,6 @@ def broadcast(values: Tensor, like: Tensor) -> Tensor:
         if values.dim() == like.dim()
         else values.reshape([1] * (like.dim() - values.dim()) + [*values.shape])
     )
-
-
-def divided(x: Tensor, by: float) -> Tensor:
-    """The host would round `by` to a 16-bit `x`'s type first; eager does not."""
-    return (x.float() / by).to(x.dtype)
 
 
 def number(value: Any, what: str) -> Any:

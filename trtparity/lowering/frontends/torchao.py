@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.rewriting import is_constant
-from trtparity.lowering.frontends.parameters import broadcast, divided, format_of, narrowest
+from trtparity.lowering.frontends.parameters import broadcast, computes_scales, format_of, narrowest
 from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import in_blocks, split
 from trtparity.registry import Refusal, frontend
@@ -39,6 +39,7 @@ def _reduced(x: Tensor, counts: Sequence[int], reduce: Any) -> Tensor:
 
 
 @frontend("torchao.choose_qparams_affine")
+@computes_scales
 def choose_qparams_affine(
     x: Tensor,
     mapping_type: str,
@@ -57,11 +58,11 @@ def choose_qparams_affine(
     lowest = _reduced(x, counts, torch.amin).clamp(max=0.0)
     highest = _reduced(x, counts, torch.amax).clamp(min=0.0)
     if mapping_type == "ASYMMETRIC":
-        scale = divided(highest - lowest, qmax - qmin)
+        scale = (highest - lowest) / (qmax - qmin)
     elif mapping_type == "SYMMETRIC":
-        scale = divided(torch.maximum(-lowest, highest), (qmax - qmin) / 2)
+        scale = torch.maximum(-lowest, highest) / ((qmax - qmin) / 2)
     else:
-        below, above = divided(lowest, qmin), divided(highest, qmax)
+        below, above = lowest / qmin, highest / qmax
         scale = torch.where(below > above, below, above)
     scale = scale.clamp(min=torch.finfo(x.dtype).smallest_normal if eps is None else eps)
     if mapping_type == "ASYMMETRIC":
@@ -150,6 +151,7 @@ def _difference_is_exact(codes: Tensor, zero_point: Tensor) -> bool:
 
 
 @frontend("torchao.choose_scale_float8")
+@computes_scales
 def choose_scale_float8(
     tensor: Tensor,
     block_size: Sequence[int],
@@ -164,7 +166,7 @@ def choose_scale_float8(
     largest = _reduced(tensor.abs(), counts, torch.amax)
     if hp_value_lb is not None or hp_value_ub is not None:
         largest = largest.clamp(hp_value_lb, hp_value_ub)
-    return divided(largest, torch.finfo(float8_dtype).max).float()
+    return (largest / torch.finfo(float8_dtype).max).float()
 
 
 @frontend("torchao.quantize_affine_float8_non_decomposed")

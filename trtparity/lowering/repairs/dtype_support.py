@@ -1,78 +1,76 @@
-"""Keeps in PyTorch what reads our results in a type that the host's converters cannot compute on.
+"""Keeps in PyTorch the nodes of a type that TensorRT lacks, where no repair found a way around it.
 
-The host would put such a node into an engine, which then fails to build or rejects the tensor.
+Torch-TensorRT would put such a node into an engine, which then fails to build or rejects its input.
 """
+
+from __future__ import annotations
 
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
+from trtparity import registry
 from trtparity._host import seams
-from trtparity.graph.layers import operands
 from trtparity.graph.marks import HELD_BACK, hold_back
-from trtparity.graph.views import VIEWS
+from trtparity.graph.nodes import dtype_name, dtype_of
+from trtparity.graph.views import VIEWS, users_behind_views
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.repairs.promotion import readers_of_our_integers
-from trtparity.lowering.replacing import is_ours
 
 aten = torch.ops.aten
-_COPYING = {
-    aten.cat,
-    aten.flip,
-    aten.gather,
-    aten.index,
-    aten.index_select,
-    aten.split,
-    aten.split_with_sizes,
-}
-_FLOAT64 = "it reads a float64 tensor; pass truncate_double=True to compute in float32"
-_BYTES = (torch.int8, torch.uint8)
-_SHORTS = (torch.int16, torch.uint16)
+
+_CAST = aten._to_copy.default
+_MOVES = {*VIEWS, operator.getitem, aten.sym_size.int}
+_LACKING = (torch.float64, torch.int16, torch.uint16, torch.uint8)
 
 
-def _dtypes(node: Node) -> set[Any]:
-    return {getattr(value, "dtype", None) for value in pytree.tree_leaves(node.meta.get("val"))}
+def _dtypes(node: Node) -> list[Any]:
+    value = node.meta.get("val")
+    return [getattr(each, "dtype", None) for each in (value if isinstance(value, tuple | list) else [value])]
 
 
-def _only_moves(node: Node) -> bool:
-    return node.target in VIEWS or node.target in (operator.getitem, aten.sym_size.int)
+def has_a_lacking_dtype(node: Node) -> bool:
+    return any(each in _LACKING for each in _dtypes(node))
 
 
-def _objection(source: Node, reader: Node, settings: Any) -> str | None:
-    dtypes = _dtypes(source)
-    if torch.float64 in dtypes and not settings.truncate_double:
-        return _FLOAT64
-    narrow = next((each for each in (*_BYTES, *_SHORTS) if each in dtypes), None)
-    if narrow is None:
-        return None
-    if narrow == torch.int8 and getattr(reader.target, "overloadpacket", None) in _COPYING:
-        return None
-    passes = _only_moves(reader) or reader.target is aten._to_copy.default
-    if passes and (narrow in _BYTES or not _stays_in_pytorch(source)):
-        return None
-    return f"TensorRT cannot compute on {str(narrow).removeprefix('torch.')}; use int32 there"
-
-
-def _stays_in_pytorch(node: Node) -> bool:
-    return HELD_BACK in node.meta or not seams.has_converter(node)
-
-
-def hold_back_readers(graph: Lowering) -> None:
-    gm, settings = graph.gm, graph.settings
-    for node in readers_of_our_integers(gm):
-        if operands(node) and _dtypes(node) <= {torch.int32, torch.int64}:
-            hold_back(node, "TensorRT multiplies no integer matrices; cast the operands to a float type")
-    followed: set[Node] = set()
-    for node in gm.graph.nodes:
-        if not (is_ours(node) or node in followed or HELD_BACK in node.meta):
+def keep_lacking_dtypes_in_pytorch(graph: Lowering) -> None:
+    settings = graph.settings
+    lacking = [each for each in _LACKING if each != torch.float64 or not settings.truncate_double]
+    # Inside an engine, a wider type stands for these nodes' own. A view keeps that, and a cast ends it.
+    widened: set[Node] = set()
+    for node in graph.gm.graph.nodes:
+        made = [each for each in _dtypes(node) if each in lacking]
+        read = [each for each in node.all_input_nodes if any(dtype in lacking for dtype in _dtypes(each))]
+        if not (made or read) or node.op != "call_function" or HELD_BACK in node.meta:
             continue
-        for user in node.users:
-            if user.op != "call_function" or is_ours(user):  # ours have their own checks
-                continue
-            if reason := _objection(node, user, settings):
-                hold_back(user, reason)
-            elif _only_moves(user) or torch.int8 in _dtypes(user) & _dtypes(node):
-                followed.add(user)
+        if node.target not in _MOVES and not seams.accepts(node, settings):
+            continue
+        if _converts(node, made, read, widened):
+            if made and graph.may_rewrite(node) and (node.target not in _MOVES or widened.issuperset(read)):
+                widened.add(node)
+        else:
+            dtypes = made or [each for each in _dtypes(read[0]) if each in lacking]
+            hold_back(node, _reason(dtypes[0]))
+
+
+def _converts(node: Node, made: list[torch.dtype], read: list[Node], widened: set[Node]) -> bool:
+    if node.target in registry.converters or getattr(node.target, "namespace", "aten") != "aten":
+        return True  # their converters have checks of their own
+    if (node.target in _MOVES or node.target is _CAST) and widened.issuperset(read):
+        return True
+    if not read:  # `x.sum(dtype=torch.float64).float()` converts
+        is_sum = made == [torch.float64] and dtype_of(node.args[0]) == torch.float32
+        return is_sum and all(
+            user.target is _CAST and dtype_of(user) not in _LACKING for user in users_behind_views(node)
+        )
+    # An engine takes uint8 inputs. Converters cast those for a wider result, and add no layer for a clone.
+    return all(dtype_of(each) == torch.uint8 for each in read) and (
+        not made or node.target is aten.clone.default
+    )
+
+
+def _reason(dtype: torch.dtype) -> str:
+    if dtype == torch.float64:
+        return "TensorRT has no float64; pass truncate_double=True to compute in float32"
+    return f"TensorRT cannot compute on {dtype_name(dtype)}; use int32 there"

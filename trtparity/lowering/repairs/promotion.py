@@ -1,124 +1,104 @@
-"""Spells out PyTorch's type promotion where the host's ops read integers that came from ours.
+"""PyTorch's type promotion, where Torch-TensorRT's converters compute in an operand's own type."""
 
-The host's converters compute in their operand's type, so `counts / 3` would divide as integers. Its own
-cumsum hides that by returning floats.
-"""
+from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch import Tensor
+from torch.fx import Node
 
-from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
-from trtparity.lowering.replacing import is_ours
+from trtparity._host import releases
+from trtparity.graph.nodes import dtype_of, is_integral, packet
+from trtparity.lowering.repairs import operands
+from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored, truncates
+from trtparity.registry import general_repair
 
 aten = torch.ops.aten
-_JOINING = (aten.cat.default,)
-_WITH_A_CONDITION = (aten.where.self,)
-_ROUNDINGS = (aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)
-_SELECTING = (aten.relu.default, aten.clamp.default, aten.max_pool2d.default, aten.max_pool3d.default)
-_OPERAND_TYPES = {
-    **dict.fromkeys((aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not), torch.bool),
-    **dict.fromkeys((aten.isinf, aten.isnan), torch.float32),
-}
+
+_WITHOUT_A_CONSTANT_TYPE = (torch.float64, torch.int8, torch.uint8, torch.int16, torch.uint16)
+_ACTIVATIONS = (aten.sigmoid, aten.tanh)
+_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
-def _dtype(node: Node) -> torch.dtype | None:
-    return getattr(node.meta.get("val"), "dtype", None)
+def _converter_promotes(node: Node, wanted: torch.dtype) -> bool:
+    """It promotes two tensors, and gives a number its tensor's type. Some converters go further."""
+    tensors, numbers = operands.tensors(node), operands.numbers(node)
+    dtypes = set(map(dtype_of, tensors))
+    if any(is_stored(each) and dtype_of(each) in _WITHOUT_A_CONSTANT_TYPE for each in tensors):
+        return False
+    if packet(node) in LOGICAL:
+        return not any(is_stored(each) and dtype_of(each) != torch.bool for each in tensors)
+    if releases.is_before(2, 14):  # these promote less: not bool beside a number, nor a 0-d tensor rightly
+        return False
+    if truncates(node):  # its steps take the operands one at a time
+        return False
+    if node.kwargs.get("alpha", 1) != 1 or packet(node) in (aten.where, aten.clamp):
+        # These take more steps than one, in which a number may meet an integer or a narrow tensor.
+        is_mixed = any(isinstance(each, float) for each in (*numbers, node.kwargs.get("alpha")))
+        if is_mixed or torch.uint8 in dtypes:
+            return False
+    if operands.dtype_of_tensors(node) == wanted:
+        return True
+    if dtypes == {torch.bool} and numbers:
+        is_exact = not wanted.is_floating_point or any(isinstance(each, float) for each in numbers)
+        return is_exact and packet(node) in (aten.add, aten.sub, aten.mul, aten.div, *_COMPARISONS)
+    if dtype_of(node) == torch.bool and numbers:  # `x > 2.0` is `x > 2`
+        return all(abs(each) < 2**24 and each == int(each) for each in numbers)
+    if len(operands.operands(node)) == 1:
+        is_cast = dtypes == {torch.int32} or (dtypes == {torch.int8} and packet(node) is not aten.log1p)
+        return is_cast and packet(node) not in _ACTIVATIONS
+    is_division = packet(node) is aten.div and len(tensors) == 2 and not any(map(is_stored, tensors))
+    return packet(node) is aten.atan2 or (is_division and dtypes == {torch.int32})
 
 
-def _is_whole(node: Node) -> bool:
-    dtype = _dtype(node)
-    return dtype is None or not (dtype.is_floating_point or dtype.is_complex)
+def _is_not_promoted(node: Node) -> bool:
+    suspects = {
+        each for each in map(dtype_of, operands.tensors(node)) if is_integral(each) or each == torch.float64
+    }
+    wanted = operands.computing_dtype(node) if suspects else None
+    if wanted is None or wanted.is_complex or suspects == {wanted}:
+        return False
+    return not _converter_promotes(node, wanted)
 
 
-def _operands(node: Node) -> list[Any]:
-    if node.target in _JOINING:
-        return list(node.args[0])  # type: ignore[arg-type]
-    if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or node.target is aten.clone.default:
-        return []
-    given = node.args[node.target in _WITH_A_CONDITION :]
-    return [each for each in given if isinstance(each, Node | int | float)]
+@general_repair(*POINTWISE, when=_is_not_promoted)
+def promote_operands(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT computes in an operand's type, not in the one that PyTorch promotes to."""
+    return operands.call_in(operands.computing_dtype(node), node, args, kwargs)
 
 
-def _computing_dtype(node: Node, operands: list[Any]) -> torch.dtype | None:
-    """The type that eager casts the operands to, or a wider one where the host has no such arithmetic."""
-    result, packet = _dtype(node), getattr(node.target, "overloadpacket", None)
-    if packet in _OPERAND_TYPES:
-        return _OPERAND_TYPES[packet]
-    if result != torch.bool or len(operands) != 2:
-        return result
-    common = torch.result_type(*map_arg(operands, value_of)) if all(map(_has_type, operands)) else None
-    return torch.int32 if common in (torch.int8, torch.uint8, torch.int16, torch.uint16) else common
+def _accumulator(node: Node) -> torch.dtype | None:
+    """A float64 result gets here only under `truncate_double`."""
+    return torch.float32 if dtype_of(node) == torch.float64 else dtype_of(node)
 
 
-def _has_type(operand: Any) -> bool:
-    return not isinstance(operand, Node) or _dtype(operand) is not None
+def _ignores_dtype(node: Node) -> bool:
+    given, wanted = dtype_of(node.args[0]), _accumulator(node)
+    counts = packet(node) is aten.sum and given == torch.bool and wanted in (torch.int32, torch.int64)
+    return given not in (wanted, dtype_of(node)) and not counts
 
 
-def _cast_operands(graph: Rewriter, node: Node, operands: list[Node], dtype: torch.dtype) -> None:
-    casts = {each: graph.emit(node, torch.Tensor.to, each, dtype) for each in operands}
-    first = int(node.target in _WITH_A_CONDITION)
-    node.args = (*node.args[:first], *map_arg(node.args[first:], lambda each: casts.get(each, each)))
+@general_repair(aten.sum, aten.prod, aten.mean, when=_ignores_dtype)
+def promote_reduction(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT reduces in the input's type, not in the result's."""
+    op: Any = node.target
+    return op(x.to(_accumulator(node)), *args, **kwargs)
 
 
-def _is_beyond_int32(operand: Any) -> bool:
-    return isinstance(operand, int) and not -(2**31) <= operand < 2**31
+@general_repair(aten.slice_scatter, when=lambda node: dtype_of(node.args[1]) != dtype_of(node))
+def cast_source(node: Node, x: Tensor, source: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT does not cast what it writes to the destination's type."""
+    return aten.slice_scatter.default(x, source.to(x.dtype), *args, **kwargs)
 
 
-def _with_int64_numbers(node: Any, *args: Any) -> Any:
-    """The host makes int32 of every number."""
-    device = value_of(node).device
-    tensors = [torch.tensor(each, device=device) if _is_beyond_int32(each) else each for each in args]
-    return node.target.overloadpacket(*tensors, **node.kwargs)
+def _joins_an_unstorable_constant(node: Node) -> bool:
+    parts: Any = node.args[0]
+    others = [each for each in parts if dtype_of(each) != dtype_of(node)]
+    return any(is_stored(each) and dtype_of(each) in _WITHOUT_A_CONSTANT_TYPE for each in others)
 
 
-def _where_in_int64(condition: torch.Tensor, then: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
-    """The host selects integers in int32."""
-    return otherwise.long() + (then.long() - otherwise.long()) * condition.long()
-
-
-def _rewritten(graph: Rewriter, node: Node) -> Node | None:
-    """For what the host gets wrong even with the right types."""
-    dtype = _dtype(node)
-    if node.target in _ROUNDINGS:  # they change no integer, and TensorRT's take none
-        return graph.emit(node, torch.add, node.args[0], 0)
-    if node.target is aten.where.self and dtype == torch.int64:
-        return graph.emit(node, _where_in_int64, *node.args)
-    if node.target in _SELECTING and dtype == torch.int8:
-        floats = graph.emit(node, torch.Tensor.float, node.args[0])
-        selected = graph.call(node, node.target, floats, *node.args[1:], **node.kwargs)
-        return graph.emit(node, torch.Tensor.to, selected, dtype)
-    if dtype in (torch.int64, torch.bool) and any(map(_is_beyond_int32, _operands(node))):
-        return graph.emit(node, functools.partial(_with_int64_numbers, node), *node.args)
-    return None
-
-
-def promote_integers(graph: Rewriter) -> None:
-    for node in readers_of_our_integers(graph.gm):
-        if not _operands(node) and node.target not in _SELECTING:
-            continue
-        operands = _operands(node)
-        dtype = _computing_dtype(node, operands)
-        if (result := _rewritten(graph, node)) is not None:
-            graph.replace(node, result)
-        elif dtype is not None and not dtype.is_complex:
-            tensors = [each for each in operands if isinstance(each, Node) and _dtype(each)]
-            _cast_operands(graph, node, list(filter(_is_whole, tensors)), dtype)
-
-
-def readers_of_our_integers(gm: GraphModule) -> list[Node]:
-    """The host's nodes that read integers or booleans made from the results of our ops."""
-    integers: set[Node] = set()
-    readers = []
-    for node in gm.graph.nodes:
-        if is_ours(node):
-            integers |= {node} if _is_whole(node) else set()
-        elif node.op == "call_function" and any(each in integers for each in node.all_input_nodes):
-            readers += (
-                [node] if any(each in integers and _dtype(each) for each in node.all_input_nodes) else []
-            )
-            integers |= {node} if _is_whole(node) else set()
-    return readers
+@general_repair(aten.cat.default, when=_joins_an_unstorable_constant)
+def promote_constant_parts(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Torch-TensorRT casts a constant in the engine, which holds none of this type."""
+    return torch.cat([each.to(dtype_of(node)) for each in parts], dim)

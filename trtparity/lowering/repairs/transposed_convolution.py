@@ -1,41 +1,44 @@
-"""Transposed convolutions with a quantized weight, in the forms that the host and the builder take."""
+"""Transposed convolutions, in the forms that Torch-TensorRT and the builder take."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
+from trtparity._host import releases
+from trtparity.graph.layers import is_transposed_convolution
+from trtparity.graph.nodes import dtype_of, value_of
+from trtparity.lowering.repairs.operands import is_stored
+from trtparity.registry import general_repair
 
 aten = torch.ops.aten
 
 
-def _in_two_dimensions(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any
+def _is_1d_with_a_computed_weight(node: Node) -> bool:
+    return value_of(node).dim() == 3 and is_transposed_convolution(node) and not is_stored(node.args[1])
+
+
+@general_repair(aten.convolution.default, when=_is_1d_with_a_computed_weight)
+def convolve_in_two_dimensions(
+    node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
 ) -> Any:
-    """The host's 1-D one takes only plain constant weights."""
+    """Torch-TensorRT's 1-D transposed convolution takes only a constant weight."""
     stride, padding, dilation, transposed, output_padding, groups = geometry
     geometry = ([*stride, 1], [*padding, 0], [*dilation, 1], transposed, [*output_padding, 0], groups)
     return aten.convolution.default(x.unsqueeze(-1), weight.unsqueeze(-1), bias, *geometry).squeeze(-1)
 
 
-def _in_float32(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any) -> Any:
-    """The builder has none in bf16."""
+def _has_no_bf16_kernel(node: Node) -> bool:
+    """Measured on RTX. On standard TensorRT, only a computed weight such as a quantized one counts."""
+    is_bf16 = dtype_of(node) == torch.bfloat16 and is_transposed_convolution(node)
+    return is_bf16 and (releases.is_rtx() or not is_stored(node.args[1]))
+
+
+@general_repair(aten.convolution.default, when=_has_no_bf16_kernel)
+def convolve_in_float32(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+    """The builder has no transposed convolution in bf16."""
     bias = None if bias is None else bias.float()
     return aten.convolution.default(x.float(), weight.float(), bias, *geometry).to(x.dtype)
-
-
-def widen_transposed_convolutions(graph: Rewriter) -> None:
-    def quantized() -> list[Node]:
-        nodes = graph.nodes(aten.convolution.default)
-        return [node for node in nodes if node.args[6] and not graph.constants.is_foldable(node.args[1])]
-
-    for node in quantized():
-        if value_of(node).dtype == torch.bfloat16:
-            graph.replace(node, graph.emit(node, _in_float32, *node.args))
-    for node in quantized():
-        if value_of(node).dim() == 3:
-            graph.replace(node, graph.emit(node, _in_two_dimensions, *node.args))

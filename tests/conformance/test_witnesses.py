@@ -1,0 +1,101 @@
+"""Each built-in repair mends a real fault, and leaves alone what Torch-TensorRT gets right."""
+
+import pytest
+import torch
+
+import trtparity
+from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE, WITNESSES
+from trtparity import plugin, registry
+from trtparity._host import releases
+from trtparity.testing import assert_parity
+
+each_witness = pytest.mark.parametrize("name", WITNESSES)
+
+
+def is_fixed(witness):
+    return witness.fixed_in is not None and not releases.is_before(*witness.fixed_in)
+
+
+def repairs_in(report):
+    return " ".join(node.reason for node in report.nodes if "repaired" in node.reason)
+
+
+def test_every_built_in_repair_has_a_witness():
+    plugin.load_extensions()
+    repairs = {each.function for entries in registry.repairs.values() for each in entries}
+    assert sorted(each.__name__ for each in repairs) == sorted(WITNESSES)
+
+
+@each_witness
+def test_stock_fails(name):
+    witness = WITNESSES[name]
+    report = trtparity.check(witness.model, (witness.input,), stock=True, min_block_size=1)
+    assert "export" not in [failure.stage for failure in report.failures]
+    if report.ok and not releases.is_before(2, 15):
+        pytest.skip("the faults were measured on Torch-TensorRT 2.14, and this one has mended this")
+    assert bool(report.failures or report.differences) != is_fixed(witness)
+
+
+@each_witness
+def test_the_repair_mends_it(name):
+    witness = WITNESSES[name]
+    report = assert_parity(witness.model, (witness.input,), allow_fallback=bool(witness.refusal))
+    if witness.refusal:
+        (refused,) = (node for node in report.nodes if node.outcome == "refused")
+        assert witness.refusal in refused.reason
+    else:
+        assert (name in repairs_in(report)) != is_fixed(witness)
+
+
+RIGHT_ON_STOCK = {
+    "floats": (lambda x: torch.where(x > 1, x * 0.1, x / 3).tanh().sum(0, keepdim=True), HALVES.half()),
+    "masks": (lambda x: (x * HALVES, x + 1, x // 2, x > 2.0, (x > 1) * 0.5, (x > 1).sum(), x.amax()), ODD),
+    "int32": (lambda x: (x.sin(), x / x, torch.where(x > 1, x, x + 1)), ODD.int()),
+    "int8": (lambda x: (x + x, x.relu(), torch.cat([x, x]), x[1:], x.amax(), x * HALVES), BYTES),
+    "uint8": (lambda x: (x.float() / 255, x * HALVES, x.logical_not()), PIXELS),
+    "float64_inside": (lambda x: x.sum(0, dtype=torch.float64).float(), HALVES),
+}
+
+
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases get less right")
+@pytest.mark.parametrize(("model", "x"), RIGHT_ON_STOCK.values(), ids=list(RIGHT_ON_STOCK))
+def test_nothing_changes_where_stock_is_right(model, x):
+    stock, ours = (assert_parity(model, (x,), stock=each) for each in (True, False))
+    assert ours.nodes == stock.nodes
+
+
+def test_float64_converts_when_it_is_truncated():
+    report = assert_parity(lambda x: x * 2 + 1, (HALVES.double(),), truncate_double=True, allow_fallback=True)
+    assert {node.outcome for node in report.nodes} == {"stock"}
+
+
+LACKING = {
+    "float64_input": (lambda x: (x * 2).float().sin(), HALVES.double(), "truncate_double"),
+    "float64_between": (lambda x: x.sin().softmax(0, dtype=torch.float64), HALVES, "truncate_double"),
+    "float64_result": (lambda x: (x + 1).mean(dtype=torch.float64), ODD, "truncate_double"),
+    "uint8_arithmetic": (lambda x: (x + 100).float().sin(), PIXELS, "uint8; use int32"),
+    "uint8_view": (lambda x: x.t().float(), PIXELS, "uint8; use int32"),
+    "int16_input": (lambda x: x * 0.5, ODD.short(), "int16; use int32"),
+}
+
+
+@pytest.mark.parametrize(("model", "x", "reason"), LACKING.values(), ids=list(LACKING))
+def test_a_type_that_tensorrt_lacks_stays_in_pytorch(model, x, reason):
+    if releases.is_before(2, 15):
+        assert not trtparity.check(model, (x,), stock=True, min_block_size=1).ok
+    report = assert_parity(model, (x,), allow_fallback=True)
+    assert any(reason in node.reason for node in report.nodes if node.outcome == "refused")
+
+
+def test_repairs_keep_0d_results_and_dynamic_sizes():
+    def model(x):
+        return (
+            x.sum() / 3,
+            x / x.shape[0],
+            x % x.shape[0],
+            x[0, 0].where(x[1, 1] > 0, x[0, 1]),
+        )
+
+    assert_parity(
+        model, (SQUARE,), dynamic_shapes=({0: torch.export.Dim("rows", min=2, max=5)},), allow_fallback=True
+    )

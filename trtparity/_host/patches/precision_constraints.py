@@ -1,0 +1,39 @@
+"""Pins the types of our layers in a weakly typed network, before the builder gets it."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from trtparity._host.loading import optional_seam, seam, tensorrt
+from trtparity._host.patching import replaced
+from trtparity._host.weak_typing import constraints
+
+
+def pinning_types() -> AbstractContextManager[None]:
+    if optional_seam("dynamo._settings:CompilationSettings.use_explicit_typing") is None:
+        return nullcontext()  # from 2.13 on, every network is strongly typed
+    interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    stock_config = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter._populate_trt_builder_config")
+
+    def populate_config(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
+        config = stock_config(interpreter, *args, **kwargs)
+        network = interpreter.ctx.net
+        if not network.get_flag(tensorrt().NetworkDefinitionCreationFlag.STRONGLY_TYPED):
+            _constrain(network, config)
+        return config
+
+    return replaced(interpreter_class, "_populate_trt_builder_config", populate_config)
+
+
+def _constrain(network: Any, config: Any) -> None:
+    trt = tensorrt()
+    known = trt.BuilderFlag.__members__
+    pins, flags = constraints(network, {name for name, flag in known.items() if config.get_flag(flag)})
+    for layer, precision, outputs in pins:
+        if precision:
+            layer.precision = getattr(trt.DataType, precision)
+        for index, name in outputs.items():
+            layer.set_output_type(index, getattr(trt.DataType, name))
+    for name in flags:
+        config.set_flag(known[name])

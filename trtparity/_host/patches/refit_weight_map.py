@@ -1,0 +1,27 @@
+"""Makes a refit pair our constants by name, as it does by itself from 2.13 on.
+
+Older releases pair a constant with any parameter within 0.01 of it, which any two scales are, and leave
+the unpaired stale. Without that map, they convert the new model and pair by name.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from trtparity._host.layers import is_ours, layers_of
+from trtparity._host.loading import optional_seam, seam
+from trtparity._host.patching import replaced
+
+
+def refitting_by_name() -> AbstractContextManager[None]:
+    stock_mapping = optional_seam("dynamo.conversion._TRTInterpreter:TRTInterpreter._save_weight_mapping")
+    if stock_mapping is None:
+        return nullcontext()
+
+    def save_weight_mapping(interpreter: Any) -> None:
+        if not any(map(is_ours, layers_of(interpreter.ctx.net))):
+            stock_mapping(interpreter)
+
+    interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    return replaced(interpreter_class, "_save_weight_mapping", save_weight_mapping)

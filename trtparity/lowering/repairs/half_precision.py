@@ -1,0 +1,43 @@
+"""fp16 and bf16 nodes that Torch-TensorRT computes in too narrow a type."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+
+from trtparity._host import releases
+from trtparity.graph.marks import REWRITTEN
+from trtparity.graph.nodes import dtype_of, packet
+from trtparity.lowering.repairs import operands
+from trtparity.quant import HALVES
+from trtparity.registry import general_repair, repair
+
+aten = torch.ops.aten
+
+
+def _loses_a_number(node: Node) -> bool:
+    dtype = dtype_of(node)
+    if dtype is None or dtype not in HALVES or node.kwargs or not operands.numbers(node):
+        return False
+    number = operands.numbers(node)[0]
+    # The divisions of a frontend compute scales, in which one bit changes codes.
+    allowed = 0.0 if REWRITTEN in node.meta and packet(node) is aten.div else torch.finfo(dtype).eps
+    with unset_fake_temporarily():
+        rounded = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+    return abs(rounded - number) > allowed * abs(number)
+
+
+@general_repair(aten.mul, aten.div, when=_loses_a_number)
+def scale_in_float32(node: Node, /, *args: Any) -> Tensor:
+    """Torch-TensorRT rounds a number to its tensor's 16-bit type first, which eager does not."""
+    return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
+
+
+@repair(aten.where.self, when=lambda node: dtype_of(node) == torch.bfloat16 and releases.is_before(2, 14))
+def select_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    """Before 2.14, Torch-TensorRT takes bf16 for an integer type here."""
+    return torch.where(condition, then.float(), otherwise.float()).bfloat16()

@@ -1,0 +1,91 @@
+"""What the repairs of pointwise ops need to know of a node's operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from trtparity.graph.nodes import dtype_of, packet, value_of
+
+aten = torch.ops.aten
+
+POINTWISE = (
+    torch.Tag.pointwise,
+    *(aten.floor_divide, aten.hardtanh, torch.ops.prims.div),  # they lack the tag in some or all releases
+)
+LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+def _first_operand(node: Node) -> int:
+    """A condition takes no part in promotion."""
+    return int(packet(node) is aten.where)
+
+
+def operands(node: Node) -> list[Any]:
+    """The nodes and numbers that the op computes on."""
+    given = node.args[_first_operand(node) :]
+    flat = (each for item in given for each in (item if isinstance(item, list) else [item]))
+    return [each for each in flat if isinstance(each, Node | int | float)]
+
+
+def tensors(node: Node) -> list[Node]:
+    return [each for each in operands(node) if dtype_of(each)]
+
+
+def numbers(node: Node) -> list[int | float]:
+    """Without those that are computed at run time."""
+    return [each for each in operands(node) if not isinstance(each, Node)]
+
+
+def is_stored(operand: Any) -> bool:
+    """Whether a converter makes a constant layer of it."""
+    return not isinstance(operand, Node) or operand.op == "get_attr"
+
+
+def truncates(node: Node) -> bool:
+    """Whether Torch-TensorRT builds it from a division that rounds towards zero."""
+    return packet(node) in (aten.remainder, aten.fmod) or bool(node.kwargs.get("rounding_mode") == "trunc")
+
+
+def _common_dtype(values: list[Any]) -> torch.dtype:
+    """PyTorch's promotion of any number of operands."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty([1] * min(value.dim(), 1), dtype=value.dtype, device="meta")
+        return 1 if isinstance(value, torch.SymInt) else 1.0 if isinstance(value, torch.SymFloat) else value
+
+    common, *others = sorted(map(stand_in, values), key=lambda each: isinstance(each, _NUMBERS))
+    for other in others:
+        rank = max(common.dim(), getattr(other, "ndim", 0))
+        common = torch.empty([1] * rank, dtype=torch.result_type(common, other), device="meta")
+    return common.dtype
+
+
+def dtype_of_tensors(node: Node) -> torch.dtype:
+    """What the tensors alone promote to."""
+    return _common_dtype([value_of(each) for each in tensors(node)])
+
+
+def computing_dtype(node: Node) -> torch.dtype | None:
+    """The type that eager casts the operands to."""
+    if dtype_of(node) != torch.bool or packet(node) in LOGICAL or not tensors(node):
+        return dtype_of(node)
+    return _common_dtype([value_of(each) if isinstance(each, Node) else each for each in operands(node)])
+
+
+def call_with(node: Node, change: Any, args: Any, kwargs: Any) -> Any:
+    """Calls the node's op on `change` of each operand."""
+    first = _first_operand(node)
+    changed = pytree.tree_map_only((torch.Tensor, *_NUMBERS), change, list(args[first:]))
+    op: Any = node.target
+    return op(*args[:first], *changed, **kwargs)
+
+
+def call_in(dtype: torch.dtype | None, node: Node, args: Any, kwargs: Any) -> Any:
+    """Calls the node's op with its tensor operands cast to `dtype`."""
+    return call_with(node, lambda x: x.to(dtype) if isinstance(x, torch.Tensor) else x, args, kwargs)
