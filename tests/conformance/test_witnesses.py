@@ -99,3 +99,13 @@ def test_repairs_keep_0d_results_and_dynamic_sizes():
     assert_parity(
         model, (SQUARE,), dynamic_shapes=({0: torch.export.Dim("rows", min=2, max=5)},), allow_fallback=True
     )
+
+
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases have no such pass")
+def test_a_node_that_a_pass_of_torch_tensorrt_added_is_repaired():
+    """It lowers a write at a dynamic offset to a scatter, and gives that no fake value."""
+
+    def model(x):
+        return torch.slice_scatter(x, x[:2] + 1, 0, x.shape[0] - 2, x.shape[0]) / 3
+
+    assert_parity(model, (torch.arange(4),), dynamic_shapes=({0: torch.export.Dim("n", min=3, max=6)},))
