@@ -67,8 +67,10 @@ def test_enable_changes_nothing_about_devices_or_engines(untouched):
     assert touched == []
 
 
-@pytest.mark.parametrize("stage", ["check", "converter", "pass"])
-def test_an_exception_in_the_middle_of_a_compile(stage, untouched):
+@pytest.mark.parametrize(
+    ("stage", "error"), [("check", CheckError), ("converter", RuntimeError), ("pass", ZeroDivisionError)]
+)
+def test_an_exception_in_the_middle_of_a_compile(stage, error, untouched):
     def failing_in(name, result):
         def step(*args):
             if name == stage:
@@ -82,7 +84,7 @@ def test_an_exception_in_the_middle_of_a_compile(stage, untouched):
     try:
         with (
             seams.lowering_with(failing_in("pass", lambda gm, _: gm)),
-            pytest.raises(CheckError if stage == "check" else ZeroDivisionError, match="purpose"),
+            pytest.raises(error, match="purpose"),
         ):
             build(Positions(), (BEYOND_FLOAT32,))
     finally:
