@@ -1,4 +1,4 @@
-"""`check` on pretrained models of eight families, and on the cases where the host itself is at fault."""
+"""`check` on pretrained models of eight families, and on cases where Torch-TensorRT itself is at fault."""
 
 from __future__ import annotations
 

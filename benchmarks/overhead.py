@@ -14,7 +14,7 @@ import torch.ao.quantization.fx._decomposed
 import trtparity
 from benchmarks import models
 from benchmarks.measure import Cost, compile_program, cost, hardware, print_table, quiet, step
-from trtparity import plugin
+from trtparity import pipeline
 from trtparity._host.loading import seam
 from trtparity._host.patching import replaced
 from trtparity.checking import api
@@ -24,16 +24,16 @@ BERT = "google-bert/bert-base-uncased"
 
 @contextmanager
 def timing(*places: tuple[Any, str]) -> Iterator[Cost]:
-    """Adds up the time spent in the named functions."""
+    """Adds up the CPU time spent in the named functions."""
     spent = Cost()
 
     def timed(function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
+            start = time.process_time()
             try:
                 return function(*args, **kwargs)
             finally:
-                spent.seconds += time.perf_counter() - start
+                spent.seconds += time.process_time() - start
 
         return call
 
@@ -44,15 +44,7 @@ def timing(*places: tuple[Any, str]) -> Iterator[Cost]:
 
 
 def our_passes() -> Any:
-    names = (
-        "lower_frontends",
-        "prepare_for_conversion",
-        "stays_narrow",
-        "drop_idle_writes",
-        "promote_integers",
-        "hold_back_readers",
-    )
-    return timing(*((plugin, name) for name in names))
+    return timing((pipeline, "run"), (pipeline, "stays_narrow"))
 
 
 def float_models() -> Iterator[list[str]]:
@@ -62,7 +54,9 @@ def float_models() -> Iterator[list[str]]:
         "DistilBERT": text,
     }.items():
         with step(f"Passes on {name}"), our_passes() as ours:
-            total = compile_program(models.export(model, args), args, plugin=True).cost.seconds
+            program, start = models.export(model, args), time.process_time()
+            compile_program(program, args, plugin=True)
+            total = time.process_time() - start
         yield [name, f"{total:.1f}", f"{ours.seconds * 1e3:.1f}", f"{ours.seconds / total:.2%}"]
 
 
@@ -105,28 +99,46 @@ def lowering() -> Iterator[list[str]]:
 
 
 def beyond_the_compile(model: torch.nn.Module, args: models.Args) -> tuple[float, int]:
-    """The seconds of a passing check outside export and compile, and the memory that its comparison adds."""
-    compare, peaks = api._compare, []
+    """The seconds of a passing check outside export and compile, and the most memory that it adds there."""
+    peaks = []
 
-    def measured(*arguments: Any) -> None:
-        with cost() as spent:
-            compare(*arguments)
-        peaks.append(spent)
+    def metered(function: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            with cost() as spent:
+                result = function(*arguments)
+            peaks.append(spent.peak_bytes)
+            return result
 
-    others = (api.Subject, "eager"), (api.Subject, "__init__"), (api, "other_sizes"), (api, "_describe")
-    with timing(*others) as rest, replaced(api, "_compare", measured):
+        return call
+
+    steps = (api.Subject, "eager"), (api, "judge")
+    with ExitStack() as stack:
+        spent = stack.enter_context(timing(*steps, (api, "Sizes"), (api._Check, "_describe")))
+        for owner, name in steps:
+            stack.enter_context(replaced(owner, name, metered(getattr(owner, name))))
         report = trtparity.check(model, args)
     assert report.ok, report
-    return rest.seconds + sum(each.seconds for each in peaks), max(each.peak_bytes for each in peaks)
+    return spent.seconds, max(peaks)
+
+
+class ChainedScans(torch.nn.Module):
+    def __init__(self, depth: int) -> None:
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.rand(depth, 4096) + 0.5)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for weight in self.weights:
+            x = (x * weight).cumsum(1).sin()
+        return x
 
 
 def eager_seconds(model: torch.nn.Module, args: models.Args) -> float:
     times = []
     for _ in range(4):
-        start = time.perf_counter()
+        start = time.process_time()
         with torch.no_grad():
             model(*args)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return sorted(times)[1]
 
 
@@ -139,14 +151,16 @@ def checking() -> Iterator[list[str]]:
         )
         return models.FirstOutput(BertModel(config)).eval()
 
-    args = models.tokens(BERT, "test", count=4, length=128)
-    for name, model in {
-        "BERT-base": models.text_model(BERT),
-        "4 narrow layers": narrow(4),
-        "40 narrow layers": narrow(40),
+    tokens, rows = models.tokens(BERT, "test", count=4, length=128), (torch.randn(16, 4096),)
+    for name, (model, args) in {
+        "BERT-base": (models.text_model(BERT), tokens),
+        "4 narrow layers": (narrow(4), tokens),
+        "40 narrow layers": (narrow(40), tokens),
+        "10 chained scans": (ChainedScans(10), rows),
+        "100 chained scans": (ChainedScans(100), rows),
     }.items():
         with step(f"Checking {name}"):
-            (seconds, peak), eager = beyond_the_compile(model, args), eager_seconds(model, args)
+            eager, (seconds, peak) = eager_seconds(model, args), beyond_the_compile(model, args)
         size = sum(each.nbytes for each in model.parameters())
         yield [name, f"{seconds:.2f}", f"{seconds / eager:.1f}", f"{peak / 1e6:.0f}", f"{peak / size:.2f}"]
 
@@ -157,7 +171,7 @@ def main() -> None:
     print_table(
         "Our passes on float models", ["Model", "Compile s", "Our passes ms", "Share"], float_models()
     )
-    header = ["Quantized layers", "Our passes s", "Per layer ms", "With the host's passes s"]
+    header = ["Quantized layers", "Our passes s", "Per layer ms", "With Torch-TensorRT's passes s"]
     print_table("Lowering", header, lowering())
     header = ["Model", "Seconds", "Eager runs", "Added memory MB", "Of the model's"]
     print_table("A passing check, beyond the compile", header, checking())

@@ -8,13 +8,14 @@ from trtparity._host.capabilities import assuming
 from trtparity._host.offline import without_gpu
 from trtparity.checking import check
 from trtparity.report import Report
+from trtparity.report.text import printable
 
 __all__ = ["ParityError", "assert_parity", "assuming", "without_gpu"]
 
 
 class ParityError(AssertionError):
     def __init__(self, headline: str, report: Report) -> None:
-        super().__init__(f"{headline}\n{report}")
+        super().__init__(f"{printable(headline)}\n{report}")
         self.report = report
 
 

@@ -68,7 +68,7 @@ def test_flags(run, saved, flags, status, text):
         lambda path, counts: torch.save(((counts,), {"x": X}), path),
         lambda path, counts: torch.save({"x": X, "counts": counts}, path),
         lambda path, counts: np.savez(path, counts=counts, x=X),
-        lambda path, counts: np.savez(path, counts, X),
+        lambda path, counts: np.savez(path, counts.numpy().astype(">i4"), X),
     ],
 )
 def test_inputs(run, saved, tmp_path, save):
@@ -96,6 +96,7 @@ def flip_a_byte(data):
         (lambda path, good: path.touch(), "is empty"),
         (lambda path, good: path.write_bytes(good[: len(good) // 2]), "truncated"),
         (lambda path, good: path.write_bytes(flip_a_byte(good)), "damaged"),
+        (lambda path, good: path.write_bytes(good.replace(b"PK\1\2", b"PK\1\0")), "damaged"),
         (lambda path, good: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
         (lambda path, good: path.write_text("hello"), "not a .pt2"),
         (lambda path, good: torch.save({"weight": X}, path), "written by torch.save"),
@@ -115,6 +116,7 @@ def test_unusable_models(run, saved, tmp_path, write, cause):
         ((COUNTS.long(), X), "input counts is torch.int64"),
         ((COUNTS, X[:1]), "input x is torch.float32 (1,)"),
         ((COUNTS.repeat(3), X), "<= 6"),
+        ((COUNTS, X.to("meta")), "meta device"),
         (Model(), "no plain tensors"),
     ],
 )
@@ -126,10 +128,28 @@ def test_inputs_that_do_not_fit(run, saved, tmp_path, inputs, cause):
 def test_other_unusable_input(run, saved, tmp_path):
     assert_one_line(run("check", saved, "--set", "min_blocksize=1"), "did you mean")
     assert_one_line(run("check", saved, "--import", "no_such_module"), "cannot import no_such_module")
+    assert_one_line(run("check", saved, "--torch-executed-ops", "aten.cumsun.default"), "aten.cumsum.default")
+    assert_one_line(run("check", saved, "--torch-executed-ops", "aten.cumsum"), "aten.cumsum.default")
+    assert_one_line(run("check", saved, "--html", tmp_path / "no" / "page.html"), "No such file")
+    assert_one_line(run("check", saved, "--html", saved), "would overwrite")
+    assert_one_line(run("check", tmp_path / "\x1b[2J.pt2"), r"\x1b[2J")
     program = torch.export.load(saved)
     program.example_inputs = None
     torch.export.save(program, tmp_path / "bare.pt2")
     assert_one_line(run("check", tmp_path / "bare.pt2"), "pass --inputs")
+
+
+def test_more_inputs_and_a_page(run, saved, tmp_path):
+    page, flags = tmp_path / "page.html", []
+    for length in (5, 4):
+        torch.save((torch.arange(length, dtype=torch.int32), X), tmp_path / f"{length}.pt")
+        flags += ["--inputs", tmp_path / f"{length}.pt"]
+    status, out, _ = run("check", saved, *flags, "--html", page, "--json")
+    assert (status, [each["input_shapes"][0] for each in json.loads(out)["runs"][:2]]) == (0, [[5], [4]])
+    written = page.read_text("utf-8")
+    assert "OK: matches" in written
+    assert_one_line(run("check", saved, "--html", page, "--set", "typo=1"), "typo")
+    assert (page.read_text("utf-8"), len(list(tmp_path.iterdir()))) == (written, 3)
 
 
 def test_help_warns_about_code_in_files(capfd):

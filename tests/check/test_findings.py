@@ -1,21 +1,20 @@
 """`check` finds each kind of fault, and blames the right node."""
 
+import linecache
+
 import pytest
 import torch
 from torch.export import Dim
 from torch.nn import functional
 
 import trtparity
+from tests.check.faults import check
 from tests.quantize.sources import qdq, weight
 from trtparity.converters.quantization.dequantize import dequantize
 from trtparity.converters.quantization.quantize import quantize
 from trtparity.testing import assert_parity
 
 aten = torch.ops.aten
-
-
-def check(model, *args, **options):
-    return trtparity.check(model, args, **{"min_block_size": 1, **options})
 
 
 def tanh_times(factor_for):
@@ -164,7 +163,9 @@ def test_derived_and_unbounded_sizes():
     report = assert_parity(
         lambda x, y: x.sum(1) + y[1::2], (torch.randn(3, 4), torch.randn(7)), dynamic_shapes=shapes
     )
-    assert [run.input_shapes for run in report.runs] == [[[3, 4], [7]], [[1, 2], [3]], [[9, 8], [19]]]
+    shapes = [run.input_shapes for run in report.runs]
+    assert shapes[:3] == [[[3, 4], [7]], [[1, 2], [3]], [[9, 8], [19]]]
+    assert shapes[3:] == [[[9, 2], [19]], [[1, 8], [3]], [[3, 5], [7]]]
 
 
 def raises(ctx, target, args, kwargs, name):
@@ -191,8 +192,17 @@ def test_a_failure_is_a_finding_with_its_node(register, convert, options, stage,
     (failure,) = report.failures
     assert not report.ok
     assert (failure.stage, failure.node) == (stage, "tanh")
+    assert "test_findings.py:" in failure.line
     assert message in failure.message
     assert [node.name for node in report.nodes if node.outcome == "failed"] == ["tanh"]
+
+
+def test_a_layer_that_tensorrt_rejects_late_is_not_blamed_on_its_reader(register):
+    def on_a_vector(ctx, target, args, kwargs, name):
+        return ctx.net.add_topk(args[0], trtparity.Net(ctx, name).trt.TopKOperation.MAX, 4, 1).get_output(0)
+
+    register(trtparity.converter(aten.tanh.default), on_a_vector)
+    assert check(lambda x: x.tanh() + 1, torch.randn(4)).failures[0].node == "tanh"
 
 
 def test_a_layer_that_the_evaluator_does_not_know_is_never_a_pass(monkeypatch):
@@ -207,7 +217,10 @@ def test_a_layer_that_the_evaluator_does_not_know_is_never_a_pass(monkeypatch):
 
 def test_a_model_that_does_not_export_is_a_finding():
     report = check(lambda x: x + 1 if x.sum() > 0 else x, torch.ones(3))
-    assert [failure.stage for failure in report.failures] == ["export"]
+    (failure,) = report.failures
+    path, line = failure.line.rsplit(":", 1)
+    assert (failure.stage, "x.sum() > 0" in linecache.getline(path, int(line))) == ("export", True)
+    assert "at test_findings.py:" in str(report)
 
 
 def test_no_engine_is_not_ok():

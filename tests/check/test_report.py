@@ -61,7 +61,8 @@ def test_a_thousand_nodes_fit_a_screen():
     assert len(report.nodes) == 1000
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 110
-    assert report._repr_html_().startswith("<pre>OK")
+    page = report.to_html()
+    assert (page.count("<rect") < 400, len(page) < 200_000) == (True, True)
 
 
 def test_keyword_arguments_and_nested_outputs():

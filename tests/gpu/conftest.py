@@ -12,7 +12,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def torch_tensorrt():
-    """The host, with the plugin on."""
+    """Torch-TensorRT, with the plugin on."""
     torch._dynamo.reset()
     with trtparity.enabled(), torch.no_grad():
         yield host()

@@ -8,6 +8,8 @@ from tests.support import Function, build
 from trtparity import enabled
 from trtparity._host import capabilities
 from trtparity.checking.compiled import Compiled
+from trtparity.checking.source import Call
+from trtparity.checking.verdict import judge
 from trtparity.testing import assert_parity, assuming
 
 gpu = pytest.mark.gpu
@@ -81,3 +83,24 @@ def test_the_comparison_with_the_evaluator_finds_one_wrong_integer():
         result.compile(torch.export.export(Positions(), (BEYOND_FLOAT32,)), inputs, SETTINGS)
     assert not list(disagreements(result, inputs, [eager], [eager], 0.0))
     assert list(disagreements(result, inputs, [eager.index_fill(0, torch.tensor(1), 2**24)], [eager], 0.0))
+
+
+def test_what_engines_return_is_judged_value_by_value():
+    """The verdict for a GPU's outputs needs no GPU: here they are eager's, changed by hand."""
+    kernel, x = torch.randn(64, 32).bfloat16() / 9, torch.randn(1024, 32).bfloat16()
+    model, result = (
+        Function(lambda x: (y := torch.nn.functional.linear(x, kernel), y.argmax(1))),
+        Compiled(),
+    )
+    with enabled():
+        result.compile(torch.export.export(model, (x,)), [x], SETTINGS)
+    y, best = model(x)
+
+    def differs(*outputs):
+        return judge(result, [x], Call([y, best], [x]), lambda _: Call(list(outputs), [x])).differences
+
+    rounded = (y.float() * (1 + torch.randn(y.shape) / 256)).bfloat16()
+    assert not torch.equal(rounded.argmax(1), best)
+    assert not differs(rounded, rounded.argmax(1))
+    assert differs(y.index_put((torch.tensor(3), torch.tensor(5)), y[3, 5] + 1), best)
+    assert differs(y, best.index_fill(0, torch.tensor(3), y[3].argmin()))

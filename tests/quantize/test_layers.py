@@ -241,7 +241,7 @@ def test_a_saved_program_compiles_in_a_new_process(tmp_path):
         "import sys, torch, trtparity, torch.ao.quantization.fx._decomposed;"
         "program = torch.export.load(sys.argv[1] + '/model.pt2'); x, y = torch.load(sys.argv[1] + '/io.pt');"
         "assert torch.equal(program.module()(x), y);"
-        "assert len(trtparity.testing.assert_parity(program, (x,)).runs) == 3"
+        "assert len(trtparity.testing.assert_parity(program, (x,)).runs) >= 3"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 

@@ -109,11 +109,11 @@ def test_too_many_trips(net, trips, length, message):
 
 
 def test_only_the_chosen_branch_runs(net):
-    condition, x = net.input(torch.tensor(True)), net.input(torch.tensor([5, 6]))
-    output = branch(net, condition, x, *(lambda x, i=i: net.gather(x, net.const([i]), 0) for i in (1, 99)))
+    condition, x = net.input(torch.tensor(True)), net.input(torch.tensor([5, 6]), shape=(-1,))
+    output = branch(net, condition, x, *(lambda x, i=i: net.slice(x, (i,), (1,), (1,)) for i in (1, 99)))
     evaluator = net.evaluator(output)
     assert evaluator.run(net.inputs)[output.name].tolist() == [6]
-    with pytest.raises(reference.EvaluationError, match="index 99"):
+    with pytest.raises(reference.EvaluationError, match="reads 99"):
         evaluator.run({**net.inputs, condition.name: torch.tensor(False)})
 
 

@@ -94,8 +94,13 @@ def test_bad_inputs(net, inputs, message):
         evaluator.run(inputs)
 
 
+def test_a_gather_out_of_range_stores_zero(net):
+    x = net.input(torch.tensor([[1, 2], [3, 4]]))
+    assert net.run(net.gather(x, net.const([2, -1, -3]), 1)).tolist() == [[0, 2, 0], [0, 4, 0]]
+
+
 FAULTS = {
-    "gather": (lambda net, x: net.gather(x, net.const([4]), 0), "index 4 is out of range"),
+    "gather": (lambda net, x: net.gather(x, net.const([-1]), 0), "on a dynamic axis undefined"),
     "slice": (lambda net, x: net.slice(x, (2,), (3,), (1,)), "reads 2 to 4"),
     "reshape": (lambda net, x: net.shuffle(x, reshape_dims=(3,)), "invalid for input of size 4"),
 }

@@ -193,7 +193,7 @@ def test_dynamic_shapes(dtype, length):
     x = (torch.randn(3, 7, 2) * 9).to(dtype)
     shapes = ({0: Dim("batch", min=1, max=4), 1: length},)
     report = assert_parity(lambda x: (x.cumsum(1), x.cumsum(-1)), (x,), dynamic_shapes=shapes)
-    assert len(report.runs) == 3
+    assert len(report.runs) >= 3
 
 
 @pytest.mark.parametrize("shapes", [None, ({1: Dim("length", max=9)},)], ids=["static", "dynamic"])

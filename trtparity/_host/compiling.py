@@ -1,10 +1,12 @@
-"""Calls the host's compiler."""
+"""Calls Torch-TensorRT's compiler."""
 
 from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ def _parameters() -> Mapping[str, Any]:
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
-    """The host ignores a setting that it does not know, and so would hide a typo."""
+    """Torch-TensorRT ignores a setting that it does not know, and so would hide a typo."""
     known = {*_parameters(), "enabled_precisions", "use_explicit_typing"}
     known -= {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs"}
     for name in settings.keys() - known:
@@ -30,6 +32,42 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             else "see torch_tensorrt.dynamo.compile for the settings"
         )
         raise TypeError(f"Torch-TensorRT {host().__version__} has no compile setting {name!r}; {hint}")
+    for op in settings.get("torch_executed_ops") or ():
+        if isinstance(op, str):
+            _check_op_name(op)
+
+
+def _check_op_name(name: str) -> None:
+    """Torch-TensorRT compares names as text, so any other spelling would silently match nothing."""
+    path = name.removeprefix("torch.ops.")
+    if name.startswith(("_operator.", "operator.", "math.", "builtins.")):
+        return
+    try:
+        found = operator.attrgetter(path)(torch.ops)
+    except (AttributeError, RuntimeError):
+        found = None
+    if isinstance(found, torch._ops.OpOverload | torch._ops.HigherOrderOperator) and name != path:
+        return
+    guesses = difflib.get_close_matches(f"torch.ops.{path}", _converted_names(), 1)
+    if isinstance(found, torch._ops.OpOverloadPacket):
+        guesses = [f"torch.ops.{path}.{overload}" for overload in found.overloads()]
+    hint = f"did you mean {guesses[0]!r}?" if guesses else "write it as in 'torch.ops.aten.cumsum.default'"
+    raise ValueError(f"{name!r} in torch_executed_ops names no operator; {hint}")
+
+
+def _converted_names() -> set[str]:
+    return {f"torch.ops.{op}" for op in seam("dynamo.conversion._ConverterRegistry:DYNAMO_ATEN_CONVERTERS")}
+
+
+@contextmanager
+def leaving_no_settings() -> Iterator[None]:
+    """Each compile stores its settings, and the ops that it was told to skip, in the converter registry."""
+    registry = vars(seam("dynamo.conversion._ConverterRegistry:DYNAMO_CONVERTERS"))
+    before = dict(registry)
+    try:
+        yield
+    finally:
+        registry.update(before)
 
 
 def device_of(settings: Any) -> str:
@@ -40,7 +78,7 @@ def device_of(settings: Any) -> str:
 def compile_program(
     program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]
 ) -> GraphModule:
-    # The host takes shapes from the program. It only insists on examples, in types that it knows.
+    # Torch-TensorRT takes shapes from the program. It only insists on examples, in types that it knows.
     unknown = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.float8_e5m2)
     examples = [
         each.contiguous() for each in inputs if isinstance(each, torch.Tensor) and each.dtype not in unknown

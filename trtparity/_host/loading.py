@@ -1,4 +1,4 @@
-"""Imports the host on first use, also on a machine without a GPU."""
+"""Imports Torch-TensorRT on first use, also on a machine without a GPU."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class HostError(ImportError):
 
 @contextmanager
 def answering_cuda_queries() -> Iterator[None]:
-    """The host asks about the GPU even where it does not need one."""
+    """Torch-TensorRT asks about the GPU even where it does not need one."""
     answers = {
         "get_device_capability": TARGET_CAPABILITY,
         "current_device": 0,
@@ -58,7 +58,7 @@ def host() -> Any:
 
 
 def seam(path: str) -> Any:
-    """The host's object at "module:attribute", with the module relative to `torch_tensorrt`."""
+    """Torch-TensorRT's object at "module:attribute", with the module relative to `torch_tensorrt`."""
     module, _, attributes = path.partition(":")
     version = host().__version__
     try:
@@ -69,11 +69,11 @@ def seam(path: str) -> Any:
 
 
 def optional_seam(path: str) -> Any:
-    """Like `seam`, for what only some hosts have; None on the others."""
+    """Like `seam`, for what only some releases have; None on the others."""
     try:
         return seam(path)
     except HostError:
-        host()  # a missing host is still an error
+        host()  # a missing Torch-TensorRT is still an error
         return None
 
 
@@ -84,7 +84,7 @@ def unsupported_host(missing: str, version: str) -> HostError:
 
 
 def tensorrt() -> Any:
-    """The TensorRT bindings that the host uses: standard or RTX."""
+    """The TensorRT bindings that Torch-TensorRT uses: standard or RTX."""
     host()
     return sys.modules["tensorrt"]
 

@@ -1,4 +1,4 @@
-"""Compiles through the real host and builder, with the evaluator in place of each loaded engine."""
+"""Compiles through the real Torch-TensorRT and builder, with the evaluator in place of each loaded engine."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trtparity import reference
+from trtparity._host.blaming import first_unbuildable
 from trtparity._host.building import build, collected_errors, require_builder
 from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
-from trtparity._host.loading import answering_cuda_queries, seam, tensorrt
+from trtparity._host.loading import answering_cuda_queries, optional_seam, seam, tensorrt
 from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.silence import STDERR, diverted
 
 Tap = Callable[[Node, torch.Tensor], torch.Tensor]
 
@@ -34,8 +36,11 @@ class Partition(torch.nn.Module):
         self.plan: KernelPlan | None = None
         self.shapes: dict[str, Sequence[int]] | None = None
         """Set it to a dict, and the next call fills it with the shape of each of the network's tensors."""
+        self.converted = False
         self.error: Exception | None = None
         self.failed_node: Node | None = None
+        self.aliased_io: dict[str, tuple[str, str]] = {}
+        """As on an engine: the outputs, such as a KV cache, that lie in an input's memory."""
         self._tensors: dict[Node, Any] = {}
 
     def build(self, source: GraphModule, inputs: Sequence[Any], settings: Any) -> None:
@@ -53,19 +58,25 @@ class Partition(torch.nn.Module):
                 try:
                     interpreter._construct_trt_network_def()
                 except Exception as error:
+                    # TensorRT validates a layer only once a later converter asks for its shape.
+                    self.failed_node = self.node_named_in(" ".join(errors[:1])) or self.failed_node
                     cause = " ".join(
                         [f"{type(error).__name__}: {error}".split("\n\nWhile executing")[0], *errors[:1]]
                     )
                     raise RuntimeError(f"its converter raised {cause}") from error
-            built = build(interpreter.builder, self.network, interpreter._populate_trt_builder_config())
+            self.converted = True
+            with diverted(STDERR):  # the builder prints some errors, besides logging them
+                built = build(interpreter.builder, self.network, interpreter._populate_trt_builder_config())
         if built is None:
             if not settings.immutable_weights and not torch.cuda.is_available():
                 errors.insert(
                     0, "it builds refittable weights only on a GPU; pass immutable_weights=True here."
                 )
-            self.failed_node = self.node_named_in(" ".join(errors))
+            elif errors:
+                self.failed_node = self._refused_node(errors)
             raise RuntimeError(f"the builder refused the network: {' '.join(dict.fromkeys(errors))}")
         self.engine_bytes, self.plan = built
+        self.aliased_io = dict(vars(interpreter).get("_aliased_io", {}))
         self._evaluator = reference.Evaluator(self.network, notes)
 
     def _noting(self, interpreter: Any) -> Callable[[Node], Any]:
@@ -73,9 +84,11 @@ class Partition(torch.nn.Module):
 
         def run_and_note(node: Node) -> Any:
             first, self.failed_node = network.num_layers, node
-            result = run_node(node)
+            try:
+                result = run_node(node)
+            finally:
+                self.layers[node] = layers_of(network, first)
             self.failed_node = None
-            self.layers[node] = layers_of(network, first)
             if isinstance(result, tensor_type):
                 self._tensors[node] = result
             elif isinstance(result, torch.Tensor):
@@ -83,6 +96,16 @@ class Partition(torch.nn.Module):
             return result
 
         return run_and_note
+
+    def _refused_node(self, errors: list[str]) -> Node | None:
+        message = " ".join(errors)
+        named = self.node_named_in(message)
+        if named and "ForeignNode" not in message:  # which names only the ends of a fused group
+            return named
+        for node, tensor in self._tensors.items():
+            if f"Tensor {tensor.name} " in message:
+                return node if node.op == "call_function" else next(iter(node.users), None)
+        return first_unbuildable(self._interpreter, self._tensors, errors[-1]) or named
 
     def node_named_in(self, message: str) -> Node | None:
         """The node whose layer a message of the builder or the evaluator names."""
@@ -110,7 +133,13 @@ class Partition(torch.nn.Module):
             outputs = self._evaluator.run(fed, functools.partial(_note_shape, self.shapes))
         else:
             outputs = self._evaluator.run(fed, self._by_tensor_name(tap) if tap else None)
-        ordered = tuple(outputs[name] for name in self._interpreter._output_names)
+        names = self._interpreter._output_names
+        for name, (input_name, _) in self.aliased_io.items():
+            outputs[name] = fed[input_name].copy_(outputs[name])
+        if self.aliased_io:  # an engine's module hides the caches that only the network had to return
+            count = optional_seam("dynamo.runtime._TorchTensorRTModule:user_output_count")
+            names = names[: count(names, self.aliased_io)]
+        ordered = tuple(outputs[name] for name in names)
         return ordered[0] if len(ordered) == 1 else ordered
 
     def _by_tensor_name(self, tap: Tap) -> Callable[[str, torch.Tensor], torch.Tensor]:
@@ -126,10 +155,10 @@ class Partition(torch.nn.Module):
         return tap_tensor
 
     def set_output_tensors_as_unowned(self, unowned: bool) -> None:
-        """The host calls this on engines. Evaluated outputs are never reused."""
+        """Torch-TensorRT calls this on engines. Evaluated outputs are never reused."""
 
     def setup_engine(self) -> None:
-        """The host calls this under `lazy_engine_init`. There is no engine to load."""
+        """Torch-TensorRT calls this under `lazy_engine_init`. There is no engine to load."""
 
 
 def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor) -> torch.Tensor:
@@ -139,7 +168,7 @@ def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor
 
 @contextmanager
 def without_gpu(*, keep_going: bool = False) -> Iterator[list[Partition]]:
-    """Makes the host's compile functions work on the CPU, and yields the partitions as they are built.
+    """Makes Torch-TensorRT's compile functions work on the CPU, and yields the partitions as they are built.
 
     With `keep_going`, a partition that fails keeps its error and the compile continues.
     """

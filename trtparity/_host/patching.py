@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_ABSENT = object()
+_lock = threading.RLock()
+_values: dict[tuple[int, str], dict[object, Any]] = {}
+"""For each replaced attribute: its original value, and then those of the contexts that are open."""
+
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    inherited = name not in vars(owner)
-    original = vars(owner).get(name)  # not getattr, which would unwrap a static method
-    setattr(owner, name, value)
+    """Contexts in several threads may end in any order. The last one to end restores the original."""
+    key, ticket = (id(owner), name), object()
     try:
+        with _lock:
+            # Not getattr, which would unwrap a static method.
+            _values.setdefault(key, {_ABSENT: vars(owner).get(name, _ABSENT)})[ticket] = value
+            setattr(owner, name, value)
         yield
     finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+        with _lock:
+            if values := _values.get(key):
+                values.pop(ticket, None)
+                if (latest := next(reversed(values.values()))) is not _ABSENT:
+                    setattr(owner, name, latest)
+                elif name in vars(owner):
+                    delattr(owner, name)
+                if len(values) == 1:
+                    del _values[key]
 
 
 @contextmanager
@@ -31,8 +45,8 @@ def replaced_throughout(package: str, function: Any, value: Any) -> Iterator[Non
             if name.partition(".")[0] == package and vars(module).get(function.__name__) is old:
                 setattr(module, function.__name__, new)
 
-    swap(function, value)
     try:
+        swap(function, value)
         yield
     finally:
         swap(value, function)

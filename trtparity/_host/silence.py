@@ -1,13 +1,37 @@
-"""Keeps native libraries, which print past Python's streams, off the terminal."""
+"""Keeps other libraries' messages off the terminal."""
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trtparity._host.patching import replaced
+
 STDOUT, STDERR = 1, 2
+_LIBRARIES = ("torch", "tensorrt", "modelopt", "transformers", "fbgemm")
+"""What the names of their loggers start with."""
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Drops Python's warnings, and what these libraries log in this thread. Their levels stay as they are."""
+    handle, thread = logging.Logger.handle, threading.get_ident()
+
+    def handle_others(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if threading.get_ident() != thread or not logger.name.startswith(_LIBRARIES):
+            handle(logger, record)
+
+    with (
+        replaced(logging.Logger, "handle", handle_others),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _flush() -> None:
@@ -17,7 +41,7 @@ def _flush() -> None:
 
 @contextmanager
 def diverted(descriptor: int, to: int | None = None) -> Iterator[None]:
-    """Sends what is written to `descriptor` to another one, or nowhere."""
+    """Sends what is written to `descriptor` to another one, or nowhere. Native code prints past `sys`."""
     try:
         original = os.dup(descriptor)
     except OSError:  # the process has no such stream

@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
-from torch.fx import GraphModule
 
 from trtparity import plugin
 from trtparity._host import buffers, compiling
 from trtparity._host.building import require_builder
 from trtparity._host.loading import HostError, versions
+from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
-from trtparity.checking import outcomes
-from trtparity.checking.compare import compare_output
+from trtparity.checking import failures, outcomes, progress
+from trtparity.checking.borrowing import keeping_dynamic_sizes
+from trtparity.checking.compare import TOLERANCES, beyond_tolerance, widened
 from trtparity.checking.compiled import Compiled, run
 from trtparity.checking.layer_report import describe_plan
-from trtparity.checking.parity import Call, judge
-from trtparity.checking.sizes import other_sizes, shapes_of
-from trtparity.checking.subject import InputError, Subject, first_line
+from trtparity.checking.sizes import Sizes, shapes_of
+from trtparity.checking.source import Call
+from trtparity.checking.spread import results_of
+from trtparity.checking.subject import InputError, Subject
+from trtparity.checking.verdict import Engines, judge
 from trtparity.graph.copying import copy_program
-from trtparity.graph.marks import Verdict
 from trtparity.preparing import needs_preparing
-from trtparity.reference import EvaluationError
-from trtparity.report import Failure, Report
+from trtparity.report import Failure, Report, text
 
 _RANDOM = "two eager runs on the same inputs differ; call .eval(), and pass random values and state as inputs"
 _EXPORT_DIFFERS = (
@@ -38,6 +43,16 @@ _STATE_IS_LOST = (
     "the model writes to its buffers ({}), and Torch-TensorRT's module never updates them, so only a first "
     "call matches; call .eval(), or pass the state in and out as tensors"
 )
+_TOO_WIDE = "TensorRT takes no size above 2**31 - 1; lower the max of that Dim"
+_FROZEN = (
+    "a decomposition froze a dynamic size at the example's, so the engine takes no other; look for an op "
+    "that loops over that axis, such as scatter_add"
+)
+_NOTHING_COMPARED = "eager's outputs hold no number but NaN, so nothing was compared; pass realistic inputs"
+_SLIGHT = TOLERANCES[torch.float32]
+
+_one_at_a_time = threading.RLock()
+"""A check patches Torch-TensorRT, and borrows the model. torch.export is not made for threads either."""
 
 
 def check(
@@ -46,164 +61,172 @@ def check(
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    more_inputs: Iterable[tuple[Any, ...]] = (),
     exact_rounding: bool | None = None,
     prefer: str | None = None,
     stock: bool = False,
+    verbose: bool = False,
     **settings: Any,
 ) -> Report:
     """Compiles `model` with the plugin on, runs it beside eager PyTorch on the CPU, and explains.
 
+    `more_inputs` are checked too: each is a tuple like `args`, or a pair of `args` and `kwargs`.
     `settings` go to `torch_tensorrt.dynamo.compile`. `exact_rounding` and `prefer` default to `enable`'s.
-    With `stock`, the plugin is off. The engines run if there is a CUDA device, and the evaluator otherwise.
+    With `stock`, the plugin is off. With `verbose`, the libraries' warnings are printed.
+    The engines run if there is a CUDA device, and the evaluator otherwise.
     """
-    subject = Subject(model, args, kwargs, dynamic_shapes)
-    compiling.check_settings(settings)
-    require_builder()
-    plugin.load_extensions()
-    options = plugin.current_options() or plugin.Options()
-    options = options if exact_rounding is None else replace(options, exact_rounding=exact_rounding)
-    options = options if prefer is None else replace(options, prefer=prefer)
-    # TF32 would round fp32 operands to 10 bits, and hide smaller faults.
-    settings = {"disable_tf32": True, **settings}
-    report = Report(
-        "engine" if torch.cuda.is_available() else "reference",
-        versions={"trtparity": __version__, **versions()},
-    )
-    with plugin.switched_to(None if stock else options), torch.random.fork_rng(devices=[]):
-        _check(report, subject, settings)
-    if (
-        report.failures
-        and not report.nodes
-        and needs_preparing(subject.submodules(), report.failures[0].message)
-    ):
-        advice = f"Check trtparity.prepare(model) instead. {report.failures[0].message}"
-        report.failures[0] = replace(report.failures[0], message=advice)
-    return report
+    with _one_at_a_time, nullcontext() if verbose else quiet_libraries(), progress.shown_on(sys.stderr):
+        subject = Subject(model, args, kwargs, dynamic_shapes)
+        more = [subject.flat(each) for each in more_inputs]
+        progress.stage("loading Torch-TensorRT")
+        compiling.check_settings(settings)
+        require_builder()
+        plugin.load_extensions()
+        options = plugin.current_options() or plugin.Options()
+        options = options if exact_rounding is None else replace(options, exact_rounding=exact_rounding)
+        options = options if prefer is None else replace(options, prefer=prefer)
+        with (
+            plugin.switched_to(None if stock else options),
+            compiling.leaving_no_settings(),
+            keeping_dynamic_sizes(model) if isinstance(model, ExportedProgram) else nullcontext(),
+            torch.random.fork_rng(devices=[]),
+        ):
+            # TF32 would round fp32 operands to 10 bits, and hide smaller faults.
+            report = _Check(subject, {"disable_tf32": True, **settings}).run(more)
+        if report.failures and not report.nodes:
+            first = report.failures[0]
+            if needs_preparing(subject.submodules(), first.message):
+                advice = f"Check trtparity.prepare(model) instead. {first.message}"
+                report.failures[0] = replace(first, message=advice)
+        return report
 
 
-def _check(report: Report, subject: Subject, settings: Mapping[str, Any]) -> None:
-    wanted = subject.eager(subject.inputs)
-    try:
-        program = subject.export()
-    except Exception as error:
-        report.failures.append(Failure("export", f"torch.export raised {first_line(error)}"))
-        return
-    others = other_sizes(program, subject.inputs)
-    for_device = copy_program(program) if report.runner == "engine" else None
-    compiled = _compile(report, program, subject.inputs, settings)
-    if report.failures or not report.engines:
-        return
-    engines = None
-    try:
-        if for_device is not None:
-            engines = compiling.compile_program(
-                move_to_device_pass(for_device, compiling.device_of(compiled.settings)),
-                subject.inputs,
-                settings,
-            )
-    except Exception as error:
-        report.failures.append(Failure("compile", f"Torch-TensorRT raised {first_line(error)}"))
-        return
-    _compare(report, compiled, engines, subject.inputs, wanted)
-    if report.differences and not _repeats(subject, wanted):
-        report.first_divergence, report.failures = None, [Failure("run", _RANDOM)]
-    if lost := buffers.never_updated(compiled.module) if not outcomes.has_observers(compiled) else None:
-        report.failures.append(Failure("run", _STATE_IS_LOST.format(", ".join(lost))))
-    for inputs in others:
-        if not report.ok:
-            return
+class _Check:
+    def __init__(self, subject: Subject, settings: Mapping[str, Any]) -> None:
+        self._subject, self._settings, self._compiled = subject, settings, Compiled()
+        self._engines: Engines | None = None
+        runner: Any = "engine" if torch.cuda.is_available() else "reference"
+        self._report = Report(runner, versions={"trtparity": __version__, **versions()})
+
+    def run(self, more: list[list[Any]]) -> Report:
+        subject, report = self._subject, self._report
+        progress.stage("running eager PyTorch")
+        wanted = subject.eager(subject.inputs)
+        progress.stage("exporting")
         try:
-            wanted = subject.eager(inputs)
-        except InputError as error:
-            message = f"at the declared shapes {shapes_of(inputs)}, {error}; narrow the dynamic range"
-            report.failures.append(Failure("run", message))
-        else:
-            _compare(report, compiled, engines, inputs, wanted)
+            program = subject.export()
+        except Exception as error:
+            report.failures.append(failures.of_export(error))
+            return report
+        sizes = Sizes(program, subject.inputs)
+        for inputs in more:
+            subject.check_fit(program, sizes, inputs)
+        for note in sizes.notes:
+            self._note_unchecked(note)
+        self._compile(program)
+        if report.failures and sizes.is_too_wide():
+            report.failures.insert(0, Failure("compile", _TOO_WIDE))
+        if report.failures or not report.engines:
+            return report
+        self._compare(subject.inputs, wanted)
+        self._explain_what_no_converter_causes(wanted)
+        for inputs in more:
+            if report.ok:
+                self._compare(inputs, subject.eager(inputs))
+        self._compare_resized(sizes)
+        if not report.ok and report.runs and sizes.is_frozen():
+            report.failures.append(Failure("compile", _FROZEN))
+        return report
+
+    def _compile(self, program: ExportedProgram) -> None:
+        report, compiled, inputs = self._report, self._compiled, self._subject.inputs
+        progress.stage("compiling")
+        try:
+            compiled.compile(copy_program(program), inputs, self._settings)
+            if report.runner == "engine" and not any(each.error for each in compiled.partitions):
+                progress.stage("compiling for the GPU")
+                device = compiling.device_of(compiled.settings)
+                module = compiling.compile_program(
+                    move_to_device_pass(program, device), inputs, self._settings
+                )
+                self._engines = functools.partial(run, module, device=device)
+        except HostError:
+            raise
+        except Exception as error:
+            report.failures.append(failures.of_compile(report, program, error))
+        if compiled.lowered and not report.nodes:
+            self._describe()
+
+    def _describe(self) -> None:
+        report, compiled = self._report, self._compiled
+        report.nodes = outcomes.node_reports(compiled, plugin.current_options() is not None)
+        report.constants = outcomes.constant_elements(compiled)
+        built = [each for each in compiled.partitions if each.error is None]
+        report.engines, report.engine_bytes = len(built), sum(each.engine_bytes for each in built)
+        report.failures += failures.of_partitions(compiled)
+        describe_plan(report, compiled, self._subject.inputs)
+
+    def _compare(self, inputs: Sequence[Any], wanted: Call) -> None:
+        report, shapes = self._report, text.shapes(shapes_of(inputs))
+        progress.stage(f"comparing at {shapes}")
+        try:
+            verdict = judge(self._compiled, inputs, wanted, self._engines)
+        except Exception as error:
+            report.failures.append(failures.of_run(report, self._compiled, error, shapes))
+            return
+        report.runs.append(verdict.run)
+        report.differences += verdict.differences
+        named = {(each.node, each.reason) for each in report.exemptions}
+        report.exemptions += [each for each in verdict.exemptions if (each.node, each.reason) not in named]
+        if len(report.runs) == 1 or verdict.differences:
+            report.nodes = [replace(each, error=verdict.node_errors.get(each.name)) for each in report.nodes]
+        if verdict.export_differs:
+            report.failures.append(Failure("export", _EXPORT_DIFFERS))
+        if verdict.first_divergence is not None:
+            report.first_divergence = outcomes.blamed(verdict.first_divergence, self._compiled, report.nodes)
+
+    def _explain_what_no_converter_causes(self, wanted: Call) -> None:
+        report, compiled = self._report, self._compiled
+        # A random op moves eager's reruns too, and so would pass for rounding.
+        is_off = report.differences or any(not each.error <= _SLIGHT for each in report.runs)
+        if is_off and not self._repeats(wanted):
+            report.first_divergence, report.failures = None, [Failure("run", _RANDOM)]
+        if not outcomes.has_observers(compiled) and (lost := buffers.never_updated(compiled.module)):
+            report.failures.append(Failure("run", _STATE_IS_LOST.format(", ".join(lost))))
+        blank = [index for index, each in enumerate(wanted.outputs) if _holds_no_number(each)]
+        # An empty output has its shape to show, but a NaN hides all that went before it.
+        is_all_empty = all(getattr(each, "shape", None) and not each.numel() for each in wanted.outputs)
+        if report.ok and len(blank) == len(wanted.outputs) and not (blank and is_all_empty):
+            report.failures.append(Failure("run", _NOTHING_COMPARED))
+        elif report.ok and blank:
+            report.notes.append(
+                f"output(s) {str(blank)[1:-1]} hold no number in eager, so no value was compared"
+            )
+
+    def _repeats(self, wanted: Call) -> bool:
+        first, second = results_of(wanted), results_of(self._subject.eager(self._subject.inputs))
+        pairs = zip(first.values(), second.values(), strict=False)
+        return all(a.shape == b.shape and not beyond_tolerance(a, b).any() for a, b in pairs)
+
+    def _compare_resized(self, sizes: Sizes) -> None:
+        report = self._report
+        tried = [each.input_shapes for each in report.runs]
+        for inputs in sizes.others(tried) if report.ok else ():
+            tried.append(shapes_of(inputs))
+            try:
+                wanted = self._subject.eager(inputs)
+            except InputError as error:
+                self._note_unchecked(
+                    f"the shapes {text.shapes(tried[-1])} were skipped: once resized, {error}"
+                )
+                continue
+            self._compare(inputs, wanted)
+            if not report.ok:
+                break
+
+    def _note_unchecked(self, note: str) -> None:
+        self._report.notes.append(f"{note}; pass inputs of your own in more_inputs, or with --inputs")
 
 
-def _repeats(subject: Subject, wanted: Call) -> bool:
-    again = zip(subject.eager(subject.inputs)[0], wanted[0], strict=False)
-    return not any(compare_output("", second, first, None, truncated=False) for second, first in again)
-
-
-def _compile(
-    report: Report, program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]
-) -> Compiled:
-    compiled = Compiled()
-    try:
-        compiled.compile(program, inputs, settings)
-    except HostError:
-        raise
-    except Exception as error:
-        if (node := getattr(error, "node", None)) is not None:  # a frontend or a check
-            report.nodes.append(outcomes.describe(node, Verdict("failed", str(error))))
-            report.failures.append(Failure("convert", str(error), node.name))
-            return compiled
-        returns = (value for value in program.graph_signature.user_outputs if not isinstance(value, str))
-        advice = "".join({"; it compiles only models whose outputs are all tensors" for _ in returns})
-        report.failures.append(Failure("compile", f"Torch-TensorRT raised {first_line(error)}{advice}"))
-    if compiled.lowered:
-        _describe(report, compiled)
-        describe_plan(report, compiled, inputs)
-    return compiled
-
-
-def _describe(report: Report, compiled: Compiled) -> None:
-    plugin_on = plugin.current_options() is not None
-    report.nodes = outcomes.node_reports(compiled, plugin_on)
-    nodes = {node.name: node for node in report.nodes}
-    report.constants = outcomes.constant_elements(compiled)
-    for partition in compiled.partitions:
-        if partition.error is None:
-            report.engines += 1
-            report.engine_bytes += partition.engine_bytes
-            continue
-        node = partition.failed_node
-        converted = len(partition.layers) == len(partition.nodes)
-        is_stock = (
-            node is not None
-            and node.op == "call_function"
-            and not (plugin_on and outcomes.has_our_converter(node))
-        )
-        blame = (
-            "Torch-TensorRT's own conversion is at fault: "
-            if is_stock or not any(map(outcomes.has_our_converter, partition.nodes))
-            else ""
-        )
-        name = node.name if node is not None and node.name in nodes else ""
-        report.failures.append(
-            Failure("build" if converted else "convert", f"{blame}{partition.error}", name, partition.name)
-        )
-
-
-def _compare(
-    report: Report, compiled: Compiled, engines: GraphModule | None, inputs: Sequence[Any], wanted: Call
-) -> None:
-    try:
-        if engines is None:
-            got = run(compiled.module, inputs)
-        else:
-            got = run(engines, inputs, device=compiling.device_of(compiled.settings))
-        uses_tf32 = engines is not None and not compiled.settings.disable_tf32
-        parity = judge(compiled, inputs, got, wanted, torch.float16 if uses_tf32 else None)
-    except Exception as error:
-        report.failures.append(_run_failure(report, compiled, error, inputs))
-        return
-    report.runs.append(parity.run)
-    report.differences += parity.differences
-    if parity.export_differs:
-        report.failures.append(Failure("export", _EXPORT_DIFFERS))
-    if parity.first_divergence is not None:
-        report.first_divergence = outcomes.blamed(parity.first_divergence, compiled, report.nodes)
-
-
-def _run_failure(report: Report, compiled: Compiled, error: Exception, inputs: Sequence[Any]) -> Failure:
-    message = f"with inputs of shapes {shapes_of(inputs)}: {first_line(error)}"
-    for partition in compiled.partitions if isinstance(error, EvaluationError) else ():
-        if (node := partition.node_named_in(str(error))) is not None:
-            failed: dict[str, Any] = {"outcome": "failed", "reason": str(error)}
-            report.nodes = [
-                replace(each, **failed) if each.name == node.name else each for each in report.nodes
-            ]
-            return Failure("run", message, node.name, partition.name)
-    return Failure("run", message)
+def _holds_no_number(output: Any) -> bool:
+    return output is None or (isinstance(output, torch.Tensor) and bool(widened(output).isnan().all()))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from trtparity.checking.compare import locate, widened
-from trtparity.lowering.quantization.canonical import Quantize
+from trtparity.checking.compare import locate, same, widened
+from trtparity.lowering.quantization.canonical import Dequantize, Quantize
 from trtparity.quant import HALVES, Format
 from trtparity.quant.blocks import spread
 from trtparity.quant.ops import product_dtype
@@ -47,3 +49,22 @@ def compare_codes(
     apart = (_position(got, op.format) - _position(wanted, op.format)).abs()
     rule = "codes must match exactly" if exact else "codes must match, but for one step at a tie"
     return locate(where, rule, got, wanted, wrong, apart), wanted, unspecified
+
+
+def compare_dequantized(
+    where: str, op: Dequantize, got: Tensor, wanted: Tensor, inexact: bool, unspecified: Tensor | None
+) -> Difference | None:
+    """`op` holds values. An `inexact` plan rounds the scale or the product once more than eager."""
+    got, wanted = widened(got), widened(wanted)
+    wrong = ~same(got, wanted)
+    if inexact:
+        limits = torch.finfo(torch.float32 if op.dtype == torch.float64 else op.dtype)
+        wrong &= ~((got - wanted).abs() <= 2 * limits.eps * (wanted.abs() + limits.tiny))
+    if unspecified is not None:
+        wrong &= ~unspecified
+    difference = locate(where, "dequantized values must match exactly", got, wanted, wrong)
+    if difference is None or not op.format.is_integer:
+        return difference
+    scale = float(spread(op.scale.double(), got.shape).expand(got.shape)[tuple(difference.index)].abs())
+    error = abs(difference.got - difference.wanted)
+    return replace(difference, steps=float(f"{error * scale if op.divide else error / (scale or 1):.3g}"))

@@ -1,8 +1,9 @@
-"""Compares one value with eager's."""
+"""What all comparisons share: the tolerances, where two tensors differ, and by how much."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,25 +12,57 @@ from torch import Tensor
 from trtparity.report import Difference
 
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
-"""A float matches within this share of its own magnitude plus its tensor's RMS."""
+"""The share of its own magnitude by which a float may differ. Other types must match exactly."""
 
 _MASK = -1e4
-"""Attention masks hold such values, which would swamp the RMS."""
+"""Attention masks hold such values, which would swamp the error figure."""
+
+
+def precision_of(value: Any) -> torch.dtype | None:
+    """The type in `TOLERANCES` that a tensor is rounded to, if there is one."""
+    dtype = value.dtype.to_real() if isinstance(value, Tensor) else None
+    return dtype if dtype in TOLERANCES else None
+
+
+def tolerated(wanted: Tensor, precision: torch.dtype) -> Tensor:
+    """For each of the widened values: the tolerance, plus the spacing of the type's subnormal numbers."""
+    limits = torch.finfo(torch.float32 if precision == torch.float64 else precision)
+    size = wanted.abs().nan_to_num_(0, 0, 0)
+    return size.mul_(TOLERANCES[precision]).add_(2 * limits.tiny * limits.eps)
+
+
+def tolerance_rule(precision: torch.dtype) -> str:
+    return f"tolerance {TOLERANCES[precision]:g} for {str(precision).removeprefix('torch.')}"
 
 
 def widened(values: Tensor) -> Tensor:
     """The same numbers in a type that has arithmetic."""
     if values.is_complex():
-        return torch.view_as_real(values.resolve_conj())
+        values = torch.view_as_real(values.resolve_conj())
     if values.is_floating_point():
         return values if values.dtype == torch.float64 else values.float()
     return values.long()
 
 
 def same(got: Tensor, wanted: Tensor) -> Tensor:
-    if got.is_floating_point() and not wanted.is_floating_point():  # a float must not round the integer
-        return (got.double() == wanted.double()) & (got.long() == wanted)
+    if got.is_floating_point() != wanted.is_floating_point():  # a float must not round the integer
+        return (got.double() == wanted.double()) & (got.long() == wanted.long())
     return (got == wanted) | (got.isnan() & wanted.isnan())
+
+
+def identical(got: Tensor, wanted: Tensor) -> bool:
+    """A quick test that most values pass. A NaN fails it."""
+    return got.dtype == wanted.dtype and torch.equal(
+        *(widened(x) if x.itemsize == 1 else x for x in (got, wanted))
+    )
+
+
+def gap(got: Tensor, wanted: Tensor) -> Tensor:
+    """How far apart widened values are: 0 for equal NaNs and infinities, and infinite for unequal ones."""
+    apart = (got - wanted).abs_()
+    return (
+        apart if apart.sum().isfinite() else apart.nan_to_num(math.inf, math.inf).where(~same(got, wanted), 0)
+    )
 
 
 def locate(
@@ -48,61 +81,55 @@ def locate(
     return Difference(where, rule, int(wrong.sum()), wrong.numel(), index, got_there, wanted_there, apart)
 
 
-def compare(
-    where: str, got: Tensor, wanted: Tensor, precision: torch.dtype | None, exempt: Tensor | None = None
-) -> Difference | None:
-    """Floats match within the tolerance of `precision`, if there is one. All else matches exactly."""
-    if got.shape != wanted.shape:
-        return Difference(
-            where, "shapes must match", got=str(tuple(got.shape)), wanted=str(tuple(wanted.shape))
-        )
-    got, wanted = widened(got), widened(wanted)
-    wrong = ~same(got, wanted)
-    if exempt is not None:
-        wrong &= ~exempt
-    if not wanted.is_floating_point():
-        return locate(where, "integers must match exactly", got, wanted, wrong)
-    if precision is None or not wrong.any():
-        return locate(where, "values must match exactly", got, wanted, wrong)
-    counted = wanted.isfinite() & (wrong | (wanted > _MASK))
-    allowed = (
-        TOLERANCES[precision] * (wanted.abs() + rms(wanted[counted]))
-        + torch.finfo(precision).tiny * torch.finfo(precision).eps
-    )
-    wrong &= ~(((got - wanted).abs() <= allowed) & wanted.isfinite())
-    name = str(precision).removeprefix("torch.")
-    return locate(where, f"tolerance {TOLERANCES[precision]:g} for {name}", got, wanted, wrong)
+def compare_shapes(where: str, got: Tensor, wanted: Tensor) -> Difference | None:
+    if got.shape == wanted.shape:
+        return None
+    return Difference(where, "shapes must match", got=str(tuple(got.shape)), wanted=str(tuple(wanted.shape)))
 
 
-def compare_output(
-    where: str, got: Any, wanted: Any, precision: torch.dtype | None, truncated: bool
-) -> Difference | None:
-    """Also compares types. With `truncated`, the user asked for float32 in place of float64."""
+def compare_form(where: str, got: Any, wanted: Any, truncated: bool) -> Difference | None:
+    """All but a tensor's values. With `truncated`, the user asked for float32 in place of float64."""
     if not isinstance(wanted, Tensor):
         got = got.item() if isinstance(got, Tensor) and got.numel() == 1 else got
-        equal = not isinstance(got, Tensor) and got == wanted
-        return (
-            None
-            if equal
-            else Difference(where, "values must match exactly", got=repr(got), wanted=repr(wanted))
-        )
+        if not isinstance(got, Tensor) and (got is wanted or got == wanted):
+            return None
+        return Difference(where, "values must match exactly", got=repr(got), wanted=repr(wanted))
     if not isinstance(got, Tensor):
         return Difference(where, "types must match", got=type(got).__name__, wanted="Tensor")
-    if got.dtype != wanted.dtype and not (
-        truncated and (got.dtype, wanted.dtype) == (torch.float32, torch.float64)
-    ):
+    is_truncated = truncated and (got.dtype, wanted.dtype) == (torch.float32, torch.float64)
+    if got.dtype != wanted.dtype and not is_truncated:
         return Difference(where, "dtypes must match", got=str(got.dtype), wanted=str(wanted.dtype))
-    return compare(where, got, wanted, precision if wanted.itemsize > 1 else None)
+    return compare_shapes(where, got, wanted)
 
 
-def rms(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) / math.sqrt(max(values.numel(), 1))
+def beyond_tolerance(got: Tensor, wanted: Tensor) -> Tensor:
+    """Marks the widened elements that differ by more than the tolerance of their own magnitude."""
+    precision, got, wanted = precision_of(wanted), widened(got), widened(wanted)
+    return gap(got, wanted) > tolerated(wanted, precision) if precision else ~same(got, wanted)
+
+
+def compare_values(where: str, got: Tensor, wanted: Tensor, wrong: Tensor | None = None) -> Difference | None:
+    """By the tolerance alone, unless the caller knows which elements are `wrong`."""
+    precision = precision_of(wanted)
+    exact = f"{'values' if wanted.is_floating_point() else 'integers'} must match exactly"
+    wrong = beyond_tolerance(got, wanted) if wrong is None else wrong
+    return locate(
+        where, tolerance_rule(precision) if precision else exact, widened(got), widened(wanted), wrong
+    )
 
 
 def distance(got: Any, wanted: Any) -> float:
-    """The RMS error over the RMS value, among the elements that are finite in both."""
+    """The RMS error over the RMS value. NaN or infinite where one side alone holds such a value."""
     if not isinstance(got, Tensor) or not isinstance(wanted, Tensor) or got.shape != wanted.shape:
         return 0.0
     got, wanted = widened(got).double(), widened(wanted).double()
-    counted = got.isfinite() & wanted.isfinite() & ((wanted > _MASK) | (got != wanted))
-    return rms((got - wanted)[counted]) / (rms(wanted[counted]) or 1.0)
+    counted = ~same(got, wanted) | (wanted.isfinite() & (wanted > _MASK))
+    error, size = (
+        float(each.where(counted, 0).norm()) for each in (got - wanted, wanted.nan_to_num(0, 0, 0))
+    )
+    return error / (size or math.sqrt(max(wanted.numel(), 1)))
+
+
+def worst(errors: Iterable[float]) -> float:
+    """The largest, with NaN above all."""
+    return max(errors, key=lambda error: (math.isnan(error), error), default=0.0)

@@ -1,4 +1,4 @@
-"""A compile through the real host, with all that `check` needs to look inside it."""
+"""A compile through the real Torch-TensorRT, with all that `check` needs to look inside it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from trtparity._host import buffers, compiling, seams
 from trtparity._host.offline import Partition, Tap, without_gpu
-from trtparity.checking.source import Source
-from trtparity.checking.subject import private
+from trtparity.checking.source import Call, Source, private
+from trtparity.graph.copying import copy_graph
 
 
 class Compiled:
@@ -22,7 +22,7 @@ class Compiled:
 
     def __init__(self) -> None:
         self.lowered: list[Node] = []
-        """The graph that the host partitioned."""
+        """The graph that Torch-TensorRT partitioned."""
         self.partitions: list[Partition] = []
 
     def compile(self, program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]) -> None:
@@ -33,7 +33,10 @@ class Compiled:
             return gm
 
         def note_lowered(gm: GraphModule, settings: Any) -> GraphModule:
-            self.lowered = _copied_nodes(gm)
+            graph = copy_graph(gm.graph)  # the global partitioner erases the nodes that it moves
+            graph.owning_module, self.lowered = gm, list(graph.nodes)
+            for copied, node in zip(self.lowered, gm.graph.nodes, strict=True):
+                copied.meta = node.meta  # the converters' checks have yet to write their verdicts
             return gm
 
         with (
@@ -44,13 +47,12 @@ class Compiled:
             self.module = compiling.compile_program(program, inputs, settings)
 
 
-def _copied_nodes(gm: GraphModule) -> list[Node]:
-    """The global partitioner erases the nodes that it moves into an engine."""
-    graph, copies = Graph(gm), dict[Node, Node]()
-    for node in gm.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].name, copies[node].meta = node.name, node.meta
-    return list(copies.values())
+class NodeError(RuntimeError):
+    """A node that stayed in PyTorch raised the error's cause."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.name)
+        self.node = node
 
 
 class _Tapped(Interpreter):
@@ -59,9 +61,17 @@ class _Tapped(Interpreter):
     def __init__(self, module: GraphModule, tap: Tap | None) -> None:
         super().__init__(module)
         self._tap, self.extra_traceback = tap, False
+        self._has_caches = any(getattr(each, "aliased_io", None) for each in module.children())
 
     def run_node(self, n: Node) -> Any:
-        value = super().run_node(n)
+        try:
+            value = super().run_node(n)
+        except Exception as error:
+            if n.op != "call_function":
+                raise
+            raise NodeError(n) from error
+        if n.op == "get_attr" and self._has_caches and n.target in self.module._buffers:
+            value = value.clone()  # an engine updates its KV cache in place, and each run must start afresh
         return self._tap(n, value) if self._tap and isinstance(value, torch.Tensor) else value
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -73,18 +83,14 @@ class _Tapped(Interpreter):
         return module(*args, **kwargs)
 
 
-def run(
-    module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, device: str = "cpu"
-) -> tuple[list[Any], list[Any]]:
-    """The flat outputs, and the inputs as the call left them."""
+def run(module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, device: str = "cpu") -> Call:
     given = [private(each).to(device) if isinstance(each, torch.Tensor) else each for each in inputs]
     with torch.no_grad():
         if isinstance(module, GraphModule):
             outputs = _Tapped(module, tap).run(*given, enable_io_processing=False)
-        else:  # under require_full_compilation, newer hosts return the engine itself
+        else:  # under require_full_compilation, newer releases return the engine itself
             outputs = module(*given, tap=tap) if isinstance(module, Partition) else module(*given)
     outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
     outputs = outputs[: len(outputs) - len(buffers.never_updated(module))]
-    return [private(each) for each in outputs], [
-        each.cpu() if isinstance(each, torch.Tensor) else each for each in given
-    ]
+    given = [each.cpu() if isinstance(each, torch.Tensor) else each for each in given]
+    return Call([private(each) for each in outputs], given)

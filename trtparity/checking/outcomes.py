@@ -72,10 +72,11 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
 def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeReport | None:
     """The row for a node whose value is wrong."""
     if node.op == "get_attr":
-        steps, origins = compiled.source.steps, compiled.source.origins
+        own, origins = compiled.source.nodes, compiled.source.origins
         made_from = [node.meta[EQUALS]]
         for name in made_from:
-            made_from += [each for each in steps[name].inputs if each in origins and each not in made_from]
+            inputs = (each.name for each in own[name].all_input_nodes)
+            made_from += [each for each in inputs if each in origins and each not in made_from]
         origin = next((o for name in made_from if (o := origins[name]).op in registry.frontends), None)
         verdict = (
             Verdict("emulated", "its frontend computes it at compile time") if origin else Verdict("stock")
@@ -89,7 +90,7 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
 
 def has_observers(compiled: Compiled) -> bool:
     """Live ones write to buffers, but their refusal already says what to do."""
-    return any(step.target is FUSED_OBSERVER for step in compiled.source.steps.values())
+    return any(step.target is FUSED_OBSERVER for step in compiled.source.steps)
 
 
 def is_bookkeeping(node: Node) -> bool:
@@ -147,8 +148,8 @@ def _folded(compiled: Compiled) -> Iterator[NodeReport]:
     present = {origin_of(node).name for node in compiled.lowered if node.op == "call_function"}
     from_frontends = {each.name for node in compiled.lowered for each in node.meta.get(WIDE_CONSTANTS, ())}
     for name, origin in source.origins.items():
-        dequantizes = name in from_frontends or source.steps[name].target is DEQUANTIZE
-        if dequantizes and name not in present and name in source.constant:
+        dequantizes = name in from_frontends or source.nodes[name].target is DEQUANTIZE
+        if dequantizes and name not in present and source.constants.is_known(source.nodes[name]):
             reason = "a constant with no narrow type in TensorRT is dequantized at compile time"
             yield NodeReport(name, origin.op, "emulated", reason, "", origin.module, origin.line)
 

@@ -1,14 +1,27 @@
-"""Inputs at the smallest and the largest size that a program allows."""
+"""The sizes at which a program with dynamic axes is checked, and inputs of those sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, cast
+import bisect
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from trtparity.graph.layers import layer_kind, operands
+from trtparity.graph.nodes import value_of
+from trtparity.report import text
+
+MOST_BYTES = 16 * 2**20
+"""Resizing lets no tensor grow past this, or past four times the largest at the given inputs."""
+
+Point = dict[Any, int]
+"""A value for each of the program's size symbols."""
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:
@@ -22,46 +35,158 @@ def shapes_of(inputs: Sequence[Any]) -> list[list[int]]:
 
 def _resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Crops or repeats the given values, which keeps token ids, masks and ranges valid."""
-    for axis, size in enumerate(shape):
+    for axis, size in sorted(enumerate(shape), key=lambda each: each[1] > x.shape[each[0]]):  # crop first
         if size != x.shape[axis]:
             x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
     return x
 
 
-def other_sizes(program: ExportedProgram, inputs: Sequence[Any]) -> list[list[Any]]:
-    """An axis is at least 1 long here; one without a maximum gets twice its given size."""
-    import sympy
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
 
-    declared: list[Any] = [node.meta.get("val") for node in user_inputs(program)]
-    dynamic: list[Any] = [
-        (size.node.expr, actual)
-        for value, given in zip(declared, inputs, strict=True)
-        if isinstance(value, torch.Tensor)
-        for size, actual in zip(cast(Any, value.shape), given.shape, strict=True)
-        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
-    ]
-    if not all(actual for _, actual in dynamic):
-        return []  # nothing to repeat
-    smallest, largest = {}, {}
-    for size, actual in dynamic:
-        symbol = next(iter(size.free_symbols))
-        given = int(sympy.solve(size - actual, symbol)[0]) if size != symbol else actual
-        bounds = program.range_constraints.get(symbol)
-        lower = bounds.lower if bounds is not None else given
-        upper = bounds.upper if bounds is not None else given
-        smallest[symbol] = max(int(lower), 1)
-        largest[symbol] = int(upper) if isinstance(upper, int | sympy.Integer) else 2 * given
 
-    def at(values: dict[Any, int]) -> list[Any]:
-        def size_at(size: Any) -> int:
-            return int(size.node.expr.subs(values)) if isinstance(size, torch.SymInt) else int(size)
+def _at(size: Any, point: Point) -> int:
+    """Zero for a size that depends on data."""
+    if isinstance(size, int):
+        return size
+    return int(size.xreplace(point)) if size.free_symbols <= point.keys() else 0
 
-        return [
-            _resized(given, [size_at(size) for size in value.shape])
-            if isinstance(value, torch.Tensor)
-            else given
-            for value, given in zip(declared, inputs, strict=True)
-        ]
 
-    candidates = [at(smallest), at(largest)] if dynamic else []
-    return [each for each in candidates if shapes_of(each) != shapes_of(inputs)]
+class _Axis(NamedTuple):
+    smallest: int
+    given: int
+    largest: int
+
+    def odd_sizes(self) -> list[int]:
+        """A few, from the given size up, and then down."""
+        upward = range(self.given | 1, self.largest + 1, 2)[:16]
+        return [*upward, *range((self.given | 1) - 2, self.smallest - 1, -2)[:16]] or [self.given]
+
+
+class Sizes:
+    """Make it before the compile, which may freeze a size that the program declares dynamic."""
+
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Any]) -> None:
+        self.notes: list[str] = []
+        self._inputs, self._ranges = inputs, dict(program.range_constraints)
+        self._declared = [node.meta.get("val") for node in user_inputs(program)]
+        declared = dict(enumerate(self._declared))
+        self._shapes = {
+            at: list(map(_expression, each.shape))
+            for at, each in declared.items()
+            if isinstance(each, torch.Tensor)
+        }
+        self._numbers = {
+            at: _expression(each) for at, each in declared.items() if isinstance(each, torch.SymInt)
+        }
+        self._given = self._point_of(inputs)
+        self._others: list[Point] = []
+        if not all(actual for _, actual in self._dynamic_sizes(inputs)):
+            self.notes.append("no other size was checked, since an empty input has no values to repeat")
+        elif self._given:
+            self._byte_counts = _dynamic_byte_counts(program)
+            self._others = list(self._points())
+
+    def _dynamic_sizes(self, inputs: Sequence[Any]) -> Iterator[tuple[Any, int]]:
+        for at, shape in self._shapes.items():
+            pairs = zip(shape, inputs[at].shape, strict=True)
+            yield from (pair for pair in pairs if getattr(pair[0], "free_symbols", None))
+
+    def is_frozen(self) -> bool:
+        """Whether tracing has since tied a dynamic size to the value that it had in the example."""
+        sizes = (_expression(size) for each in self._declared for size in getattr(each, "shape", ()))
+        return bool(
+            self._given.keys() - {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
+        )
+
+    def is_too_wide(self) -> bool:
+        """TensorRT holds a size in 32 bits."""
+        return any(self._axis(symbol).largest >= 2**31 for symbol in self._given)
+
+    def _point_of(self, inputs: Sequence[Any]) -> Point:
+        import sympy
+
+        point: Point = {}
+        for size, actual in self._dynamic_sizes(inputs):
+            if len(unknown := size.free_symbols - point.keys()) == 1:
+                symbol = unknown.pop()
+                point[symbol] = actual if size == symbol else int(sympy.solve(size.subs(point) - actual)[0])
+        return point
+
+    def allows(self, inputs: Sequence[Any]) -> bool:
+        """Whether the inputs' sizes are in their ranges, and fit each other. Export starts a range at 2."""
+        point = self._point_of(inputs)
+        ranges = ((self._ranges[symbol], size) for symbol, size in point.items() if symbol in self._ranges)
+        fit = all(size.xreplace(point) == actual for size, actual in self._dynamic_sizes(inputs))
+        return fit and all(
+            (each.lower <= size or each.lower <= 2) and size <= each.upper for each, size in ranges
+        )
+
+    def others(self, checked: Container[list[list[int]]]) -> Iterator[list[Any]]:
+        """Resized inputs, one set at a time, but for those whose shapes are `checked` by then."""
+        for point in self._others:
+            if (shapes := self._shapes_at(point)) not in checked:
+                inputs = dict(enumerate(self._inputs))
+                inputs |= {
+                    at: _resized(inputs[at], each) for at, each in zip(self._shapes, shapes, strict=True)
+                }
+                inputs |= {at: _at(each, point) or inputs[at] for at, each in self._numbers.items()}
+                yield list(inputs.values())
+
+    def _shapes_at(self, point: Point) -> list[list[int]]:
+        return [[_at(size, point) for size in shape] for shape in self._shapes.values()]
+
+    def _axis(self, symbol: Any) -> _Axis:
+        """It is at least 1 long here; one without a maximum gets twice its given size."""
+        given = self._given[symbol]
+        if (bounds := self._ranges.get(symbol)) is None:
+            return _Axis(given, given, given)
+        return _Axis(
+            max(int(bounds.lower), 1), given, int(bounds.upper) if bounds.upper.is_Integer else 2 * given
+        )
+
+    def _points(self) -> Iterator[Point]:
+        """All axes at each end; each axis alone at its largest; and all at odd sizes that differ."""
+        axes = {symbol: self._axis(symbol) for symbol in self._given}
+        smallest = {symbol: axis.smallest for symbol, axis in axes.items()}
+        largest = self._capped({symbol: axis.largest for symbol, axis in axes.items()})
+        yield from (smallest, largest)
+        if len(axes) > 1:
+            yield from (self._capped({**smallest, symbol: axis.largest}) for symbol, axis in axes.items())
+        elif any(size % 2 for size in (*self._given.values(), *largest.values())):
+            return
+        odd: Point = {}
+        for symbol, axis in axes.items():
+            odd[symbol] = min(axis.odd_sizes(), key=lambda size: size in odd.values())
+        yield self._capped(odd)
+
+    def _largest_tensor(self, point: Point) -> int:
+        return max((_at(count, point) for count in self._byte_counts), default=0)
+
+    def _capped(self, point: Point) -> Point:
+        limit = max(MOST_BYTES, 4 * self._largest_tensor(self._given))
+        if self._largest_tensor(point) <= limit:
+            return point
+
+        def at(cap: int) -> Point:
+            return {symbol: min(size, max(cap, self._given[symbol])) for symbol, size in point.items()}
+
+        caps = range(min(max(point.values()), limit) + 1)
+        capped = at(bisect.bisect(caps, limit, key=lambda cap: self._largest_tensor(at(cap))) - 1)
+        asked, checked = (text.shapes(self._shapes_at(each)) for each in (point, capped))
+        self.notes.append(
+            f"the shapes {asked} were capped at {checked}, so that no tensor takes over {limit >> 20} MiB"
+        )
+        return capped
+
+
+def _dynamic_byte_counts(program: ExportedProgram) -> set[Any]:
+    """Of the tensors that grow with a dynamic size. An attention's scores are no node, but count too."""
+    counts: list[Any] = []
+    for node in program.graph.nodes:
+        values = (each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
+        counts += [math.prod(each.shape) * each.itemsize for each in values]
+        if layer_kind(node) == "attention":
+            query, key, _ = map(value_of, operands(node))
+            counts.append(math.prod(query.shape[:-1]) * key.shape[-2] * 4)
+    return {each.node.expr for each in counts if isinstance(each, torch.SymInt)}

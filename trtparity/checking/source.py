@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate
+from torch.fx import GraphModule, Node, map_arg
 
-from trtparity.checking.compare import TOLERANCES
+from trtparity.graph.constants import Constants, written_nodes
+from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import EQUALS, ORIGIN
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARY_FRAME = re.compile(r"[/\\](torch|torchao|modelopt|trtparity)[/\\](?!tests|examples|benchmarks)|^<")
+_LIBRARY_FRAME = re.compile(r"[/\\](torch|torchao|modelopt|trtparity)[/\\](?!tests|examples|benchmarks)")
+
+Compute = Callable[[Node, Any, Any], Any]
+"""Gives a node's value, from the node and the values of its `args` and `kwargs`."""
+
+
+class Call(NamedTuple):
+    outputs: list[Any]
+    """Flat."""
+    inputs: list[Any]
+    """As the call left them."""
 
 
 class Origin(NamedTuple):
@@ -25,126 +35,81 @@ class Origin(NamedTuple):
     line: str
 
 
-class _Use:
-    """Stands for a node in the arguments of another, whatever later passes do to the graph."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-def _as_use(argument: Any) -> Any:
-    return _Use(argument.name) if isinstance(argument, Node) else argument
-
-
-class Step(NamedTuple):
-    name: str
-    kind: str
-    target: Any
-    arguments: Any
-    inputs: list[str]
+def private(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def op_name(target: Any) -> str:
     return str(target) if hasattr(target, "_schema") else getattr(target, "__name__", str(target))
 
 
-def _origin(node: Node) -> Origin:
+def users_line(stack_trace: str) -> str:
+    """The innermost "file:line" outside PyTorch and the quantization libraries, if there is one."""
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith("<")]
+    own = [frame for frame in frames if not _LIBRARY_FRAME.search(frame[0])] or frames
+    return ":".join(own[-1]) if own else ""
+
+
+def origin_in_model(node: Node) -> Origin:
     stack = node.meta.get("nn_module_stack", {}).values()
     modules = [each for each in stack if not each[0].startswith("_empty_nn_module_stack")]
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not _LIBRARY_FRAME.search(frame[0])] or [
-        f for f in frames if f[0][0] != "<"
-    ]
-    return Origin(
-        node.name, op_name(node.target), modules[-1][0] if modules else "", ":".join(own[-1]) if own else ""
-    )
-
-
-def _coarsest(dtypes: Collection[torch.dtype | None]) -> torch.dtype | None:
-    return max(filter(None, dtypes), key=TOLERANCES.__getitem__, default=None)
-
-
-def _float_dtype(node: Node) -> torch.dtype | None:
-    value = node.meta.get("val")
-    value = value[0] if isinstance(value, tuple | list) and value else value
-    dtype = value.dtype.to_real() if isinstance(value, torch.Tensor) else None
-    return dtype if dtype in TOLERANCES else None
+    line = users_line(node.meta.get("stack_trace") or "")
+    return Origin(node.name, op_name(node.target), modules[-1][0] if modules else "", line)
 
 
 class Source:
-    """Marks each node of `gm` with its origin, and keeps what it takes to run them later."""
+    """Marks each node of `gm` with its origin, and keeps a copy of the graph that it can run."""
 
     def __init__(self, gm: GraphModule, state: Callable[[str], torch.Tensor]) -> None:
-        self.steps: dict[str, Step] = {}
         self.origins: dict[str, Origin] = {}
-        self.precision: dict[str, torch.dtype | None] = {}
-        """The coarsest float type on the way to a node."""
-        self.own_precision: dict[str, torch.dtype | None] = {}
-        """The coarsest among a node and its inputs."""
-        self.constant: set[str] = set()
-        for node in gm.graph.nodes:
-            name, inputs, target = node.name, node.all_input_nodes, node.target
-            kind = node.op
-            if kind in ("get_attr", "call_module"):
-                target = operator.attrgetter(target)(gm)
-            elif "_lifted_buffer" in node.meta:  # the host turns buffers that the model writes into inputs
-                kind, target = "state", state(node.meta["_lifted_buffer"])
-            arguments = map_aggregate((node.args, node.kwargs), _as_use)
-            self.steps[name] = Step(name, kind, target, arguments, [each.name for each in inputs])
-            if node.op != "placeholder" and all(each.name in self.constant for each in inputs):
-                self.constant.add(name)
-            own = _float_dtype(node)
-            earlier = () if name in self.constant else (self.precision[each.name] for each in inputs)
-            self.precision[name] = own and _coarsest([own, *earlier])
-            self.own_precision[name] = own and _coarsest([own, *map(_float_dtype, inputs)])
-            if kind == "call_function":
-                parent = inputs[0].meta.get(ORIGIN) if target is operator.getitem else None
-                self.origins[name] = node.meta[ORIGIN] = parent or _origin(node)
-                node.meta[EQUALS] = name
-        outputs = list(self.steps.values())[-1].arguments[0][0]
-        self.outputs: list[str | None] = [getattr(each, "name", None) for each in outputs]
-        self._last_use = {used: step.name for step in self.steps.values() for used in step.inputs}
+        for node in (each for each in gm.graph.nodes if each.op == "call_function"):
+            parent = node.all_input_nodes[0].meta.get(ORIGIN) if node.target is operator.getitem else None
+            self.origins[node.name] = node.meta[ORIGIN] = parent or origin_in_model(node)
+            node.meta[EQUALS] = node.name
+        self.nodes: dict[str, Node] = {node.name: node for node in copy_graph(gm.graph).nodes}
+        nodes = list(self.nodes.values())
+        self.outputs: list[Any] = list(nodes[-1].args[0])  # type: ignore[arg-type]
+        calls = (node for node in nodes if node.op.startswith("call_"))
+        self.steps = [node for node in calls if node.users or any(written_nodes([node]))]
+        """Without the guards and assertions, which Torch-TensorRT drops too."""
+        self._attributes = {
+            node: operator.attrgetter(str(node.target))(gm)
+            for node in nodes
+            if node.op in ("get_attr", "call_module")
+        }
+        # Newer releases of Torch-TensorRT have turned the buffers that the model writes into inputs.
+        self._state = {node: state(name) for node in nodes if (name := node.meta.get("_lifted_buffer"))}
+        self._state |= {
+            node: self._attributes[node] for node in written_nodes(nodes) if node.op == "get_attr"
+        }
+        self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._state]
+        self.constants = Constants(nodes, self._attributes.get)
 
-    @torch.no_grad()
-    def run(
-        self, inputs: Sequence[Any], nudge: Callable[[str, Any], Any] | None = None
-    ) -> Iterator[tuple[str, Any]]:
-        """Each node's name and eager value, in order; the last is the list of outputs."""
-        values: dict[str, Any] = {}
-        remaining = iter(inputs)
-        for step in self.steps.values():
-            args, kwargs = map_aggregate(
-                step.arguments, lambda a: values[a.name] if isinstance(a, _Use) else a
-            )
-            if step.kind == "placeholder":
-                value = next(remaining)
-            elif step.kind == "state":
-                value = step.target.clone()
-            elif step.kind in ("get_attr", "output"):
-                value = step.target if step.kind == "get_attr" else args[0]
-            elif step.kind == "call_method":
-                value = getattr(args[0], step.target)(*args[1:], **kwargs)
-            else:
-                value = step.target(*args, **kwargs)
-            values[step.name] = nudge(step.name, value) if nudge else value
-            yield step.name, values[step.name]
-            for used in step.inputs:
-                if self._last_use[used] == step.name:
-                    del values[used]
+    def start(self, inputs: Sequence[Any]) -> dict[Node, Any]:
+        """The values that no node computes, with copies of those that a node may write to."""
+        writable = {**self._state, **dict(zip(self.inputs, inputs, strict=False))}
+        return {**self._attributes, **{node: private(value) for node, value in writable.items()}}
+
+    def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """What eager PyTorch gives for one node."""
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        return self._attributes.get(node, node.target)(*args, **kwargs)
+
+    def run(self, inputs: Sequence[Any], compute: Compute | None = None) -> Call:
+        values = self.start(inputs)
+        given = [values[node] for node in self.inputs]
+        run_steps(self.steps, values, compute or self.compute, keep=self.outputs)
+        return Call(list(map_arg(self.outputs, values.__getitem__)), given)
 
 
-class EagerValues:
-    """Runs eager only as far as asked, and keeps a wanted value only until it is taken."""
-
-    def __init__(self, source: Source, inputs: Sequence[Any], wanted: Collection[str]) -> None:
-        self._results, self._wanted = source.run(inputs), set(wanted)
-        self._waiting: dict[str, Any] = {}
-
-    def take(self, name: str) -> Any:
-        """None if the value was not wanted, or was taken before."""
-        while name in self._wanted:
-            computed, value = next(self._results)
-            if computed in self._wanted:
-                self._wanted.remove(computed)
-                self._waiting[computed] = value
-        return self._waiting.pop(name, None)
+@torch.no_grad()
+def run_steps(steps: Sequence[Node], values: dict[Node, Any], compute: Compute, keep: Iterable[Any]) -> None:
+    """Works in `values`, and drops each one that is not in `keep` after its last use."""
+    last_user: dict[Any, Node | None] = {each: node for node in steps for each in node.all_input_nodes}
+    last_user |= dict.fromkeys(keep)
+    for node in steps:
+        values[node] = compute(node, *map_arg((node.args, node.kwargs), values.__getitem__))
+        for each in node.all_input_nodes:
+            if last_user[each] is node:
+                del values[each]

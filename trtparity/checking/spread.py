@@ -1,46 +1,182 @@
-"""How far eager is from itself when its intermediate values move by their rounding error."""
+"""Holds the results of a whole run to eager's, allowing what eager itself moves under rounding."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.fx import Node
 
-from trtparity.checking.compare import TOLERANCES, distance
-from trtparity.checking.source import Source
-from trtparity.checking.subject import private
+from trtparity.checking import rounding
+from trtparity.checking.compare import (
+    TOLERANCES,
+    beyond_tolerance,
+    compare_values,
+    distance,
+    gap,
+    precision_of,
+    same,
+    tolerated,
+    widened,
+    worst,
+)
+from trtparity.checking.indices import Selection
+from trtparity.checking.leeway import Leeway
+from trtparity.checking.source import Call, Source
+from trtparity.graph.views import VIEWS
+from trtparity.report import Difference
 
 MOST_SPREADS = 3.0
-"""How many times eager's spread an end-to-end error may be."""
+"""How many times eager's spread the RMS error of a result may be."""
+_MOST_SPREADS_OF_A_VALUE = 8.0
+_MOST_RERUNS = 16
 
-_ONE_IN = 12
-"""Moving one value in so many by its last bit has the RMS error of rounding them all."""
-_MANY = 1024
+Results = dict[str, Tensor]
+"""Tensors by what the report calls them."""
 
 
-def spreads(
-    source: Source, inputs: Sequence[Any], wanted: Sequence[Any], noise: Mapping[str, float]
-) -> list[float]:
-    """For each output. The nodes in `noise` move by that amount and their last bits, both ways in turn."""
-    worst = [0.0] * len(wanted)
-    for direction in (1, -1):
-        generator = torch.Generator().manual_seed(0)
+def results_of(call: Call) -> Results:
+    named = {f"output {index}": each for index, each in enumerate(call.outputs)}
+    named |= {f"input {index}, after the call": each for index, each in enumerate(call.inputs)}
+    return {name: each for name, each in named.items() if isinstance(each, Tensor)}
 
-        def nudge(name: str, value: Any, direction: int = direction, generator: Any = generator) -> Any:
-            if name not in noise or not isinstance(value, torch.Tensor) or value.dtype not in TOLERANCES:
+
+class Held(NamedTuple):
+    differences: list[Difference]
+    spread: float | None = None
+    rounded: Mapping[str, Tensor] = {}
+    """The elements of each result that are beyond the tolerance, and within eager's spread."""
+    ties: Mapping[Node, Tensor] = {}
+    """The elements in which eager, left alone, would have chosen otherwise."""
+
+
+class Eager:
+    """The model's own graph, making the given `choices` where a tie leaves one."""
+
+    def __init__(
+        self,
+        source: Source,
+        inputs: Sequence[Any],
+        choices: Mapping[Node, Tensor],
+        leeway: Leeway | None = None,
+        tf32: bool = False,
+    ) -> None:
+        self._source, self._inputs, self._choices, self._leeway = source, inputs, choices, leeway
+        self._fp32_share = torch.finfo(torch.float16).eps if tf32 else rounding.FP32_NOISE
+        self._ties: dict[Node, Tensor] = {}
+        self._preferred: Results = {}
+        """What eager's own indices select, where the chosen ones are others."""
+
+    def _run(self, seed: int | None = None) -> Results:
+        """With a seed, every float moves by up to its last bit."""
+        generator, leeway, selected = torch.Generator().manual_seed(seed or 0), self._leeway, {}
+        selects_from: dict[Node, Any] = {
+            each.node: None for node in self._choices if (each := Selection.of(node))
+        }
+
+        def moved(value: Any, noise: float = 0.0) -> Any:
+            if seed is None or not (precision := precision_of(value)):
                 return value
-            last_bits = max(torch.finfo(value.dtype).eps, 4 * torch.finfo(torch.float32).eps)
-            signs = direction * (2.0 * torch.randint(2, value.shape, generator=generator) - 1)
-            if value.itemsize == 2 and value.numel() >= _MANY and not noise[name]:
-                signs *= torch.randint(_ONE_IN, value.shape, generator=generator) == 0
-            moved = (value + signs * (noise[name] + last_bits * value.float().abs())).to(value.dtype)
-            return moved.where(moved.isfinite() & (value != 0), value)
+            return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), noise, generator)
 
-        _, outputs = deque(source.run([private(each) for each in inputs], nudge), maxlen=1)[0]
-        worst = [
-            max(so_far, distance(got, want))
-            for so_far, got, want in zip(worst, outputs, wanted, strict=False)
-        ]
-    return worst
+        def compute(node: Node, args: Any, kwargs: Any) -> Any:
+            if seed is not None and seed % 2:
+                args = rounding.with_rounded_numbers(node, args)
+            value = (leeway if leeway and seed is not None else self._source).compute(node, args, kwargs)
+            if node in selects_from:
+                selects_from[node] = args[0]
+            if (chosen := self._choices.get(node)) is not None and chosen.numel() == value.numel():
+                chosen = chosen.reshape(value.shape)
+                if seed is None and (flipped := beyond_tolerance(chosen, value)).any():
+                    self._ties[node] = flipped
+                if node in self._ties and (selection := Selection.of(node)) and selection.is_indices:
+                    name, x = f'the values that "{selection.node.name}" selects', selects_from[selection.node]
+                    selected[name] = selection.selected(x, chosen)
+                    self._preferred.setdefault(name, selection.selected(x, value))
+                value = torch.empty_like(value).copy_(chosen)
+            is_exact = node.target in VIEWS or self._source.constants.is_known(node)
+            return value if is_exact else moved(value, leeway.noise.get(node, 0.0) if leeway else 0.0)
+
+        call = self._source.run([moved(each) for each in self._inputs], compute)
+        return results_of(call) | selected
+
+    def _reruns(self, count: int) -> Iterator[Results]:
+        for seed in range(count):
+            with suppress(RuntimeError, IndexError):  # moved values may index or assert differently
+                yield self._run(seed)
+
+    def spread(self, wanted: Results) -> float:
+        """The worst result's RMS move in two reruns."""
+        pairs = ((rerun[name], wanted[name]) for rerun in self._reruns(2) for name in wanted)
+        return worst(
+            _finite_distance(widened(got), widened(own)) for got, own in pairs if got.shape == own.shape
+        )
+
+    def hold(self, got: Results) -> Held:
+        wanted = self._run()
+        got = got | self._preferred
+        waiting = {
+            name: _Result(name, got[name], wanted[name])
+            for name in got
+            if name in wanted and got[name].shape == wanted[name].shape
+        }
+        doubtful = waiting = {name: each for name, each in waiting.items() if each.wrong.any()}
+        rounded = {name: each.wrong for name, each in doubtful.items()}
+        for rerun in self._reruns(_MOST_RERUNS if waiting else 0):
+            for name, each in waiting.items():
+                each.allow_for(rerun.get(name))
+            waiting = {name: each for name, each in waiting.items() if each.difference()}
+            if not waiting:
+                break
+        differences = [difference for each in waiting.values() if (difference := each.difference())]
+        spread = worst(each.spread for each in doubtful.values()) if doubtful else None
+        return Held(differences, spread, rounded, self._ties)
+
+
+class _Result:
+    """One that is beyond the tolerance, until eager's reruns account for that."""
+
+    def __init__(self, name: str, got: Tensor, wanted: Tensor) -> None:
+        self._name, self._got, self._wanted = name, got, wanted
+        self.wrong, self.spread = beyond_tolerance(got, wanted), 0.0
+
+    def allow_for(self, rerun: Tensor | None) -> None:
+        if rerun is None or rerun.shape != self._wanted.shape:
+            return
+        precision = precision_of(self._wanted)
+        got, wanted, rerun = map(widened, (self._got, self._wanted, rerun))
+        if precision is None:
+            self.wrong = self.wrong & same(rerun, wanted)
+            return
+        allowed = tolerated(wanted, precision) + _MOST_SPREADS_OF_A_VALUE * (rerun - wanted).abs().nan_to_num(
+            0, 0, 0
+        )
+        overflows_alike = ~(got.isfinite() & wanted.isfinite()) & (
+            same(rerun, got) | (rerun.isfinite() & got.isfinite())
+        )
+        self.wrong = self.wrong & (gap(got, wanted) > allowed) & ~overflows_alike
+        self.spread = max(self.spread, _finite_distance(rerun, wanted))
+
+    def difference(self) -> Difference | None:
+        if difference := compare_values(self._name, self._got, self._wanted, self.wrong):
+            return (
+                replace(difference, rule=f"{difference.rule}, beyond eager's spread")
+                if self.spread
+                else difference
+            )
+        precision = precision_of(self._wanted)
+        error = _finite_distance(widened(self._got), widened(self._wanted)) if precision else 0.0
+        if precision is None or error <= max(MOST_SPREADS * self.spread, TOLERANCES[precision]):
+            return None
+        rule = f"error {error:.2g} is over {MOST_SPREADS:g} x eager's spread {self.spread:.2g}"
+        difference = compare_values(self._name, self._got, self._wanted)
+        return difference and replace(difference, rule=rule)
+
+
+def _finite_distance(got: Tensor, wanted: Tensor) -> float:
+    finite = got.isfinite() & wanted.isfinite()
+    return distance(got.where(finite, 0), wanted.where(finite, 0))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import io
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from typing import Any
 
 import torch
@@ -14,12 +16,11 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from trtparity.checking.sizes import user_inputs
+from trtparity.checking.borrowing import borrowed
+from trtparity.checking.sizes import Sizes, shapes_of, user_inputs
+from trtparity.checking.source import Call, private
 from trtparity.graph.copying import copy_program
-
-_SMALL = 2**14
-"""Parameters up to this size are copied, since learnable quantizers write to theirs. Weights are shared."""
-_OF_EVERY_MODULE = set(vars(torch.nn.Module()))
+from trtparity.report import text
 
 
 class InputError(ValueError):
@@ -30,14 +31,24 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
-def private(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+def _require_values(weights: Iterable[torch.Tensor]) -> None:
+    if any(each.is_meta for each in weights):
+        raise InputError("the model's weights are on the meta device, and have no values; load them first")
 
 
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function  # export then sees the function's own signature
+        if inspect.isbuiltin(function):  # such as torch.sin, which has none
+            self.forward = lambda *args: function(*args)
+        elif inspect.isfunction(function):  # export records source lines only in frames called "forward"
+            code = function.__code__.replace(co_name="forward")
+            twin = types.FunctionType(
+                code, function.__globals__, None, function.__defaults__, function.__closure__
+            )
+            twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
+            self.forward = twin
 
 
 def _modules_behind(function: Any) -> list[torch.nn.Module]:
@@ -47,48 +58,7 @@ def _modules_behind(function: Any) -> list[torch.nn.Module]:
     elif inspect.isfunction(function):
         names = inspect.getclosurevars(function)
         candidates += [*names.nonlocals.values(), *names.globals.values()]
-    return [each for each in candidates if isinstance(each, torch.nn.Module)]
-
-
-@contextmanager
-def _on_borrowed_state(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Gives the modules CPU copies of what a forward pass may write, and then their own state back."""
-    stand_ins: dict[int, Any] = {}
-
-    def stand_in(tensor: Any) -> Any:
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if tensor is None or (
-            is_parameter
-            and tensor.is_cpu
-            and (tensor.numel() > _SMALL or type(tensor) is not torch.nn.Parameter)
-        ):
-            return tensor
-        if id(tensor) not in stand_ins:
-            copied = private(tensor)
-            stand_ins[id(tensor)] = (
-                torch.nn.Parameter(copied, tensor.requires_grad) if is_parameter else copied
-            )
-        return stand_ins[id(tensor)]
-
-    def borrowed(value: Any) -> Any:
-        if type(value) is list:
-            return list(map(borrowed, value))
-        if type(value) is dict:
-            return {key: borrowed(each) for key, each in value.items()}
-        return stand_in(value) if type(value) is torch.Tensor else value
-
-    def restore(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
-        vars(module).clear()
-        vars(module).update(attributes)
-
-    with ExitStack() as stack:
-        for module in dict.fromkeys(each for root in roots for each in root.modules()):
-            stack.callback(restore, module, dict(vars(module)))
-            own = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
-            vars(module).update(borrowed(own))
-            for table in ("_parameters", "_buffers"):
-                vars(module)[table] = {name: stand_in(each) for name, each in vars(module)[table].items()}
-        yield
+    return [each for each in pytree.tree_leaves(candidates) if isinstance(each, torch.nn.Module)]
 
 
 def _check_fit(program: ExportedProgram, inputs: Sequence[Any]) -> None:
@@ -125,6 +95,7 @@ class Subject:
                 raise ValueError(
                     "an ExportedProgram already has its dynamic shapes; leave out dynamic_shapes"
                 )
+            _require_values(model.state_dict.values())
             self._program = copy_program(model)
             if any(not getattr(node.meta.get("val"), "is_cpu", True) for node in model.graph.nodes):
                 self._program = move_to_device_pass(self._program, "cpu")
@@ -136,22 +107,47 @@ class Subject:
         is_module = isinstance(model, torch.nn.Module)
         self._module = model if is_module else _Function(model)
         self._stateful = [model] if is_module else _modules_behind(model)
+        _require_values(each for root in self._stateful for each in root.parameters())
         self._dynamic_shapes = dynamic_shapes
-        named = dict(kwargs or {})
-        if self._program is not None:  # its graph takes keyword arguments in the order of the export
-            order = self._program.call_spec.in_spec.child(1).context
-            named = {**{name: named[name] for name in order if name in named}, **named}
-        self.inputs, self._structure = pytree.tree_flatten((tuple(args), named))
+        # A graph takes keyword arguments in the order of its export.
+        self._names = (
+            self._program.call_spec.in_spec.child(1).context if self._program else list(kwargs or ())
+        )
+        self._kwargs = kwargs or {}
+        self.inputs, self._structure = self._flattened(args, self._kwargs)
         if self._program is not None:
             _check_fit(self._program, self.inputs)
 
-    def eager(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The flat outputs, and the inputs as the call left them."""
+    def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        named = {**{name: kwargs[name] for name in self._names if name in kwargs}, **kwargs}
+        inputs, structure = pytree.tree_flatten((tuple(args), named))
+        for index, each in enumerate(inputs):
+            if isinstance(each, torch.Tensor) and each.is_meta:
+                raise InputError(f"input {index} is on the meta device, and has no values; pass real tensors")
+        return inputs, structure
+
+    def flat(self, given: Any) -> list[Any]:
+        """Another set of inputs: a tuple like `args`, or a pair of `args` and `kwargs`."""
+        if isinstance(given, tuple | list):
+            is_pair = len(given) == 2 and isinstance(given[0], tuple | list) and isinstance(given[1], Mapping)
+            for args, kwargs in [(given, self._kwargs), *[given] * is_pair]:
+                inputs, structure = self._flattened(args, kwargs)
+                if structure == self._structure:
+                    return inputs
+        raise TypeError("each of more_inputs must be a tuple like args, or a pair like (args, kwargs)")
+
+    def check_fit(self, program: ExportedProgram, sizes: Sizes, inputs: Sequence[Any]) -> None:
+        _check_fit(program, inputs)
+        if not sizes.allows(inputs):
+            shapes = text.shapes(shapes_of(inputs))
+            raise InputError(f"the shapes {shapes} are outside the program's dynamic shapes; widen those")
+
+    def eager(self, inputs: Sequence[Any]) -> Call:
         inputs = [private(each) for each in inputs]
         args, kwargs = pytree.tree_unflatten(inputs, self._structure)
-        with _on_borrowed_state(self._stateful), torch.no_grad():
+        with borrowed(self._stateful), torch.no_grad():
             try:
-                return pytree.tree_leaves(self._module(*args, **kwargs)), inputs
+                return Call(pytree.tree_leaves(self._module(*args, **kwargs)), inputs)
             except Exception as error:
                 raise InputError(
                     f"the model does not run in eager PyTorch on these inputs: {first_line(error)}"
@@ -161,7 +157,13 @@ class Subject:
         if self._program is not None:
             return copy_program(self._program)
         args, kwargs = pytree.tree_unflatten([private(each) for each in self.inputs], self._structure)
-        with _on_borrowed_state(self._stateful), self._export_mode(), torch.no_grad():
+        # A failing export prints the graph that it has traced so far.
+        with (
+            borrowed(self._stateful, tracing=True),
+            self._export_mode(),
+            torch.no_grad(),
+            redirect_stderr(io.StringIO()),
+        ):
             return torch.export.export(
                 self._module, args, kwargs, dynamic_shapes=self._dynamic_shapes, strict=False
             )

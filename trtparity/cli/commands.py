@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
 import platform
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,14 @@ import torch
 
 from trtparity._host.silence import STDERR, STDOUT, diverted
 from trtparity._version import __version__
+from trtparity.checking import check, progress
+from trtparity.checking.subject import InputError, first_line
+from trtparity.cli import files
+from trtparity.report.text import printable
+from trtparity.storage.atomic import replacing
 
 OK, NOT_OK, UNUSABLE = range(3)
+INTERRUPTED = 130
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -52,9 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--inputs",
         type=Path,
+        action="append",
         metavar="FILE",
-        help="from torch.save, or .npy or .npz; default: the saved examples",
+        help="from torch.save, or .npy or .npz; repeat it for more sizes; default: the saved examples",
     )
+    add("--html", type=Path, metavar="FILE", help="also write the report as one self-contained page")
     add("--stock", action="store_true", help="check Torch-TensorRT alone, with trtparity off")
     add("--exact-rounding", action="store_true", help="give eager's codes even at ties")
     add(
@@ -101,20 +110,27 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _check(options: argparse.Namespace) -> tuple[str, int]:
-    from trtparity.checking import check
-    from trtparity.checking.subject import InputError, first_line
-    from trtparity.cli import files
-
     sys.path.append("")  # the installed script does not look in the current folder
     for module in options.imports:
         try:
             importlib.import_module(module)
         except Exception as error:
             raise InputError(f"cannot import {module}: {first_line(error)}") from error
+    progress.stage("loading the program")
     program = files.load_program(options.model)
-    args, kwargs = files.load_inputs(program, options.inputs)
-    flags = {"stock": options.stock, "exact_rounding": options.exact_rounding, "prefer": options.prefer}
-    report = check(program, args, kwargs=kwargs, **flags, **_settings(options))
+    (args, kwargs), *more = (files.load_inputs(program, each) for each in options.inputs or [None])
+    flags = {name: getattr(options, name) for name in ("stock", "exact_rounding", "prefer", "verbose")}
+    if (
+        options.html
+        and options.html.exists()
+        and any(map(options.html.samefile, [options.model, *(options.inputs or ())]))
+    ):
+        raise InputError(f"--html would overwrite {options.html}, which is an input; name another file")
+    # Opened first, so that a bad path is refused before a long check.
+    with replacing(options.html) if options.html else nullcontext() as page:
+        report = check(program, args, kwargs=kwargs, more_inputs=more, **flags, **_settings(options))
+        if page:
+            page.write(report.to_html().encode())
     return report.to_json() if options.json else str(report), OK if report.ok else NOT_OK
 
 
@@ -147,13 +163,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with ExitStack() as stack:
             if not options.verbose:
+                if os.isatty(STDERR):
+                    terminal = stack.enter_context(open(os.dup(STDERR), "w"))
+                    stack.enter_context(progress.shown_on(terminal))
                 stack.enter_context(diverted(STDERR))
             stack.enter_context(diverted(STDOUT, to=STDERR))
             text, status = _check(options) if options.command == "check" else _info(options)
-    except (ImportError, TypeError, ValueError) as error:
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except (ImportError, OSError, TypeError, ValueError) as error:
         if options.verbose:
             sys.excepthook(type(error), error, error.__traceback__)
-        print(f"trtparity: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"trtparity: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return UNUSABLE
     print(text)
     return status

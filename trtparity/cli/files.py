@@ -24,6 +24,7 @@ _LIBRARIES = {
     "torchvision": "torchvision",
     "fbgemm": "fbgemm_gpu.quantize",
 }
+_GRAPH = re.compile(r"(models/[^/]+|serialized_exported_program)\.json$")
 _SAVE_PROGRAM = "save the model with torch.export.save"
 _SAVE_INPUTS = "save a tensor, a tuple or a dict of tensors with torch.save, or use .npy or .npz"
 
@@ -46,23 +47,21 @@ def _start_of(path: Path) -> bytes:
 def _graph_text(path: Path) -> str:
     if not _start_of(path).startswith(b"PK"):
         raise InputError(f"{path} is not a .pt2 archive; {_SAVE_PROGRAM}")
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-        graphs = [
-            each for each in names if re.search(r"(models/[^/]+|serialized_exported_program)\.json$", each)
-        ]
-        if not graphs:
-            kind = "holds no exported program"
-            if any(each.endswith("data.pkl") for each in names):
-                scripted = any(each.endswith("constants.pkl") for each in names)
-                kind = "is a TorchScript file" if scripted else "was written by torch.save"
-            raise InputError(f"{path} {kind}; {_SAVE_PROGRAM}")
-        try:
+    try:
+        with zipfile.ZipFile(path) as archive:
             if (damaged := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(damaged)
-            return archive.read(graphs[0]).decode()
-        except Exception as error:
-            raise InputError(f"{path} is damaged ({error}); save or copy it again") from error
+            names = archive.namelist()
+            graph = next((each for each in names if _GRAPH.search(each)), None)
+            if graph is not None:
+                return archive.read(graph).decode()
+    except Exception as error:
+        raise InputError(f"{path} is damaged ({error}); save or copy it again") from error
+    kind = "holds no exported program"
+    if any(each.endswith("data.pkl") for each in names):
+        scripted = any(each.endswith("constants.pkl") for each in names)
+        kind = "is a TorchScript file" if scripted else "was written by torch.save"
+    raise InputError(f"{path} {kind}; {_SAVE_PROGRAM}")
 
 
 def load_program(path: Path) -> ExportedProgram:
@@ -89,6 +88,10 @@ def load_program(path: Path) -> ExportedProgram:
         ) from error
 
 
+def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
+
+
 def _read_inputs(path: Path) -> Any:
     start = _start_of(path)
     try:
@@ -96,13 +99,15 @@ def _read_inputs(path: Path) -> Any:
             each.endswith(".npy") for each in zipfile.ZipFile(path).namelist()
         )
         if start.startswith(b"\x93NUMPY"):
-            return torch.from_numpy(np.load(path))
+            return _tensor(np.load(path))
         if is_npz:
-            arrays = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
+            arrays = {name: _tensor(array) for name, array in np.load(path).items()}
             return (
                 tuple(arrays.values()) if all(re.fullmatch(r"arr_\d+", name) for name in arrays) else arrays
             )
         return torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, EOFError) as error:
+        raise InputError(f"{path} is damaged ({error}); save or copy it again") from error
     except Exception as error:
         raise InputError(f"{path} holds no plain tensors ({type(error).__name__}); {_SAVE_INPUTS}") from error
 

@@ -1,14 +1,31 @@
-"""What `check` found, as an object, as text and as JSON."""
+"""What `check` found, as an object, as text, as JSON and as a page."""
 
 from __future__ import annotations
 
-import html
-
-from trtparity.report import stored, text
-from trtparity.report.findings import Difference, Failure, Findings, Kernel, LayerReport, NodeReport, Run
+from trtparity.report import page, stored, text
+from trtparity.report.findings import (
+    Difference,
+    Exemption,
+    Failure,
+    Findings,
+    Kernel,
+    LayerReport,
+    NodeReport,
+    Run,
+)
 from trtparity.report.stored import FORMAT_VERSION
 
-__all__ = ["FORMAT_VERSION", "Difference", "Failure", "Kernel", "LayerReport", "NodeReport", "Report", "Run"]
+__all__ = [
+    "FORMAT_VERSION",
+    "Difference",
+    "Exemption",
+    "Failure",
+    "Kernel",
+    "LayerReport",
+    "NodeReport",
+    "Report",
+    "Run",
+]
 
 
 class Report(Findings):
@@ -24,5 +41,8 @@ class Report(Findings):
 
     __repr__ = __str__
 
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
+    def to_html(self) -> str:
+        """One self-contained page."""
+        return page.render(self)
+
+    _repr_html_ = to_html

@@ -22,6 +22,8 @@ class NodeReport:
     """The engine that holds the node; empty in PyTorch."""
     layers: list[str] = field(default_factory=list)
     """The types of the TensorRT layers that it became."""
+    error: float | None = None
+    """What it adds to the inputs that it got, as relative RMS. None where it was not compared on its own."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,19 @@ class Failure:
     message: str
     node: str = ""
     partition: str = ""
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Exemption:
+    """Values that differ from eager's through no fault. It covers them, and what they flow into."""
+
+    reason: str
+    count: int
+    node: str
+    op: str
+    module: str = ""
+    line: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,7 @@ class Run:
 
     input_shapes: list[list[int]]
     error: float
-    """The worst output's RMS distance from eager's, over eager's RMS."""
+    """The worst output's RMS distance from eager's, over eager's RMS. NaN if only one of them has a NaN."""
     spread: float | None = None
     """The same for eager against itself under rounding noise; measured only where the error needs it."""
 
@@ -112,6 +127,12 @@ class Findings:
     activation_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
     """What makes the engines do more work than they need to, and the way out."""
+    exemptions: list[Exemption] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was not checked, such as a size that was skipped or capped."""
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     @property
     def ok(self) -> bool:

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
+import types
+import typing
 from typing import Any
 
-from trtparity.report.findings import Difference, Failure, Findings, Kernel, LayerReport, NodeReport, Run
+from trtparity.report.findings import (
+    Findings,
+)
 
 FORMAT_VERSION = 2
 """Each version only adds fields, whose defaults stand for "unknown" in an older file."""
+_ALWAYS_STORED = (
+    *("ok", "runner", "engines", "engine_bytes", "nodes", "layers", "first_divergence", "differences"),
+    *("failures", "runs", "constants", "versions"),
+)
+_WAY_OUT = "pass the result of Report.to_json()"
+_field_types: Any = functools.cache(typing.get_type_hints)
 
 
 def dumps(report: Findings) -> str:
@@ -19,26 +30,45 @@ def dumps(report: Findings) -> str:
 
 
 def fields_in(text: str) -> dict[str, Any]:
-    fields = json.loads(text)
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"this is no JSON ({error}); {_WAY_OUT}") from error
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if version not in range(1, FORMAT_VERSION + 1):
-        way_out = "upgrade trtparity" if isinstance(version, int) else "pass the result of Report.to_json()"
+        way_out = "upgrade trtparity" if isinstance(version, int) else _WAY_OUT
         raise ValueError(
             f"this is no report of format version 1 to {FORMAT_VERSION} (found {version}); {way_out}"
         )
+    # A report that lost its differences must not open as one that has none.
+    if missing := [name for name in _ALWAYS_STORED if name not in fields]:
+        raise ValueError(f"this report lacks {', '.join(missing)}; {_WAY_OUT}")
     del fields["format_version"], fields["ok"]
-    rows = {
-        "nodes": NodeReport,
-        "layers": LayerReport,
-        "kernels": Kernel,
-        "differences": Difference,
-        "failures": Failure,
-        "runs": Run,
-    }
-    for name, row in rows.items():
-        fields[name] = [row(**_with_non_finite_restored(each)) for each in fields.get(name, ())]
-    first = fields.pop("first_divergence")
-    return {**fields, "first_divergence": first and NodeReport(**first)}
+    return vars(_read(Findings, fields, "report"))
+
+
+def _read(kind: Any, value: Any, where: str) -> Any:
+    """The JSON value as the type that a field declares."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:  # with None
+        return None if value is None else _read(parts[0], value, where)
+    if kind in (float, Any) and value in ("nan", "inf", "-inf"):
+        return float(value)
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        kinds = _field_types(kind)
+        fields = {name: _read(kinds.get(name, Any), each, f"{where}.{name}") for name, each in value.items()}
+        try:
+            return kind(**fields)  # type: ignore[operator]
+        except TypeError as error:
+            raise ValueError(f"{where} is damaged ({error}); {_WAY_OUT}") from error
+    if origin is list and isinstance(value, list):
+        return [_read(parts[0], each, f"{where}[{index}]") for index, each in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {name: _read(parts[1], each, f"{where}.{name}") for name, each in value.items()}
+    is_choice = origin is typing.Literal and value in parts
+    if kind is Any or is_choice or type(value) is kind or (kind, type(value)) == (float, int):
+        return value
+    raise ValueError(f"{where} cannot be {value!r:.40}; {_WAY_OUT}")
 
 
 def _with_names_for_non_finite(value: Any) -> Any:
@@ -48,11 +78,3 @@ def _with_names_for_non_finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_with_names_for_non_finite(each) for each in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _with_non_finite_restored(row: dict[str, Any]) -> dict[str, Any]:
-    numeric = ("got", "wanted", "steps", "error", "spread")
-    return {
-        key: float(each) if key in numeric and each in ("nan", "inf", "-inf") else each
-        for key, each in row.items()
-    }

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from trtparity.report.findings import Difference, Findings, LayerReport, NodeReport
+from trtparity.report.findings import Difference, Exemption, Failure, Findings, LayerReport, NodeReport
 
 _WIDTH = 110
 _MOST_GROUPS = 4
@@ -19,22 +21,32 @@ Row = TypeVar("Row")
 
 
 def render(report: Findings) -> str:
-    sections = (_summary, _failures, _differences, _warnings, _nodes, _layers)
+    sections = (_summary, _failures, _differences, _limits, _warnings, _nodes, _layers)
     lines = [line for section in sections for line in section(report)]
     return "\n".join(_wrapped(line) for line in lines)
 
 
+def printable(text: str) -> str:
+    """Control characters, such as an escape code in a module's name, spelt out."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    )
+
+
 def _wrapped(line: str) -> str:
     indent = " " * (len(line) - len(line.lstrip()) + 2)
+    line = printable(line)
     line = line if len(line) <= _MOST_CHARACTERS else f"{line[:_MOST_CHARACTERS]}..."
     return textwrap.fill(line, _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _size(count: int | None) -> str:
+def size(count: int | None) -> str:
     if count is None:
         return "unknown bytes"
     return (
@@ -42,51 +54,71 @@ def _size(count: int | None) -> str:
     )
 
 
-def _summary(report: Findings) -> Iterator[str]:
+def shapes(input_shapes: Sequence[Sequence[int]]) -> str:
+    return ", ".join(str(tuple(shape)) for shape in input_shapes)
+
+
+def headline(report: Findings) -> str:
     if report.ok:
-        yield "OK: matches eager PyTorch"
-    elif report.failures or report.differences:
-        yield "FAILED" if report.failures else "DIFFERS from eager PyTorch"
-    else:
-        yield "NOT CHECKED: no engine was built"
-    yield f"  engines: {report.engines} ({_size(report.engine_bytes)})"
+        return "OK: matches eager PyTorch"
+    if report.failures or report.differences:
+        return "FAILED" if report.failures else "DIFFERS from eager PyTorch"
+    return "NOT CHECKED: no engine was built"
+
+
+def facts(report: Findings) -> Iterator[tuple[str, str]]:
+    yield "engines", f"{report.engines} ({size(report.engine_bytes)})"
     if report.engines and not report.kernels:
-        yield "  plan:    unknown"
+        yield "plan", "unknown"
     elif report.engines:
-        memory = f"{_size(report.bytes_moved)} moved a call, {_size(report.activation_bytes)} for activations"
-        yield f"  plan:    {_counted(len(report.kernels), 'kernel')}, {memory} (not a measured time)"
-    outcomes = Counter(node.outcome for node in report.nodes)
-    if outcomes:
-        yield f"  nodes:   {', '.join(f'{count:,} {outcome}' for outcome, count in sorted(outcomes.items()))}"
+        memory = f"{size(report.bytes_moved)} moved a call, {size(report.activation_bytes)} for activations"
+        yield "plan", f"{counted(len(report.kernels), 'kernel')}, {memory} (not a measured time)"
+    if outcomes := Counter(node.outcome for node in report.nodes):
+        yield "nodes", ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items()))
     if report.runs:
-        worst = max(report.runs, key=lambda run: run.error)
+        worst = max(report.runs, key=lambda run: (math.isnan(run.error), run.error))
         spread = "" if worst.spread is None else f", eager's own spread {worst.spread:.2g}"
-        yield f"  ran on:  {_RUNNERS[report.runner]}, at {_counted(len(report.runs), 'size')}"
-        yield f"  error:   {worst.error:.2g} end to end (relative RMS){spread}"
+        yield "ran on", f"{_RUNNERS[report.runner]}, at {counted(len(report.runs), 'size')}"
+        yield "error", f"{worst.error:.2g} end to end (relative RMS){spread}"
 
 
-def _place(node: NodeReport) -> str:
+def _summary(report: Findings) -> Iterator[str]:
+    yield headline(report)
+    yield from (f"  {name + ':':8} {value}" for name, value in facts(report))
+
+
+def place(node: NodeReport | Exemption) -> str:
     parts = [
         f"in {node.module}" if node.module else "",
         f"at {os.path.basename(node.line)}" if node.line else "",
     ]
-    return " ".join([f'"{node.name}"', *filter(None, parts)])
+    return " ".join([f'"{node.node if isinstance(node, Exemption) else node.name}"', *filter(None, parts)])
+
+
+def findings(report: Findings) -> Iterator[list[str]]:
+    """The lines of each failure, and then those of the differences."""
+    nodes = {node.name: node for node in report.nodes}
+    yield from (_failure(each, nodes.get(each.node)) for each in report.failures)
+    if report.differences:
+        yield list(_differences(report))
+
+
+def _failure(failure: Failure, node: NodeReport | None) -> list[str]:
+    at = f" at {os.path.basename(failure.line)}" if failure.line else ""
+    subject = f"{node.op} {place(node)}" if node else f"{failure.node or failure.partition}{at}".strip()
+    return [f"Failed to {failure.stage} {subject}".rstrip(), f"  {' '.join(failure.message.split())}"]
 
 
 def _failures(report: Findings) -> Iterator[str]:
-    nodes = {node.name: node for node in report.nodes}
-    for failure in report.failures[:2]:
-        node = nodes.get(failure.node)
-        subject = f"{node.op} {_place(node)}" if node else failure.partition
-        yield f"Failed to {failure.stage} {subject}".rstrip()
-        yield f"  {' '.join(failure.message.split())}"
+    for lines in itertools.islice(findings(report), min(len(report.failures), 2)):
+        yield from lines
     if len(report.failures) > 2:
-        yield f"  and {_counted(len(report.failures) - 2, 'more failure')}: see report.failures"
+        yield f"  and {counted(len(report.failures) - 2, 'more failure')}: see report.failures"
 
 
 def _difference(difference: Difference) -> Iterator[str]:
     counts = (
-        f"{difference.count:,} of {_counted(difference.total, 'value')} differ"
+        f"{difference.count:,} of {counted(difference.total, 'value')} differ"
         if difference.total
         else "differs"
     )
@@ -99,18 +131,17 @@ def _difference(difference: Difference) -> Iterator[str]:
 def _differences(report: Findings) -> Iterator[str]:
     if not report.differences:
         return
-    shapes = ", ".join(str(tuple(shape)) for shape in report.differences[0].input_shapes)
     node = report.first_divergence
-    yield f"First divergence: {node.op} {_place(node)}" if node else "No single node diverges"
-    yield f"  inputs: {shapes}"
+    yield f"First divergence: {node.op} {place(node)}" if node else "No single node diverges"
+    yield f"  inputs: {shapes(report.differences[0].input_shapes)}"
     for difference in report.differences[:3]:
         yield from _difference(difference)
     if report.failures:
         return
     if report.differences[0].where.startswith("input"):
-        yield "  next: the engine does not write to its inputs; return the new value instead."
+        yield "  next: the engine does not write to its inputs as eager does; return the new value instead."
     elif node is None:
-        yield "  next: small errors add up, or the host changed the graph; check the model's parts alone."
+        yield "  next: small errors add up, or the graph was changed; check the model's parts alone."
     elif node.outcome == "stock" and not node.reason:
         yield (
             "  next: Torch-TensorRT's own converter is at fault. Keep the op in PyTorch with "
@@ -121,7 +152,7 @@ def _differences(report: Findings) -> Iterator[str]:
 
 
 def _groups(
-    title: str, rows: Sequence[Row], key: Callable[[Row], str], place: Callable[[Row], str]
+    title: str, rows: Sequence[Row], key: Callable[[Row], str], place_of: Callable[[Row], str]
 ) -> Iterator[str]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
@@ -130,10 +161,10 @@ def _groups(
         yield title
     for text, members in sorted(groups.items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]:
         yield f"  {len(members):,} x {text}"
-        if where := place(members[0]):
+        if where := place_of(members[0]):
             yield f"      {'first: ' if len(members) > 1 else ''}{where}"
     if len(groups) > _MOST_GROUPS:
-        yield f"  and {_counted(len(groups) - _MOST_GROUPS, 'more kind')}: see to_json()"
+        yield f"  and {counted(len(groups) - _MOST_GROUPS, 'more kind')}: see to_json()"
 
 
 def _nodes(report: Findings) -> Iterator[str]:
@@ -144,14 +175,21 @@ def _nodes(report: Findings) -> Iterator[str]:
 
     def with_ops(node: NodeReport) -> str:
         names = list(ops[node.reason])
-        more = f" and {_counted(len(names) - 3, 'more op')}" if len(names) > 3 else ""
+        more = f" and {counted(len(names) - 3, 'more op')}" if len(names) > 3 else ""
         return f"{', '.join(names[:3])}{more}: {node.reason}"
 
-    yield from _groups("Left in PyTorch", refused, with_ops, _place)
+    yield from _groups("Left in PyTorch", refused, with_ops, place)
     noted = [node for node in report.nodes if node.outcome in ("native", "emulated") and node.reason]
     yield from _groups(
         "Converted with a note", noted, lambda node: f"{node.outcome}: {node.reason}", lambda _: ""
     )
+
+
+def _limits(report: Findings) -> Iterator[str]:
+    yield from _groups("Allowed to differ", report.exemptions, lambda each: each.reason, place)
+    yield from (f"Note: {each}" for each in report.notes[:_MOST_GROUPS])
+    if len(report.notes) > _MOST_GROUPS:
+        yield f"  and {counted(len(report.notes) - _MOST_GROUPS, 'more note')}: see report.notes"
 
 
 def _warnings(report: Findings) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bindings import axes_of
+from ..bindings import axes_of, optional_dims
 from ..registry import choose, known, layer
 
 
@@ -21,6 +21,16 @@ def in_range(indices: Tensor, length: int) -> Tensor:
     return indices % length if low < 0 else indices
 
 
+def is_inside(layer: Any, indices: Tensor, data: Tensor, axis: int) -> Tensor:
+    """For a gather, which stores zero for the other indices."""
+    if (indices < 0).any() and (optional_dims(layer.get_input(0), "shape") or data.shape)[axis] < 0:
+        raise IndexError(
+            f"TensorRT leaves a negative index ({int(indices.min())}) on a dynamic axis undefined; "
+            "add the axis's length to it"
+        )
+    return (indices >= -data.shape[axis]) & (indices < data.shape[axis])
+
+
 def flat_positions(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Turns coordinates, listed along the last axis, into positions in the flattened `shape`."""
     positions = indices.new_zeros(indices.shape[:-1], dtype=torch.int64)
@@ -31,8 +41,26 @@ def flat_positions(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @layer("GATHER")
 def gather(layer: Any, data: Tensor, indices: Tensor) -> Tensor:
-    mode = known(layer.mode, "DEFAULT", "ELEMENT", "ND")
-    batch_rank = layer.num_elementwise_dims
+    indices, first = indices.long(), layer.num_elementwise_dims
+    if known(layer.mode, "DEFAULT", "ELEMENT", "ND") == "ND":
+        columns = [is_inside(layer, each, data, first + at) for at, each in enumerate(indices.unbind(-1))]
+        inside = torch.stack(columns, -1).all(-1, keepdim=True)
+    else:
+        inside = is_inside(layer, indices, data, layer.axis)
+    if inside.all():
+        return gather_inside(layer, data, indices)
+    # The same gather on marks says which of its results come from inside.
+    result = gather_inside(layer, data, indices.where(inside, 0))
+    axes = range(first, first + indices.shape[-1]) if layer.mode.name == "ND" else [layer.axis % data.ndim]
+    marks = torch.ones_like(data, dtype=torch.bool)
+    for axis in axes:
+        marks = torch.cat((marks.narrow(axis, 0, 1), torch.zeros_like(marks.narrow(axis, 0, 1))), axis)
+    kept = gather_inside(layer, marks, (~inside).long().expand_as(indices))
+    return result.where(kept, torch.zeros_like(result))
+
+
+def gather_inside(layer: Any, data: Tensor, indices: Tensor) -> Tensor:
+    mode, batch_rank = layer.mode.name, layer.num_elementwise_dims
     if mode == "ND":
         return gather_nd(data, indices, batch_rank)
     axis = range(data.ndim)[layer.axis]

@@ -1,0 +1,241 @@
+"""Wrong models that a lenient verdict would pass, and right ones that a strict verdict would fail."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+import trtparity
+from tests.check.faults import aten, check, gain, linear_then
+from tests.quantize.sources import dq_channels, qdq
+from tests.support import build
+from trtparity.testing import assert_parity
+
+
+def unary_times(operation, factor):
+    def convert(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        return net.binary("PROD", net.unary(operation, args[0]), factor)
+
+    return convert
+
+
+def reasons(report):
+    return " ".join(each.reason for each in report.exemptions)
+
+
+def test_integer_division_beside_a_mask(register):
+    def truncating(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        return net.unary("FLOOR", net.binary("DIV", net.cast(args[0], torch.float32), 3.0))
+
+    register(trtparity.converter(aten.div.Tensor), truncating)
+    report = check(lambda i: (i / 3).bfloat16().masked_fill(i > 14, -1e4), torch.arange(1, 17))
+    assert "div" in report.first_divergence.name
+
+
+def test_a_small_column_beside_large_ones_in_one_node(register):
+    signs = torch.tensor([[1, 1, 1, 1, -1.0]]).half()
+    flip = linear_then(lambda net, y, name: net.binary("PROD", y, net.tensor(signs)))
+    register(trtparity.converter(aten.linear.default), flip)
+    head = nn.Linear(16, 5, bias=False)
+    head.weight.data *= torch.tensor([[900.0]] * 4 + [[0.1]])
+    assert check(head.half(), torch.randn(8, 16).half()).differences[0].index[1] == 4
+
+
+def test_an_underflow_exempts_only_its_own_values(register):
+    def model(x, y):
+        return x.sin(), y.cumprod(1)
+
+    x, y = torch.randn(8), torch.rand(4, 300)
+    assert {each.node for each in assert_parity(model, (x, y)).exemptions} == {"cumprod"}
+    assert not check(lambda x, y: (x * (1 + torch.compiler.is_exporting()), y.cumprod(1)), x, y)
+    register(trtparity.converter(aten.sin.default), unary_times("SIN", 2.0))
+    assert check(model, x, y).first_divergence.name == "sin"
+
+
+def test_a_coarse_input_does_not_widen_a_later_tolerance(register):
+    register(trtparity.converter(aten.linear.default), linear_then(gain(3e-4)))
+    layer = nn.Linear(8, 8)
+    assert check(lambda x: layer(x.float()), torch.randn(4, 8).bfloat16()).first_divergence.name == "linear"
+
+
+def test_an_error_below_the_tolerance_fails_once_the_model_amplifies_it(register):
+    register(trtparity.converter(aten.sin.default), unary_times("SIN", 1 + 2e-5))
+    report = check(lambda x, y: x.sin() - y, x := torch.randn(64), x.sin() * 0.999)
+    assert (report.ok, report.first_divergence, report.differences[0].where) == (False, None, "output 0")
+
+
+def test_a_tie_in_a_step_function_is_no_excuse(register):
+    def half_up(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        return net.unary("FLOOR", net.binary("SUM", args[0], 0.5))
+
+    register(trtparity.converter(aten.round.default), half_up)
+    assert check(torch.round, torch.tensor([0.2, 2.5, 3.5])).differences[0].index == [1]
+
+
+def test_dynamic_axes_vary_apart(register):
+    def by_the_rows(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        total = net.add("reduce", args[0], net.trt.ReduceOperation.SUM, 0b10, False)
+        return net.binary("DIV", total, net.cast(net.size(args[0], 0), torch.float32))
+
+    register(trtparity.converter(aten.mean.dim), by_the_rows)
+    shapes = ({0: Dim("rows", min=2, max=16), 1: Dim("columns", min=2, max=16)},)
+    assert (
+        check(lambda x: x.mean(1), torch.randn(8, 8), dynamic_shapes=shapes).first_divergence.name == "mean"
+    )
+
+
+def test_a_check_that_compared_nothing_is_not_ok():
+    report = check(lambda x: x.sin() + 1, torch.full((4,), math.nan))
+    assert not report
+    assert "nothing was compared" in report.failures[0].message
+    report = check(lambda x, y: (x.sin(), y.sin()), torch.ones(4), torch.full((4,), math.nan))
+    assert report
+    assert "output(s) 1 hold no number" in report.notes[0]
+
+
+def test_nan_shows_in_the_error(register):
+    register(trtparity.converter(aten.relu.default), unary_times("SQRT", 1.0))
+    report = check(lambda x: (x + 1, x.relu()), torch.tensor([-1.0, 1.0]))
+    assert math.isnan(report.runs[0].error)
+    assert "nan end to end" in str(report)
+
+
+def test_a_fully_masked_row_is_right_or_shows_as_nan():
+    mask, x = torch.tensor([[True, True], [False, False]]), torch.randn(1, 1, 2, 8)
+    report = check(lambda x, m: functional.scaled_dot_product_attention(x, x, x, m), x, mask, stock=True)
+    assert report.runs[0].error < 1e-5 if report else math.isnan(report.runs[0].error)
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda logits: logits.argmax(-1),
+        lambda logits: logits.topk(50),
+        lambda logits: logits.topk(9, sorted=False),
+        lambda logits: logits.sort(-1).indices.int(),
+        lambda logits: torch.arange(256.0)[logits.argmax(-1)] + 1,
+        lambda logits: logits > 0.1,
+    ],
+    ids=["argmax", "topk", "unsorted", "sort", "looked_up", "threshold"],
+)
+def test_near_ties_pass_and_are_named(select):
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 256)).bfloat16()
+    report = assert_parity(lambda x: select(model(x)), (torch.randn(256, 32).bfloat16(),))
+    assert report.runs[0].error > 0
+    assert "tie" in reasons(report)
+
+
+@pytest.mark.parametrize("indices", [[[1, 0]], [[1, 1]], [[1, 7]]], ids=["third", "repeated", "outside"])
+def test_indices_must_select_the_right_values(register, indices):
+    def fixed(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        values = net.binary("MAX", net.add("slice", args[0], (0, 1), (1, 2), (1, 1)), 0.0)
+        return values, net.tensor(torch.tensor(indices))
+
+    register(trtparity.converter(aten.topk.default), fixed)
+    assert check(lambda x: x.topk(2), torch.tensor([[4.99, 5, 5]])).first_divergence.op == "aten.topk.default"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_right_ops_that_round_unlike_eager_pass(dtype):
+    norm = nn.BatchNorm1d(64).to(dtype).eval()
+    norm.running_mean.normal_(0, 9), norm.running_var.uniform_(0.1, 3), norm.bias.data.normal_()
+
+    def model(x):
+        heads = x.reshape(1, 2, -1, 8)
+        return (
+            *(functional.gelu(x * 4), functional.elu(x), x.abs().log1p(), x.expm1(), (x * 9).log_softmax(-1)),
+            *(
+                x + 0.1,
+                (x * 0.3).float().mean(),
+                x.abs() ** 0.3,
+                x.var(0),
+                x.sum(1),
+                norm(x),
+                norm(x[:1].expand(64, -1)),
+            ),
+            functional.scaled_dot_product_attention(heads * 2, heads, heads),
+            functional.interpolate(x[None, None], scale_factor=1.7, mode="bilinear"),
+        )
+
+    report = check(model, torch.randn(64, 64).to(dtype))
+    assert report.ok, str(report)
+
+
+def test_an_affine_layer_whose_result_is_all_zeros():
+    codes, scales = torch.randint(-127, 128, (4, 3, 3, 3), dtype=torch.int8), torch.rand(4) / 100
+
+    def model(x):
+        zeros = qdq(x, 0.037, 97, torch.uint8)
+        flat = functional.linear(zeros.flatten(1)[:, :27], dq_channels(codes, scales).flatten(1))
+        return functional.conv2d(zeros, dq_channels(codes, scales)), flat
+
+    assert_parity(model, (torch.zeros(1, 3, 5, 5),))
+    assert_parity(
+        lambda x: functional.conv2d(qdq(x, 0.037, 97, torch.uint8), scales.reshape(4, 1, 1, 1)),
+        (torch.zeros(1, 1, 5, 5),),
+    )
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.randn(1, 2, 8, 4))
+
+    def forward(self, at, new):
+        return self.cache.index_copy_(2, at, new).sum(2)
+
+
+def test_an_aliased_cache_is_updated_in_place():
+    model, args = Cache(), (torch.tensor([3]), torch.randn(1, 2, 1, 4))
+    module, partition = build(model, args)
+    if not partition.aliased_io:
+        pytest.skip("this Torch-TensorRT aliases no cache")
+    assert_parity(model, args)
+    assert_parity(lambda cache, at, new: cache.index_copy_(2, at, new).sum(2), (model.cache.clone(), *args))
+    for at in (1, 5):  # the second call must see the first one's write
+        (got,) = tree_leaves(module(torch.tensor([at]), args[1]))
+        torch.testing.assert_close(got, model(torch.tensor([at]), args[1]))
+
+
+def test_the_fp8_softmax_is_allowed_for_and_nothing_else(register):
+    pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.quantization.tensor_quant import quantize_op
+
+    def model(q, k, v, other):
+        q, k, v = (quantize_op(x, torch.tensor(4.0), 8, 4, False, False) for x in (q, k, v))
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True).tanh(), other.sin()
+
+    args = [torch.randn(1, 2, 32, 16).half() for _ in range(4)]
+    report = check(model, *args, stock=True)
+    assert report, report
+    assert report.runs[0].error > 5e-3
+    assert [each.node for each in report.exemptions if "softmax" in each.reason] == [
+        "scaled_dot_product_attention"
+    ]
+
+    from trtparity.reference import registry
+
+    attention = registry.FUNCTIONS["ATTENTION_INPUT"]
+    with pytest.MonkeyPatch.context() as patch:  # a gain far below FP8's step
+        patch.setitem(registry.FUNCTIONS, "ATTENTION_INPUT", lambda *inputs: attention(*inputs) * 1.01)
+        assert check(model, *args, stock=True).first_divergence.name == "scaled_dot_product_attention"
+
+
+def test_an_undefined_gather_does_not_pass(register):
+    def plain(ctx, target, args, kwargs, name):
+        return trtparity.Net(ctx, name).add("gather", args[0], args[1][0], 0)
+
+    register(trtparity.converter(aten.index.Tensor), plain)
+    args = torch.randn(5), torch.tensor([-1, 0])
+    assert check(lambda x, i: x[i], *args)
+    (failure,) = check(lambda x, i: x[i], *args, dynamic_shapes=({0: Dim("n", max=9)}, None)).failures
+    assert (failure.node, "undefined" in failure.message) == ("index", True)

@@ -1,0 +1,41 @@
+"""Finds the node behind a refusal in which the builder names none, or a whole group of fused layers."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from trtparity._host.building import build, collected_errors
+from trtparity._host.silence import STDERR, diverted
+
+_RETURNABLE = ("FLOAT", "HALF", "BF16", "INT32", "INT64", "BOOL")
+
+
+def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str) -> Node | None:
+    """Builds ever shorter starts of the network, which it leaves with other outputs."""
+    network, places = interpreter.ctx.net, {node: place for place, node in enumerate(tensors)}
+    nodes = [
+        node
+        for node, tensor in tensors.items()
+        if node.op == "call_function" and tensor.dtype.name in _RETURNABLE and not tensor.is_network_input
+    ]
+
+    def is_refused(last: Node) -> bool:
+        for output in [network.get_output(index) for index in range(network.num_outputs)]:
+            network.unmark_output(output)
+        start = {node for node in nodes if places[node] <= places[last]}
+        for node in (each for each in nodes if each in start and not start.issuperset(each.users)):
+            if not tensors[node].is_network_output:
+                network.mark_output(tensors[node])
+        with collected_errors() as errors, diverted(STDERR):
+            built = build(interpreter.builder, network, interpreter._populate_trt_builder_config())
+        # A start may be refused for a reason of its own. An error ends with its place in TensorRT's source.
+        return built is None and any(
+            each.rpartition(" In ")[2] == error.rpartition(" In ")[2] for each in errors
+        )
+
+    first = bisect.bisect_left(nodes, True, key=is_refused)
+    return nodes[first] if first < len(nodes) else None

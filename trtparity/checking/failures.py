@@ -1,0 +1,69 @@
+"""Turns the errors of an export, a compile or a run into findings that name their place in the model."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from trtparity import plugin
+from trtparity.checking import outcomes
+from trtparity.checking.compiled import Compiled, NodeError
+from trtparity.checking.source import origin_in_model, users_line
+from trtparity.checking.subject import first_line
+from trtparity.graph.marks import ORIGIN, Verdict
+from trtparity.reference import EvaluationError
+from trtparity.report import Failure, Report
+
+
+def of_export(error: Exception) -> Failure:
+    line = users_line("".join(traceback.format_tb(error.__traceback__)))
+    return Failure("export", f"torch.export raised {first_line(error)}", line=line)
+
+
+def of_compile(report: Report, program: ExportedProgram, error: Exception) -> Failure:
+    if isinstance(node := getattr(error, "node", None), Node):  # a frontend or a check
+        report.nodes.append(row := outcomes.describe(node, Verdict("failed", str(error))))
+        return Failure("convert", str(error), node.name, line=row.line)
+    message = f"Torch-TensorRT raised {first_line(error)}"
+    if not all(isinstance(value, str) for value in program.graph_signature.user_outputs):
+        message += "; it compiles only models whose outputs are all tensors"
+    # PyTorch adds the node to an error that it meets while it runs a graph, as it does to decompose one.
+    names = re.findall(r"While executing %(\w+)", str(error))
+    node = next((each for each in program.graph.nodes if each.name in names), None)
+    if node is None:
+        return Failure("compile", message)
+    return Failure("compile", message, node.name, line=origin_in_model(node).line)
+
+
+def of_partitions(compiled: Compiled) -> Iterator[Failure]:
+    plugin_on = plugin.current_options() is not None
+    for partition in (each for each in compiled.partitions if each.error is not None):
+        node = partition.failed_node
+        node = node if node is not None and node.op == "call_function" else None
+        is_ours = plugin_on and any(map(outcomes.has_our_converter, [node] if node else partition.nodes))
+        blame = "" if is_ours else "Torch-TensorRT's own conversion is at fault: "
+        failure = Failure(
+            "build" if partition.converted else "convert", f"{blame}{partition.error}", "", partition.name
+        )
+        yield replace(failure, node=node.name, line=outcomes.origin_of(node).line) if node else failure
+
+
+def of_run(report: Report, compiled: Compiled, error: Exception, shapes: str) -> Failure:
+    node, partition = (error.node, "") if isinstance(error, NodeError) else (None, "")
+    for each in compiled.partitions if isinstance(error, EvaluationError) else ():
+        if node is None and (node := each.node_named_in(str(error))):
+            partition = each.name
+    cause = error.__cause__ if isinstance(error, NodeError) and error.__cause__ else error
+    failure = Failure("run", f"with inputs of shapes {shapes}: {first_line(cause)}", "", partition)
+    if node is None:
+        return failure
+    report.nodes = [
+        replace(each, outcome="failed", reason=str(cause)) if each.name == node.name else each
+        for each in report.nodes
+    ]
+    return replace(failure, node=node.name, line=node.meta[ORIGIN].line if ORIGIN in node.meta else "")

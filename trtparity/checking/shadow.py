@@ -1,0 +1,76 @@
+"""Eager PyTorch, following a run of the compiled model.
+
+Once a node's compiled value has been judged, eager goes on from that value. So each node is judged on the
+very inputs that it got, and no error is passed on to the next one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from trtparity.checking.source import Compute, Source, run_steps
+
+
+class Stretch(NamedTuple):
+    """A node, after those before it that the compiled model has no value for, such as fused ones."""
+
+    steps: list[Node]
+    given: dict[Node, Any]
+
+    def run(self, compute: Compute, changed: dict[Node, Any] | None = None) -> Any:
+        values = {**self.given, **(changed or {})}
+        run_steps(self.steps, values, compute, keep=())
+        return values[self.steps[-1]]
+
+
+class Shadow:
+    def __init__(self, source: Source, inputs: Sequence[Any]) -> None:
+        self._constants, self._values = source.constants, source.start(inputs)
+        self._places = {node: place for place, node in enumerate(source.steps)}
+        self._waiting_users = {node: len(node.users) for node in source.nodes.values()}
+        self._done: set[Node] = set()
+        for node in source.nodes.values():
+            if not node.users and node.op != "output":  # an assertion, or a write to an input
+                self._finish(node)
+
+    def awaits(self, node: Node) -> bool:
+        """Whether the node has no value yet, and something still needs one."""
+        return node not in self._done
+
+    def stretch(self, node: Any) -> Stretch:
+        """The node may also be one that has its value already."""
+        steps, given, waiting = set(), {}, [node]
+        while waiting:
+            each = waiting.pop()
+            if each in self._values:
+                given[each] = self._values[each]
+            elif each in given or each in steps:
+                continue
+            elif each is not node and self._constants.is_known(each) and not self._follows_a_value(each):
+                given[each] = self._constants.value(each)
+            else:
+                steps.add(each)
+                waiting += each.all_input_nodes
+        return Stretch(sorted(steps, key=self._places.__getitem__), given)
+
+    def _follows_a_value(self, node: Node) -> bool:
+        return all(each in self._values for each in node.all_input_nodes)
+
+    def adopt(self, node: Node, value: Any) -> None:
+        self._values[node] = value
+        self._finish(node)
+
+    def _finish(self, node: Node) -> None:
+        """Drops the values that nothing needs any more."""
+        finished = [node]
+        while finished:
+            if (node := finished.pop()) not in self._done:
+                self._done.add(node)
+                for each in node.all_input_nodes:
+                    self._waiting_users[each] -= 1
+                    if not self._waiting_users[each] and each.op != "get_attr":
+                        self._values.pop(each, None)
+                        finished.append(each)
