@@ -3,10 +3,12 @@
 import io
 import json
 import logging
+import signal
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -89,9 +91,15 @@ def test_patches_may_end_in_any_order():
     assert changes_since(before) == []
 
 
-def test_ctrl_c_leaves_torch_tensorrt_as_it_was(register):
-    def interrupted(*_):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_ctrl_c_leaves_torch_tensorrt_as_it_was(register, swallowed, request):
+    def interrupted(ctx, target, args, kwargs, name):
+        with suppress(KeyboardInterrupt) if swallowed else nullcontext():  # as the builder's logger does
+            signal.raise_signal(signal.SIGINT)
+        return args[0]
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
 
     assert check(torch.sin, torch.ones(2))
     register(trtparity.converter(aten.tanh.default), interrupted)

@@ -20,7 +20,7 @@ from trtparity._host.building import require_builder
 from trtparity._host.loading import HostError, versions
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
-from trtparity.checking import failures, outcomes, progress
+from trtparity.checking import failures, interrupts, outcomes, progress
 from trtparity.checking.borrowing import keeping_dynamic_sizes
 from trtparity.checking.compare import TOLERANCES, beyond_tolerance, widened
 from trtparity.checking.compiled import Compiled, run
@@ -142,7 +142,8 @@ class _Check:
         report, compiled, inputs = self._report, self._compiled, self._subject.inputs
         progress.stage("compiling")
         try:
-            compiled.compile(copy_program(program), inputs, self._settings)
+            with interrupts.never_lost():
+                compiled.compile(copy_program(program), inputs, self._settings)
             if report.runner == "engine" and not any(each.error for each in compiled.partitions):
                 progress.stage("compiling for the GPU")
                 device = compiling.device_of(compiled.settings)
