@@ -205,6 +205,14 @@ def test_a_layer_that_tensorrt_rejects_late_is_not_blamed_on_its_reader(register
     assert check(lambda x: x.tanh() + 1, torch.randn(4)).failures[0].node == "tanh"
 
 
+def test_a_refusal_that_names_no_layer_is_traced_to_its_node():
+    layer = torch.nn.ConvTranspose2d(2, 2, 2).bfloat16()
+    report = check(lambda x: layer(x.sin().exp()).cos().sum(1), torch.ones(1, 2, 2, 2).bfloat16(), stock=True)
+    if report.ok:
+        pytest.skip("this TensorRT has a transposed convolution in bf16")
+    assert (report.failures[0].stage, report.failures[0].node) == ("build", "convolution")
+
+
 def test_a_layer_that_the_evaluator_does_not_know_is_never_a_pass(monkeypatch):
     from trtparity.reference import registry
 
@@ -221,6 +229,14 @@ def test_a_model_that_does_not_export_is_a_finding():
     path, line = failure.line.rsplit(":", 1)
     assert (failure.stage, "x.sum() > 0" in linecache.getline(path, int(line))) == ("export", True)
     assert "at test_findings.py:" in str(report)
+
+
+def test_a_wrong_decomposition_is_named():
+    report = check(lambda x: (x * 200).log_softmax(1) + 1, torch.tensor([[0.0, 1]]), stock=True)
+    if report.ok:
+        pytest.skip("this Torch-TensorRT does not take the log of a softmax that has underflowed")
+    assert "log_softmax" in report.first_divergence.op
+    assert "test_findings.py:" in report.failures[0].line
 
 
 def test_no_engine_is_not_ok():

@@ -96,9 +96,11 @@ def test_a_check_that_compared_nothing_is_not_ok():
     report = check(lambda x: x.sin() + 1, torch.full((4,), math.nan))
     assert not report
     assert "nothing was compared" in report.failures[0].message
+    assert not check(lambda x: x.sin() > 0, torch.full((4,), math.nan))
+    assert not check(lambda x: x.log(), -torch.ones(4))
     report = check(lambda x, y: (x.sin(), y.sin()), torch.ones(4), torch.full((4,), math.nan))
     assert report
-    assert "output(s) 1 hold no number" in report.notes[0]
+    assert "output 1 holds no number" in report.notes[0]
 
 
 def test_nan_shows_in_the_error(register):

@@ -16,7 +16,10 @@ _RETURNABLE = ("FLOAT", "HALF", "BF16", "INT32", "INT64", "BOOL")
 
 def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str) -> Node | None:
     """Builds ever shorter starts of the network, which it leaves with other outputs."""
-    network, places = interpreter.ctx.net, {node: place for place, node in enumerate(tensors)}
+    network, places = (
+        interpreter.ctx.net,
+        {node: place for place, node in enumerate(interpreter.module.graph.nodes)},
+    )
     nodes = [
         node
         for node, tensor in tensors.items()
@@ -26,9 +29,11 @@ def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str)
     def is_refused(last: Node) -> bool:
         for output in [network.get_output(index) for index in range(network.num_outputs)]:
             network.unmark_output(output)
-        start = {node for node in nodes if places[node] <= places[last]}
-        for node in (each for each in nodes if each in start and not start.issuperset(each.users)):
-            if not tensors[node].is_network_output:
+        for node in nodes[: nodes.index(last) + 1]:
+            if (
+                any(places[user] > places[last] for user in node.users)
+                and not tensors[node].is_network_output
+            ):
                 network.mark_output(tensors[node])
         with collected_errors() as errors, diverted(STDERR):
             built = build(interpreter.builder, network, interpreter._populate_trt_builder_config())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,6 +69,15 @@ def leaving_no_settings() -> Iterator[None]:
         yield
     finally:
         registry.update(before)
+
+
+@functools.cache
+def own_decompositions() -> dict[Any, Any]:
+    """Those that Torch-TensorRT applies by default, and that are not PyTorch's."""
+    table = seam("dynamo.lowering._decompositions:get_decompositions")()
+    return {
+        op: each for op, each in table.items() if getattr(each, "__module__", "").startswith("torch_tensorrt")
+    }
 
 
 def device_of(settings: Any) -> str:

@@ -59,7 +59,9 @@ class Partition(torch.nn.Module):
                     interpreter._construct_trt_network_def()
                 except Exception as error:
                     # TensorRT validates a layer only once a later converter asks for its shape.
-                    self.failed_node = self.node_named_in(" ".join(errors[:1])) or self.failed_node
+                    if (named := self.node_named_in(" ".join(errors[:1]))) not in (None, self.failed_node):
+                        self.failed_node = named
+                        raise RuntimeError(f"TensorRT rejects its layer: {errors[0]}") from error
                     cause = " ".join(
                         [f"{type(error).__name__}: {error}".split("\n\nWhile executing")[0], *errors[:1]]
                     )

@@ -35,10 +35,6 @@ from trtparity.preparing import needs_preparing
 from trtparity.report import Failure, Report, text
 
 _RANDOM = "two eager runs on the same inputs differ; call .eval(), and pass random values and state as inputs"
-_EXPORT_DIFFERS = (
-    "run eagerly, the exported and decomposed graph already differs from the model, so no converter is at "
-    "fault; compare torch.export's result with the model"
-)
 _STATE_IS_LOST = (
     "the model writes to its buffers ({}), and Torch-TensorRT's module never updates them, so only a first "
     "call matches; call .eval(), or pass the state in and out as tensors"
@@ -48,7 +44,9 @@ _FROZEN = (
     "a decomposition froze a dynamic size at the example's, so the engine takes no other; look for an op "
     "that loops over that axis, such as scatter_add"
 )
-_NOTHING_COMPARED = "eager's outputs hold no number but NaN, so nothing was compared; pass realistic inputs"
+_NOTHING_COMPARED = (
+    "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
+)
 _SLIGHT = TOLERANCES[torch.float32]
 
 _one_at_a_time = threading.RLock()
@@ -114,7 +112,7 @@ class _Check:
         wanted = subject.eager(subject.inputs)
         progress.stage("exporting")
         try:
-            program = subject.export()
+            self._program = program = subject.export()
         except Exception as error:
             report.failures.append(failures.of_export(error))
             return report
@@ -130,6 +128,8 @@ class _Check:
             return report
         self._compare(subject.inputs, wanted)
         self._explain_what_no_converter_causes(wanted)
+        if report.ok:
+            self._say_what_was_not_compared(wanted)
         for inputs in more:
             if report.ok:
                 self._compare(inputs, subject.eager(inputs))
@@ -148,7 +148,7 @@ class _Check:
                 progress.stage("compiling for the GPU")
                 device = compiling.device_of(compiled.settings)
                 module = compiling.compile_program(
-                    move_to_device_pass(program, device), inputs, self._settings
+                    move_to_device_pass(copy_program(program), device), inputs, self._settings
                 )
                 self._engines = functools.partial(run, module, device=device)
         except HostError:
@@ -182,7 +182,7 @@ class _Check:
         if len(report.runs) == 1 or verdict.differences:
             report.nodes = [replace(each, error=verdict.node_errors.get(each.name)) for each in report.nodes]
         if verdict.export_differs:
-            report.failures.append(Failure("export", _EXPORT_DIFFERS))
+            report.failures.append(failures.of_exported_graph(report, self._program, inputs))
         if verdict.first_divergence is not None:
             report.first_divergence = outcomes.blamed(verdict.first_divergence, self._compiled, report.nodes)
 
@@ -191,18 +191,18 @@ class _Check:
         # A random op moves eager's reruns too, and so would pass for rounding.
         is_off = report.differences or any(not each.error <= _SLIGHT for each in report.runs)
         if is_off and not self._repeats(wanted):
-            report.first_divergence, report.failures = None, [Failure("run", _RANDOM)]
+            report.first_divergence, report.exemptions, report.failures = None, [], [Failure("run", _RANDOM)]
         if not outcomes.has_observers(compiled) and (lost := buffers.never_updated(compiled.module)):
             report.failures.append(Failure("run", _STATE_IS_LOST.format(", ".join(lost))))
-        blank = [index for index, each in enumerate(wanted.outputs) if _holds_no_number(each)]
-        # An empty output has its shape to show, but a NaN hides all that went before it.
-        is_all_empty = all(getattr(each, "shape", None) and not each.numel() for each in wanted.outputs)
-        if report.ok and len(blank) == len(wanted.outputs) and not (blank and is_all_empty):
+
+    def _say_what_was_not_compared(self, wanted: Call) -> None:
+        report = self._report
+        if _is_all_nan(self._subject.inputs) or _is_all_nan(wanted.outputs) or not wanted.outputs:
             report.failures.append(Failure("run", _NOTHING_COMPARED))
-        elif report.ok and blank:
-            report.notes.append(
-                f"output(s) {str(blank)[1:-1]} hold no number in eager, so no value was compared"
-            )
+            return
+        for name, each in results_of(Call(wanted.outputs, [])).items():
+            if not each.numel() or _is_all_nan([each]):
+                report.notes.append(f"{name} holds no number in eager, so none of its values was compared")
 
     def _repeats(self, wanted: Call) -> bool:
         first, second = results_of(wanted), results_of(self._subject.eager(self._subject.inputs))
@@ -229,5 +229,7 @@ class _Check:
         self._report.notes.append(f"{note}; pass inputs of your own in more_inputs, or with --inputs")
 
 
-def _holds_no_number(output: Any) -> bool:
-    return output is None or (isinstance(output, torch.Tensor) and bool(widened(output).isnan().all()))
+def _is_all_nan(values: Sequence[Any]) -> bool:
+    """An empty tensor does not count, since its shape is all that it has to show."""
+    tensors = [each for each in values if isinstance(each, torch.Tensor) and each.numel()]
+    return bool(tensors) and all(widened(each).isnan().all() for each in tensors)

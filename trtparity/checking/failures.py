@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -13,16 +14,32 @@ from torch.fx import Node
 from trtparity import plugin
 from trtparity.checking import outcomes
 from trtparity.checking.compiled import Compiled, NodeError
+from trtparity.checking.decompositions import wrongly_decomposed
 from trtparity.checking.source import origin_in_model, users_line
 from trtparity.checking.subject import first_line
 from trtparity.graph.marks import ORIGIN, Verdict
 from trtparity.reference import EvaluationError
-from trtparity.report import Failure, Report
+from trtparity.report import Failure, NodeReport, Report
 
 
 def of_export(error: Exception) -> Failure:
     line = users_line("".join(traceback.format_tb(error.__traceback__)))
     return Failure("export", f"torch.export raised {first_line(error)}", line=line)
+
+
+def of_exported_graph(report: Report, program: ExportedProgram, inputs: Sequence[Any]) -> Failure:
+    """Run eagerly, the graph that reached the converters already differs from the model."""
+    node = wrongly_decomposed(program, inputs)
+    if node is None:
+        return Failure(
+            "export",
+            "run eagerly, the exported and decomposed graph already differs from the model, so no converter "
+            "is at fault; compare torch.export's result with the model",
+        )
+    name, op, module, line = origin_in_model(node)
+    reason = f"Torch-TensorRT's decomposition of {op} differs from eager; write that step with other ops"
+    report.first_divergence = NodeReport(name, op, "failed", reason, "", module, line)
+    return Failure("export", reason, name, line=line)
 
 
 def of_compile(report: Report, program: ExportedProgram, error: Exception) -> Failure:

@@ -145,9 +145,8 @@ class _Trial:
             tf32 = not self._compiled.settings.disable_tf32
             eager = Eager(self._source, self._inputs, self._returned_indices(self._got), self.leeway, tf32)
             return self._noted(eager.hold(results_of(self._got)))
-        if (self._node_by_node.steered or self._has_ties) and self.verdict.run.error > TOLERANCES[
-            torch.float32
-        ]:
+        has_ties = self._node_by_node.steered or self._has_ties
+        if has_ties and self.verdict.run.error > TOLERANCES[torch.float32]:
             self._measure_free_spread(wanted)
         return []
 

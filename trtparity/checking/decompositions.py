@@ -1,0 +1,68 @@
+"""Finds the node whose decomposition by Torch-TensorRT computes something else than the op itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trtparity._host import compiling
+from trtparity.checking.borrowing import borrowed
+from trtparity.checking.compare import TOLERANCES, compare_form, distance, precision_of
+from trtparity.checking.source import private
+from trtparity.graph.copying import copy_program
+
+
+class _Comparing(TorchDispatchMode):
+    """Runs each op both ways. A mode also sees the ops inside a composite one, such as `log_softmax`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.differs = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        wanted = op(*args, **(kwargs or {}))
+        if (
+            (decompose := compiling.own_decompositions().get(op))
+            and not op._schema.is_mutable
+            and torch.is_tensor(_first(wanted))
+        ):
+            with suppress(Exception):  # one that declines these arguments
+                got, own = _first(decompose(*args, **(kwargs or {}))), _first(wanted)
+                is_close = distance(got, own) <= TOLERANCES.get(precision_of(own) or own.dtype, 0)
+                self.differs |= torch.is_tensor(got) and bool(
+                    compare_form("", got, own, False) or not is_close
+                )
+        return wanted
+
+
+def _first(result: Any) -> Any:
+    return next(iter(pytree.tree_leaves(result)), None)
+
+
+class _Finder(Interpreter):
+    found: Node | None = None
+
+    def run_node(self, n: Node) -> Any:
+        if self.found or not isinstance(n.target, torch._ops.OpOverload):
+            return super().run_node(n)
+        with _Comparing() as comparing:
+            value = super().run_node(n)
+        self.found = n if comparing.differs else None
+        return value
+
+
+def wrongly_decomposed(program: ExportedProgram, inputs: Sequence[Any]) -> Node | None:
+    with suppress(Exception):  # it only explains a difference that stands without it
+        module = copy_program(program).run_decompositions({}).module()
+        finder = _Finder(module)
+        with borrowed([module]), torch.no_grad():
+            finder.run(*map(private, inputs), enable_io_processing=False)
+        return finder.found
+    return None
