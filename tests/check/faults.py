@@ -24,15 +24,15 @@ def float_stack(depth, dtype):
     return nn.Sequential(*layers).to(dtype).eval(), torch.randn(16, WIDTH).to(dtype)
 
 
-def quantized_stack(depth, zero_point=0):
-    kernels = [weight(WIDTH, WIDTH) for _ in range(depth)]
+def quantized_stack(depth, zero_point=0, dtype=torch.float32):
+    kernels = [weight(WIDTH, WIDTH, out=dtype) for _ in range(depth)]
 
     def model(x):
         for kernel in kernels:
             x = functional.linear(qdq(x, 0.03, zero_point), kernel()).tanh()
         return x
 
-    return model, torch.randn(16, WIDTH)
+    return model, torch.randn(16, WIDTH).to(dtype)
 
 
 def linear_then(fault):

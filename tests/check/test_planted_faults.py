@@ -71,16 +71,19 @@ def test_a_quantized_stack_passes_and_faults_far_below_a_step_do_not(plant, dept
         assert "linear" in check(model, x).first_divergence.name
 
 
-@pytest.mark.parametrize("depth", [1, 12])
-def test_codes_that_are_off_by_one_in_one_channel(register, depth):
+@pytest.mark.parametrize(
+    ("depth", "dtype"), [(12, torch.float32), *((1, each) for each in SMALLEST)], ids=str
+)
+def test_codes_that_are_off_by_one_in_one_channel(register, depth, dtype):
     def one_up(ctx, target, args, kwargs, name):
         net, steps = trtparity.Net(ctx, f"{name} shift"), torch.eye(32)[:1] * args[1].item()
-        x = net.binary("SUM", args[0], net.tensor(steps)) if next(calls) == depth - 1 else args[0]
+        x = net.cast(args[0], torch.float32)
+        x = net.binary("SUM", x, net.tensor(steps)) if next(calls) == depth - 1 else x
         return quantize(ctx, target, (x, *args[1:]), kwargs, name)
 
     calls = iter(range(depth))
     register(trtparity.converter(torch.ops.trtparity.quantize.default), one_up)
-    difference = check(*quantized_stack(depth)).differences[0]
+    difference = check(*quantized_stack(depth, dtype=dtype)).differences[0]
     assert (difference.steps, difference.index[1]) == (1, 0)
 
 

@@ -172,6 +172,7 @@ def test_right_ops_that_round_unlike_eager_pass(dtype):
     assert report.ok, str(report)
 
 
+@pytest.mark.convolution
 def test_an_affine_layer_whose_result_is_all_zeros():
     codes, scales = torch.randint(-127, 128, (4, 3, 3, 3), dtype=torch.int8), torch.rand(4) / 100
 
