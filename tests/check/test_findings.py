@@ -72,7 +72,7 @@ def test_the_stock_cumsum_fails():
     x = torch.tensor([16777216, 1, 1, 1, 1, 1], dtype=torch.int32)
     report = check(lambda x: x.cumsum(0).float().sin(), x, stock=True)
     if "CUMULATIVE" in report.nodes[0].layers:
-        pytest.skip("this host's cumsum is native")
+        pytest.skip("this Torch-TensorRT's cumsum is native")
     assert (report.first_divergence.op, report.first_divergence.outcome) == ("aten.cumsum.default", "stock")
     assert (report.differences[0].got, report.differences[0].wanted) == (16777216, 16777221)
 

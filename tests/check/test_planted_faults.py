@@ -76,7 +76,7 @@ def test_a_quantized_stack_passes_and_faults_far_below_a_step_do_not(plant, dept
 )
 def test_codes_that_are_off_by_one_in_one_channel(register, depth, dtype):
     def one_up(ctx, target, args, kwargs, name):
-        net, steps = trtparity.Net(ctx, f"{name} shift"), torch.eye(32)[:1] * args[1].item()
+        net, steps = trtparity.Net(ctx, f"{name} shift"), torch.eye(32)[:1] * args[1].item() * 0.99
         x = net.cast(args[0], torch.float32)
         x = net.binary("SUM", x, net.tensor(steps)) if next(calls) == depth - 1 else x
         return quantize(ctx, target, (x, *args[1:]), kwargs, name)
