@@ -7,9 +7,10 @@ import os
 import subprocess
 import sys
 
-BENCHMARKS = ("quantized", "weights", "scans", "calibration", "overhead", "families")
-WITH_INT8_CONVOLUTIONS = {
-    "quantized": ["resnet", "mobilenet"],
+BENCHMARKS = ("decoder", "quantized", "weights", "scans", "calibration", "overhead", "families")
+ALSO_ON_RTX17 = {
+    "decoder": ["FP8"],
+    "quantized": ["resnet", "mobilenet", "resnet-fp16"],
     "calibration": ["--table=engines", "--model=ResNet-18"],
 }
 
@@ -20,7 +21,7 @@ def main() -> int:
         "only", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all"
     )
     parser.add_argument(
-        "--rtx17", metavar="FOLDER", help="a second TensorRT-RTX, for the convolutional models"
+        "--rtx17", metavar="FOLDER", help="a second TensorRT-RTX, for INT8 convolutions and FP8 weights"
     )
     options = parser.parse_args()
     if unknown := set(options.only) - set(BENCHMARKS):
@@ -29,9 +30,9 @@ def main() -> int:
     for name in options.only or BENCHMARKS:
         command = [sys.executable, "-m", f"benchmarks.{name}"]
         status |= subprocess.run(command).returncode
-        if options.rtx17 and name in WITH_INT8_CONVOLUTIONS:
+        if options.rtx17 and name in ALSO_ON_RTX17:
             environment = {**os.environ, "PYTHONPATH": options.rtx17}
-            status |= subprocess.run([*command, *WITH_INT8_CONVOLUTIONS[name]], env=environment).returncode
+            status |= subprocess.run([*command, *ALSO_ON_RTX17[name]], env=environment).returncode
     return int(status != 0)
 
 

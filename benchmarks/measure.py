@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import logging
+import math
 import platform
 import statistics
 import sys
@@ -23,14 +25,24 @@ from torch.export.passes import move_to_device_pass
 
 import trtparity
 from trtparity._host import offline
+from trtparity._host.layers import layer_type
 from trtparity._host.loading import host, versions
 from trtparity._host.patching import replaced
+from trtparity.checking.kernels import kernels_of
 from trtparity.graph.copying import copy_program
+from trtparity.report import Kernel
 from trtparity.testing import without_gpu
 
+COMPILERS: dict[str, dict[str, Any]] = {
+    "stock": {"plugin": False},
+    "trtparity": {"plugin": True},
+    "trtparity, speed": {"plugin": True, "prefer": "speed"},
+}
+PLAN_COLUMNS = ["Kernels", "Moved MB", "Activation MB"]
 COLUMNS = [
     "Engines",
     "Engine MB",
+    *PLAN_COLUMNS,
     "Compile s",
     "Peak memory MB",
     *(["Latency ms"] * torch.cuda.is_available()),
@@ -123,17 +135,54 @@ class Compile:
     def engine_bytes(self) -> int:
         return sum(each.engine_bytes for each in self.partitions)
 
+    @functools.cached_property
+    def kernels(self) -> list[Kernel]:
+        return [] if self.failed else [kernel for each in self.partitions for kernel in kernels_of(each)]
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(each.bytes_moved or 0 for each in self.kernels)
+
+    def moved_beside(self, floats: Compile) -> str:
+        """Only for one engine: the plan says nothing of what runs in PyTorch between several."""
+        return f"{self.bytes_moved / floats.bytes_moved:.2f}" if self.kernels and self.is_whole else "-"
+
+    @property
+    def is_whole(self) -> bool:
+        in_pytorch = [name for name, _ in self.module.named_children() if name.startswith("_run_on_gpu")]
+        return len(self.partitions) == 1 and not in_pytorch
+
+    def plan_cells(self) -> list[str]:
+        """One for each of `PLAN_COLUMNS`."""
+        if not self.kernels:
+            return ["-"] * len(PLAN_COLUMNS)
+        activations = sum(each.plan.activation_bytes or 0 for each in self.partitions if each.plan)
+        return [str(len(self.kernels)), f"{self.bytes_moved / 1e6:.2f}", f"{activations / 1e6:.1f}"]
+
+    def floor_bytes(self) -> int:
+        """What the networks would move if they touched each constant, input and output once, and no more."""
+        tensors = [
+            tensor
+            for network in (each.network for each in self.partitions)
+            for tensor in (
+                *(layer.get_output(0) for layer in network if layer_type(layer) == "CONSTANT"),
+                *map(network.get_input, range(network.num_inputs)),
+                *map(network.get_output, range(network.num_outputs)),
+            )
+        ]
+        return int(sum(math.prod(each.shape) * (each.dtype.itemsize or 1) for each in tensors))
+
     def cells(self) -> list[str]:
         """One for each of `COLUMNS`."""
         engines = (
             ["fails", "-"] if self.failed else [str(len(self.partitions)), f"{self.engine_bytes / 1e6:.2f}"]
         )
         costs = [f"{self.cost.seconds:.1f}", f"{self.cost.peak_bytes / 1e6:.0f}"]
-        return [*engines, *costs, self.latency][: len(COLUMNS)]
+        return [*engines, *self.plan_cells(), *costs, self.latency][: len(COLUMNS)]
 
 
 def compile_program(
-    program: ExportedProgram, args: Sequence[Any], *, plugin: bool, **settings: Any
+    program: ExportedProgram, args: Sequence[Any], *, plugin: bool, prefer: str = "size", **settings: Any
 ) -> Compile:
     """Through the real host and builder. With a CUDA device, the engines are also loaded and timed."""
     module, own, build, readings = None, copy_program(program), offline.build, []
@@ -142,7 +191,7 @@ def compile_program(
         readings.append(so_far())
         return build(*arguments)
 
-    with trtparity.enabled() if plugin else nullcontext():
+    with trtparity.enabled(prefer=prefer) if plugin else nullcontext():
         with without_gpu(keep_going=True) as partitions, replaced(offline, "build", read_and_build):
             so_far = _meter()
             try:
@@ -159,6 +208,15 @@ def compile_program(
                 host().dynamo.compile(on_cuda(program), arg_inputs=list(args), **settings), args
             )
     return result
+
+
+def compile_each_way(program: ExportedProgram, args: Sequence[Any], floats: Compile) -> dict[str, Compile]:
+    """Stock and trtparity; and preferring speed, where the default moves more than the float model."""
+    built: dict[str, Compile] = {}
+    for label, how in COMPILERS.items():
+        if "prefer" not in how or built["trtparity"].bytes_moved > floats.bytes_moved:
+            built[label] = compile_program(program, args, **how)
+    return built
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -14,7 +14,18 @@ from torch.export import ExportedProgram
 import trtparity
 from benchmarks import models
 from benchmarks.data import photo_crops
-from benchmarks.measure import COLUMNS, compile_program, hardware, latency, on_cuda, print_table, quiet, step
+from benchmarks.measure import (
+    COLUMNS,
+    COMPILERS,
+    compile_each_way,
+    compile_program,
+    hardware,
+    latency,
+    on_cuda,
+    print_table,
+    quiet,
+    step,
+)
 
 NARROW = ("INT8", "FP8", "INT4", "FP4")
 
@@ -65,6 +76,28 @@ def distilbert() -> Family:
     return Family("DistilBERT", model, models.tokens(models.DISTILBERT, "test"), variants)
 
 
+def calibrated(name: str, model: torch.nn.Module, args: models.Args, formats: list[str]) -> Family:
+    variants = {
+        f"ptq {each.upper()}": functools.partial(
+            trtparity.ptq.quantize, model, [args], format=each, method="max"
+        )
+        for each in formats
+    }
+    return Family(name, model, args, variants)
+
+
+def resnet_fp16() -> Family:
+    ((photo,),) = models.photos("test", 1)
+    return calibrated("ResNet-18, fp16", models.resnet18().half(), (photo.half(),), ["int8"])
+
+
+def bert_fp16() -> Family:
+    name = "google-bert/bert-base-uncased"
+    return calibrated(
+        "BERT-base, fp16", models.text_model(name).half(), models.tokens(name, "test"), ["int8", "fp8"]
+    )
+
+
 def quantized_weight_elements(program: ExportedProgram) -> int:
     """Counted in the model's own graph: what its quantize ops make of constants."""
     inputs = set(program.graph_signature.user_inputs)
@@ -72,55 +105,73 @@ def quantized_weight_elements(program: ExportedProgram) -> int:
     for node in program.graph.nodes:
         if node.name not in inputs and all(each in constant for each in node.all_input_nodes):
             constant.add(node)
-            if any(word in str(node.target) for word in ("dequantize_", "fake_quantize", "quantize_op")):
+            if any(word in str(node.target) for word in ("dequantize", "fake_quantize", "quantize_op")):
                 total += node.meta["val"].numel()
     return total
 
 
 def rows(family: Family) -> Iterator[list[Any]]:
-    float_bytes = 0
-    for label, make in {"float": lambda: models.export(family.model, family.args), **family.variants}.items():
+    args = family.args
+    with step(f"{family.name}, float"):
+        original = models.export(family.model, args)
+        floats = compile_program(original, args, plugin=False)
+    if family.variants:
+        yield [family.name, "float", "stock", *floats.cells(), "1.000", "1.00", "", "", ""]
+    for label, make in (family.variants or {"float": lambda: original}).items():
         with step(f"{family.name}, {label}"), redirect_stdout(sys.stderr):
             program = make()
-            for plugin in (False, True) if label != "float" or not family.variants else (False,):
-                built = compile_program(program, family.args, plugin=plugin)
-                float_bytes = float_bytes or built.engine_bytes
-                size = (
-                    f"{built.engine_bytes / float_bytes:.3f}"
-                    if built.partitions and not built.failed
-                    else "-"
-                )
-                row = [family.name, label, "trtparity" if plugin else "stock", *built.cells(), size]
-                del built
-                yield [*row, *(judged(program, family.args) if plugin else ["", ""])]
+            built = compile_each_way(program, args, floats)
+            floor = f"{built['trtparity'].floor_bytes() / floats.bytes_moved:.2f}"
+            for compiler, each in built.items():
+                size = f"{each.engine_bytes / floats.engine_bytes:.3f}" if each.kernels else "-"
+                verdict = judged(program, args, COMPILERS[compiler]) if compiler != "stock" else ["", ""]
+                yield [
+                    family.name,
+                    label,
+                    compiler,
+                    *each.cells(),
+                    size,
+                    each.moved_beside(floats),
+                    floor,
+                    *verdict,
+                ]
             if torch.cuda.is_available():
-                eager = on_cuda(program).module()
+                eager, blank = on_cuda(program).module(), [""] * (len(COLUMNS) - 1)
                 for peer, function in (("eager", eager), ("torch.compile", torch.compile(eager))):
-                    yield [
-                        family.name,
-                        label,
-                        peer,
-                        *[""] * (len(COLUMNS) - 1),
-                        latency(function, family.args),
-                        "",
-                        "",
-                        "",
-                    ]
+                    yield [family.name, label, peer, *blank, latency(function, args), *[""] * 5]
 
 
-def judged(program: ExportedProgram, args: models.Args) -> list[str]:
-    report, elements = trtparity.check(program, args), quantized_weight_elements(program)
+def judged(program: ExportedProgram, args: models.Args, how: dict[str, Any]) -> list[str]:
+    report = trtparity.check(program, args, prefer=how.get("prefer"))
+    elements = quantized_weight_elements(program)
     narrow = sum(report.constants.get(each, 0) for each in NARROW)
     return ["yes" if report.ok else "NO", f"{narrow / elements:.0%}" if elements else "-"]
 
 
-FAMILIES = {"roberta": roberta, "resnet": resnet, "mobilenet": mobilenet, "distilbert": distilbert}
+FAMILIES = {
+    "roberta": roberta,
+    "resnet": resnet,
+    "mobilenet": mobilenet,
+    "distilbert": distilbert,
+    "resnet-fp16": resnet_fp16,
+    "bert-fp16": bert_fp16,
+}
 
 
 def main() -> None:
     quiet()
     table = [row for name in sys.argv[1:] or FAMILIES for row in rows(FAMILIES[name]())]
-    header = ["Model", "Quantized with", "Compiler", *COLUMNS, "Of float", "Parity", "Narrow weights"]
+    header = [
+        "Model",
+        "Quantized with",
+        "Compiler",
+        *COLUMNS,
+        "Size of float",
+        "Moved of float",
+        "Floor",
+        "Parity",
+        "Narrow weights",
+    ]
     print_table(f"Whole models ({hardware()})", header, table)
 
 

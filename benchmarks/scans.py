@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import measure
 from trtparity._host.patching import replaced
@@ -22,12 +23,12 @@ NETWORK_COLUMNS = ["Layers", "Written per element"]
 
 
 class Scan(torch.nn.Module):
-    def __init__(self, op: Callable[..., Any]) -> None:
+    def __init__(self, op: Callable[..., Any], axis: int = -1) -> None:
         super().__init__()
-        self.op = op
+        self.op, self.axis = op, axis
 
     def forward(self, x: torch.Tensor) -> Any:
-        return self.op(x, -1)
+        return self.op(x, self.axis)
 
 
 def doubling(rows: Rows, operation: Operation, state: State, length: int) -> State:
@@ -72,10 +73,13 @@ def network_cells(compiled: measure.Compile, length: int) -> list[str]:
     return [str(len(layers)), f"{written / length:.1f}"]
 
 
-def compile_scan(op: Callable[..., Any], x: torch.Tensor, *, plugin: bool = True) -> list[str]:
-    program = torch.export.export(Scan(op), (x,))
+def compile_scan(
+    op: Callable[..., Any], x: torch.Tensor, axis: int = -1, *, plugin: bool = True
+) -> list[str]:
+    program = torch.export.export(Scan(op, axis), (x,))
+    floor = x.nbytes + sum(each.nbytes for each in tree_leaves(op(x, -1)))
     compiled = measure.compile_program(program, (x,), plugin=plugin, min_block_size=1)
-    return [*network_cells(compiled, x.numel()), *compiled.cells()]
+    return [*network_cells(compiled, x.numel()), *compiled.cells(), f"{floor / 1e6:.2f}"]
 
 
 def beside_stock(op: Callable[..., Any]) -> Iterator[list[str]]:
@@ -99,12 +103,17 @@ def main() -> None:
     print(measure.hardware())
     with measure.step("Warming up the builder"):
         compile_scan(torch.cummax, torch.rand(2))
-    columns = [*NETWORK_COLUMNS, *measure.COLUMNS]
+    columns = [*NETWORK_COLUMNS, *measure.COLUMNS, "Floor MB"]
     for op in OPS:
         with measure.step(op.__name__):
             rows = list(beside_stock(op))
         eager = ["Eager CUDA ms"] * torch.cuda.is_available()
         measure.print_table(f"{op.__name__}, fp32", ["Length", "Converter", *columns, *eager], rows)
+    with measure.step("An inner axis"):
+        x = torch.rand(64, 256, 64) + 0.5
+        ways = [(op, label) for op in OPS for label in ("stock", "trtparity")]
+        rows = [[op.__name__, label, *compile_scan(op, x, 1, plugin=label != "stock")] for op, label in ways]
+    measure.print_table(f"Axis 1 of {tuple(x.shape)}, fp32", ["Op", "Converter", *columns], rows)
     with measure.step("Schemes"):
         rows = list(schemes())
     measure.print_table(f"Schemes at {LENGTHS[-1]:,} elements, fp32", ["Op", "Scheme", *columns], rows)

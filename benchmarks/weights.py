@@ -10,7 +10,16 @@ from torchao.quantization import quantize_
 
 import trtparity
 from benchmarks import models
-from benchmarks.measure import COLUMNS, compile_program, hardware, print_table, quiet, step
+from benchmarks.measure import (
+    COLUMNS,
+    COMPILERS,
+    Compile,
+    compile_program,
+    hardware,
+    print_table,
+    quiet,
+    step,
+)
 from examples.language_model import CONFIGS, Logits, prompt
 
 CODE_BITS = {"INT8": 8, "INT4": 4, "NVFP4": 4, "MXFP4": 4}
@@ -37,18 +46,34 @@ def exported(model: torch.nn.Module, args: models.Args, plugin: bool) -> Any:
     return models.export(trtparity.prepare(model) if plugin else model, args)
 
 
-def language_model(format: str) -> Iterator[list[Any]]:
+def language_model(format: str, floats: Compile) -> Iterator[list[Any]]:
     model, args = Logits().eval(), (prompt(),)
     quantize_(model, CONFIGS[format])
     floor, allowed = floor_bytes(model, format), allowed_growth(model, format)
-    for name in ("stock", "trtparity"):
+    for name, how in COMPILERS.items():
+        if "prefer" in how and "FP4" not in format:  # the others reach a kernel
+            continue
         with step(f"SmolLM2, {format}, {name}"):
-            program = exported(model, args, name != "stock")
-            built = compile_program(program, args, plugin=name != "stock")
+            program = exported(model, args, how["plugin"])
+            built = compile_program(program, args, **how)
             size = f"{built.engine_bytes / floor:.3f}" if built.partitions and not built.failed else "-"
-            row = [format, name, *built.cells(), size, f"{built.conversion.peak_bytes / 1e6:.0f}"]
+            row = [
+                format,
+                name,
+                *built.cells(),
+                size,
+                built.moved_beside(floats),
+                f"{floor / floats.bytes_moved:.2f}",
+                f"{built.conversion.peak_bytes / 1e6:.0f}",
+            ]
             del built
-            parity = "" if name == "stock" else "yes" if trtparity.check(program, args).ok else "NO"
+            parity = (
+                ""
+                if name == "stock"
+                else "yes"
+                if trtparity.check(program, args, prefer=how.get("prefer")).ok
+                else "NO"
+            )
         yield [*row, f"{allowed / 1e6:.0f}", parity]
 
 
@@ -75,8 +100,11 @@ def main() -> None:
     header = ["Format", "Layers", "Compile s", "Peak memory MB", *growth]
     title = f"Ten times the weights: linear layers of {WIDTH} by {WIDTH}"
     print_table(title, header, (row for format in formats for row in scaling(format)))
-    header = ["Format", "Compiler", *COLUMNS, "Of floor", *growth, "Parity"]
-    rows = (row for format in formats for row in language_model(format))
+    header = ["Format", "Compiler", *COLUMNS, "Size of floor", "Moved of float", "Floor", *growth, "Parity"]
+    with step("SmolLM2, float"):
+        floats = compile_program(models.export(Logits().eval(), (prompt(),)), (prompt(),), plugin=False)
+    rows = [["bf16", "stock", *floats.cells(), "", "1.00", *[""] * 4]]
+    rows += [row for format in formats for row in language_model(format, floats)]
     print_table(f"SmolLM2-135M-Instruct in bf16 ({hardware()})", header, rows)
 
 

@@ -1,18 +1,21 @@
-"""Three things that stock Torch-TensorRT gets wrong or cannot build, beside trtparity. Needs no GPU."""
+"""What stock Torch-TensorRT gets wrong, cannot build or leaves in floats, beside trtparity. Needs no GPU."""
 
 from __future__ import annotations
 
 import argparse
+import copy
 import os
 import subprocess
 import sys
+import textwrap
+from collections import Counter
 from typing import Any
 
 import torch
 
 import trtparity
 from benchmarks import models
-from benchmarks.measure import compile_program, hardware, print_table, quiet, step
+from benchmarks.measure import Compile, compile_program, hardware, print_table, quiet, step
 
 HEADER = ["", "stock", "trtparity"]
 
@@ -73,6 +76,52 @@ def roberta() -> bool:
     return reports[1].ok and reports[1].engines == 1
 
 
+def kernel_types(report: trtparity.Report) -> str:
+    """What the kernels of the linear layers read, the most frequent first."""
+    counts = Counter(
+        " x ".join(layer.reads) or "unknown" for layer in report.layers if len(layer.operands) == 2
+    )
+    return (
+        ", ".join(f"{count} of {types}" for types, count in counts.most_common()) if report.engines else "-"
+    )
+
+
+def moved(report: trtparity.Report, floats: Compile) -> str:
+    if not report.bytes_moved:
+        return "-"
+    return f"{report.bytes_moved / 1e6:.0f} MB, {report.bytes_moved / floats.bytes_moved:.2f} of float"
+
+
+def smollm() -> bool:
+    from torchao.quantization import IntxWeightOnlyConfig, MappingType, PerGroup, quantize_
+
+    from examples.language_model import CONFIGS, NAME, Logits, prompt
+
+    with step("SmolLM2: loading, and building the float engine"):
+        model, args = Logits().eval(), (prompt(),)
+        floats = compile_program(models.export(model, args), args, plugin=False)
+    affine, ok = IntxWeightOnlyConfig(torch.int4, PerGroup(64), MappingType.ASYMMETRIC), True
+    for label, config in {"INT8": CONFIGS["INT8"], "INT4 with zero points": affine}.items():
+        with step(f"SmolLM2: quantizing to {label} and exporting"):
+            quantize_(quantized := copy.deepcopy(model), config)
+            program = models.export(quantized, args)
+        reports = both(f"SmolLM2 in {label}", program, args)
+        rows = [
+            ["engines", len(floats.partitions), *(report.engines for report in reports)],
+            ["matches eager", "", *map(verdict, reports)],
+            ["matmul kernels read", "", *map(kernel_types, reports)],
+            [
+                "moved in a call",
+                f"{floats.bytes_moved / 1e6:.0f} MB",
+                *(moved(each, floats) for each in reports),
+            ],
+        ]
+        title = f"{NAME} in {label}; the builder's plan, not a measured time"
+        print_table(title, ["", "bf16, stock", *HEADER[1:]], rows)
+        ok &= reports[1].ok and reports[1].engines == 1
+    return ok
+
+
 def resnet() -> bool:
     with step("ResNet-18: loading, calibrating on photos and exporting"):
         model, (args,) = models.resnet18(), models.photos("test", 1)
@@ -80,7 +129,7 @@ def resnet() -> bool:
             model, models.x86_quantizer(symmetric=True), models.photos("calibration", 12)
         )
     with step("ResNet-18: building the float engine"):
-        float_bytes = compile_program(models.export(model, args), args, plugin=False).engine_bytes
+        floats = compile_program(models.export(model, args), args, plugin=False)
     reports = both("ResNet-18", program, args)
     kinds = [
         sorted({layer.quantization for layer in report.layers if "conv" in layer.op}) for report in reports
@@ -90,8 +139,9 @@ def resnet() -> bool:
         ["matches eager", *map(verdict, reports)],
         [
             "size against float",
-            *(f"{r.engine_bytes / float_bytes:.3f}" if r.engines else "-" for r in reports),
+            *(f"{r.engine_bytes / floats.engine_bytes:.3f}" if r.engines else "-" for r in reports),
         ],
+        ["moved in a call", *(moved(each, floats) for each in reports)],
         [
             "INT8 convolutions",
             *(", ".join(kind) if r.engines else "-" for kind, r in zip(kinds, reports, strict=True)),
@@ -99,6 +149,8 @@ def resnet() -> bool:
     ]
     version = list(reports[1].versions.items())[-1]
     print_table(f"timm/resnet18.a1_in1k in symmetric INT8, on {' '.join(version)}", HEADER, rows)
+    for warning in reports[1].warnings:
+        print(f"\n{textwrap.fill(warning, 110)}")
     return reports[1].ok and reports[1].engines == 1
 
 
@@ -111,7 +163,7 @@ def main() -> int:
     options = parser.parse_args()
     with step("Importing Torch-TensorRT"):
         quiet()
-    ok = all([part() for part in ([resnet] if options.only_resnet else [cumsum, roberta, resnet])])  # noqa: C419
+    ok = all([part() for part in ([resnet] if options.only_resnet else [cumsum, roberta, smollm, resnet])])  # noqa: C419
     if options.rtx17:
         command = [sys.executable, "-m", "examples.demo", "--only-resnet"]
         ok &= subprocess.run(command, env={**os.environ, "PYTHONPATH": options.rtx17}).returncode == 0

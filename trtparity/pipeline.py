@@ -17,14 +17,24 @@ from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_
 from trtparity.lowering.patterns.idle_observers import FUSED_OBSERVER, drop_idle_writes
 from trtparity.lowering.patterns.int_mm_casts import join_int_mm_and_cast
 from trtparity.lowering.patterns.mx4_bytes import read_mx4_bytes_as_stored
+from trtparity.lowering.quantization.attention import choose_fp8_attention
 from trtparity.lowering.quantization.block_activations import lower_block_activations
+from trtparity.lowering.quantization.channel_scales import move_channel_scales_after_layers
+from trtparity.lowering.quantization.expansion import (
+    WEIGHT,
+    store_expanded_weights_as_floats,
+    warn_of_expanded_weights,
+)
+from trtparity.lowering.quantization.per_channel import recode_mx_per_channel
 from trtparity.lowering.quantization.planning import plan_conversion
 from trtparity.lowering.quantization.recoding import recode
+from trtparity.lowering.quantization.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
 from trtparity.lowering.quantization.zero_points import move_zero_points_into_biases
 from trtparity.lowering.repairing import apply_repairs, infer_values, lacks_value, needs_repair
 from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
 from trtparity.lowering.replacing import apply_frontends, has_frontend
+from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
 
@@ -55,6 +65,10 @@ def _is_quantized(node: Node) -> bool:
     return is_codes or node.target in (QUANTIZE, DEQUANTIZE, ROUND_TO_BLOCKS)
 
 
+def _has_narrow_weight(node: Node) -> bool:
+    return node.target is DEQUANTIZE or WEIGHT in node.meta
+
+
 PASSES = [
     # Lifted buffers are inputs, and their values are hidden from every later pass.
     Pass(Stage.BEFORE_LIFTING, drop_idle_writes, _calls(FUSED_OBSERVER)),
@@ -71,17 +85,29 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
     Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
+    # The next pass must see the weights that block activations will really meet.
+    Pass(Stage.LAST, recode_mx_per_channel, _is_quantized),
     # What it emulates holds quantize and dequantize nodes, which the next pass recodes.
     Pass(Stage.LAST, lower_block_activations, _is_quantized),
     # It removes the zero points that fit into the codes, so that only real ones are moved.
     Pass(Stage.LAST, recode, _is_quantized),
     Pass(Stage.LAST, move_zero_points_into_biases, _is_quantized),
+    # The next three passes need to know which activations reach a DQ layer.
+    Pass(Stage.LAST, plan_conversion, _is_quantized),
+    Pass(Stage.LAST, reach_weight_kernels, _is_quantized),
+    Pass(Stage.LAST, move_channel_scales_after_layers, _is_quantized),
+    # Only the weights that found no kernel above are left to store.
+    Pass(Stage.LAST, store_expanded_weights_as_floats, _is_quantized),
     # A repair judges a node by its value.
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
-    # A plan depends on all of a node's neighbours, so those are final by now.
+    # Again, since a plan depends on a node's neighbours, and those are final now.
     Pass(Stage.LAST, plan_conversion, _is_quantized),
+    # These three only mark nodes, by the final graph and its plans.
+    Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
+    Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
+    Pass(Stage.LAST, mark_twin_scans, _calls(torch.ops.aten.cumsum.default)),
     # Last, since it asks which converters accept their nodes, and those read the plan.
     Pass(Stage.LAST, keep_lacking_dtypes_in_pytorch, has_a_lacking_dtype),
 ]

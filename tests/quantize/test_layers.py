@@ -124,11 +124,15 @@ def test_the_offset_of_a_half_model_costs_no_accuracy():
 @pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn])
 def test_any_pair_of_types_builds(activation, stored):
     codes = q(torch.randn(8, 16), 0.05, dtype=stored)
-    report = assert_parity(
-        lambda x: functional.linear(qdq(x, 0.05, dtype=activation) * 2, dq(codes, 0.05)),
-        (torch.randn(4, 16),),
-    )
-    assert report.layers[0].quantization == ("native" if activation == stored else "emulated")
+    for between in (torch.clone, lambda x: x * 2):
+        report = assert_parity(
+            lambda x, between=between: functional.linear(
+                between(qdq(x, 0.05, dtype=activation)), dq(codes, 0.05)
+            ),
+            (torch.randn(4, 16),),
+        )
+        has_kernel = activation == stored and between is torch.clone
+        assert report.layers[0].quantization == ("native" if has_kernel else "emulated")
 
 
 def test_affine_weights_beside_affine_activations():

@@ -125,7 +125,8 @@ def test_convolutions(config, int8_convolution):
     )
     report = assert_parity(quantized(config, torch.nn.Sequential(*layers_), x), (x,))
     native = int8_convolution or config is mtq.FP8_DEFAULT_CFG
-    assert {layer.quantization for layer in report.layers} == {"native" if native else "emulated"}
+    # No transposed convolution has a narrow kernel.
+    assert [layer.quantization for layer in report.layers] == ["native" if native else "emulated", "emulated"]
 
 
 def test_a_block_that_does_not_divide_the_axis():

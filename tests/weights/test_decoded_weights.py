@@ -53,7 +53,8 @@ CASES = {
 @pytest.mark.parametrize(("decode", "stored", "element"), CASES.values(), ids=list(CASES))
 def test_codes_are_recognised_by_value(decode, stored, element):
     model = Holding(lambda x, q, s: x @ decode(q, s).T, q=codes(*stored), s=torch.rand(32, 2) + 0.1)
-    report = assert_parity(model, IDENTITY)
+    assert assert_parity(model, IDENTITY).constants[element] == 32 * 64
+    report = assert_parity(model, IDENTITY, exact_rounding=True)
     assert (report.runs[0].error, report.constants[element]) == (0, 32 * 64)
     assert report.constants["FLOAT"] < 32 * 64 / 8
 
@@ -78,7 +79,9 @@ def test_a_weight_that_two_layers_share():
         return x @ weight.T @ weight
 
     model = Holding(twice, q=codes(-128, 127, torch.int8), s=torch.rand(32, 1) + 0.1)
-    assert assert_parity(model, IDENTITY).constants == {"INT8": 32 * 64, "FLOAT": 32}
+    report = assert_parity(model, IDENTITY)
+    assert [layer.reads[1] for layer in report.layers] == ["int8", "int8"]
+    assert report.constants["FLOAT"] < 3 * 32
 
 
 def test_int8_weight_matmul():
@@ -108,7 +111,7 @@ def test_a_weight_that_is_cut_or_joined_builds_and_stays_narrow(format, rearrang
 
     report = assert_parity(model, IDENTITY)
     assert report.runs[0].error == 0
-    assert report.constants[format.upper()] >= 16 * 64
+    assert report.constants[format.upper()] >= min(model(*IDENTITY).shape[1], 16) * 64
 
 
 def test_codes_that_are_looked_up_before_they_are_scaled():

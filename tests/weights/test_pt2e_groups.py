@@ -36,7 +36,9 @@ def test_weights(declared, real, storage, zeros, element, dtype):
     }
     if zeros:
         buffers["zero_points"] = torch.randint(*zeros, (8, 4), dtype=torch.int32)
-    report = assert_parity(Holding(layer, **buffers), (torch.eye(64, dtype=dtype),))
+    model, identity = Holding(layer, **buffers), (torch.eye(64, dtype=dtype),)
+    assert assert_parity(model, identity).constants[element] == 8 * 64
+    report = assert_parity(model, identity, exact_rounding=True)
     assert (report.runs[0].error, report.constants[element]) == (0, 8 * 64)
 
 
@@ -48,9 +50,9 @@ def round_trip(x, scales, zero_points, group=16):
 @pytest.mark.parametrize(("groups", "size"), [(4, 16), (1, 128)], ids=["groups", "group_longer_than_a_row"])
 def test_a_float_weight_is_quantized_at_compile_time(groups, size):
     buffers = {"w": varied(8, 64), "s": torch.rand(8, groups), "z": torch.randint(-3, 3, (8, groups)).float()}
-    report = assert_parity(
-        Holding(lambda x, w, s, z: x @ round_trip(w, s, z, size).T, **buffers), (torch.eye(64),)
-    )
+    model = Holding(lambda x, w, s, z: x @ round_trip(w, s, z, size).T, **buffers)
+    assert assert_parity(model, (torch.eye(64),)).constants["INT4"] == 8 * 64
+    report = assert_parity(model, (torch.eye(64),), exact_rounding=True)
     assert (report.runs[0].error, report.constants["INT4"]) == (0, 8 * 64)
 
 

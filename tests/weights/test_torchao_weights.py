@@ -56,7 +56,10 @@ CASES = [
 def test_the_weight_keeps_its_type_and_values(config, element, dtype):
     model = quantized(linear(dtype=dtype, bias=False), config)
     report = assert_parity(model, (torch.eye(64, dtype=dtype),))
-    assert report.runs[0].error == 0
+    if getattr(config, "mapping_type", None) is MappingType.ASYMMETRIC:  # a second matmul takes them out
+        assert assert_parity(model, (torch.eye(64, dtype=dtype),), exact_rounding=True).runs[0].error == 0
+    else:
+        assert report.runs[0].error == 0
     assert report.engines == 1
     assert report.constants[element] == 64 * 32
     assert all(count < 64 * 32 for name, count in report.constants.items() if name != element)

@@ -3,80 +3,46 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
-from trtparity._host.building import Built, build, collected_errors, require_builder
-from trtparity._host.loading import seam, tensorrt
-from trtparity._host.silence import STDERR, diverted
-
-
-class _Probe:
-    """A tiny network. Types go by name, since older bindings lack some."""
-
-    def __init__(self) -> None:
-        self.trt = tensorrt()
-        self.builder = self.trt.Builder(seam("logging:TRT_LOGGER"))
-        self.net = self.builder.create_network(
-            1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-        )
-        self.borrowed: list[Any] = []
-
-    def type(self, name: str) -> Any:
-        return getattr(self.trt.DataType, name)
-
-    def input(self, *shape: int) -> Any:
-        return self.net.add_input("x", self.type("FLOAT"), shape)
-
-    def constant(self, type_name: str, *shape: int) -> Any:
-        count = math.prod(shape)
-        if type_name == "FLOAT":
-            data: Any = np.full(count, 0.5, np.float32)
-        else:
-            data = np.random.default_rng(0).integers(1, 120, count, np.uint8)
-        self.borrowed.append(data)
-        weights = self.trt.Weights(self.type(type_name), data.ctypes.data, count)
-        return self.net.add_constant(shape, weights).get_output(0)
-
-    def dequantize(self, codes: Any, scale: Any, axis: int = 0) -> Any:
-        layer = self.net.add_dequantize(codes, scale, self.type("FLOAT"))
-        layer.axis = axis
-        return layer.get_output(0)
-
-    def activation(self, type_name: str, shape: tuple[int, ...], per_row: bool = False) -> Any:
-        scale = self.constant("FLOAT", *shape[:per_row])
-        layer = self.net.add_quantize(self.input(*shape), scale, self.type(type_name))
-        layer.axis = 0
-        return self.dequantize(layer.get_output(0), scale)
-
-    def linear(self, x: Any, weight: Any) -> Any:
-        operation = self.trt.MatrixOperation
-        return self.net.add_matrix_multiply(x, operation.NONE, weight, operation.TRANSPOSE).get_output(0)
-
-
-def _built(network: Callable[[_Probe], Any]) -> Built | None:
-    require_builder()
-    with collected_errors(), diverted(STDERR):  # a refusal is an answer here, not an error
-        probe = _Probe()
-        try:
-            probe.net.mark_output(network(probe))
-        except (AttributeError, TypeError):  # an unknown type, or a layer that was not added
-            return None
-        config = probe.builder.create_builder_config()
-        config.builder_optimization_level = 0
-        return build(probe.builder, probe.net, config)
+from trtparity._host.building import collected_errors, require_builder
+from trtparity._host.loading import tensorrt
+from trtparity._host.probing import Probe, built
 
 
 def _builds(network: Callable[..., Any], *args: Any) -> Callable[[], bool]:
-    return lambda: _built(lambda probe: network(probe, *args)) is not None
+    return lambda: built(lambda probe: network(probe, *args)) is not None
 
 
-def _convolution(probe: _Probe, type_name: str) -> Any:
+def _reads(type_name: str, network: Callable[..., Any], *args: Any) -> Callable[[], bool]:
+    """Whether the matmul's own kernel reads that type. Where the plan is unknown, TensorRT is trusted."""
+
+    def answer() -> bool:
+        result = built(lambda probe: network(probe, *args))
+        if result is None or result.plan is None:
+            return result is not None
+        multiplying = (kernel for kernel in result.plan.kernels if kernel.multiplies)
+        return any(each.type == type_name for kernel in multiplying for each in kernel.operands)
+
+    return answer
+
+
+def _weight_only(probe: Probe, type_name: str) -> Any:
+    weight = probe.dequantize(probe.constant(type_name, 64, 64), probe.constant("FLOAT", 64))
+    return probe.linear(probe.input(16, 64), weight)
+
+
+def _both_in_blocks(probe: Probe, type_name: str, scale_type: str, block: int) -> Any:
+    scale = probe.constant(scale_type, 64, 128 // block)
+    scale = probe.dequantize(scale, probe.constant("FLOAT")) if scale_type == "FP8" else scale
+    weight = probe.dequantize(probe.constant(type_name, 64, 128), scale, 1)
+    return probe.linear(_dynamic_blocks(probe, type_name, scale_type, block), weight)
+
+
+def _convolution(probe: Probe, type_name: str) -> Any:
     nothing = probe.trt.Weights()
     layer = probe.net.add_convolution_nd(
         probe.activation(type_name, (1, 32, 8, 8)), 32, (3, 3), nothing, nothing
@@ -85,19 +51,19 @@ def _convolution(probe: _Probe, type_name: str) -> Any:
     return layer.get_output(0)
 
 
-def _matmul(probe: _Probe, type_name: str, per_row: bool) -> Any:
+def _matmul(probe: Probe, type_name: str, per_row: bool) -> Any:
     weight = probe.dequantize(probe.constant(type_name, 64, 64), probe.constant("FLOAT", 64))
     return probe.linear(probe.activation(type_name, (16, 64), per_row), weight)
 
 
-def _blocks(probe: _Probe, type_name: str, scale_type: str, block: int) -> Any:
+def _blocks(probe: Probe, type_name: str, scale_type: str, block: int) -> Any:
     weight = probe.dequantize(
         probe.constant(type_name, 64, 128), probe.constant(scale_type, 64, 128 // block), 1
     )
     return probe.linear(probe.input(16, 128), weight)
 
 
-def _halves_with_fp32_scale(probe: _Probe) -> Any:
+def _halves_with_fp32_scale(probe: Probe) -> Any:
     half, scale = probe.type("HALF"), probe.constant("FLOAT")
     codes = probe.net.add_quantize(probe.net.add_input("x", half, (16, 64)), scale, probe.type("INT8"))
     return probe.net.add_dequantize(codes.get_output(0), scale, half).get_output(0)
@@ -106,11 +72,11 @@ def _halves_with_fp32_scale(probe: _Probe) -> Any:
 def _has_weak_typing() -> bool:
     require_builder()
     with collected_errors():
-        builder = _Probe().builder
+        builder = Probe().builder
         return not builder.create_network(0).get_flag(tensorrt().NetworkDefinitionCreationFlag.STRONGLY_TYPED)
 
 
-def _dynamic_blocks(probe: _Probe, type_name: str, scale_type: str, block: int) -> Any:
+def _dynamic_blocks(probe: Probe, type_name: str, scale_type: str, block: int) -> Any:
     types = probe.type(type_name), probe.type(scale_type)
     layer = probe.net.add_dynamic_quantize(probe.input(16, 128), 1, block, *types)
     scale = layer.get_output(1)
@@ -124,7 +90,7 @@ def _widens_fp8_weights() -> bool:
     """Whether FP8 weights are stored as floats unless their scale is computed in the engine."""
     side = 512
 
-    def network(probe: _Probe, computed: bool) -> Any:
+    def network(probe: Probe, computed: bool) -> Any:
         scale = probe.constant("FLOAT", 1)
         if computed:
             fill = probe.net.add_fill((1,), probe.trt.FillOperation.LINSPACE, probe.type("FLOAT"))
@@ -132,7 +98,7 @@ def _widens_fp8_weights() -> bool:
             scale = fill.get_output(0)
         return probe.linear(probe.input(16, side), probe.dequantize(probe.constant("FP8", side, side), scale))
 
-    plain, computed = (_built(functools.partial(network, computed=each)) for each in (False, True))
+    plain, computed = (built(functools.partial(network, computed=each)) for each in (False, True))
     return (
         plain is not None
         and computed is not None
@@ -155,6 +121,12 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "dynamic_nvfp4": _builds(_dynamic_blocks, "FP4", "FP8", 16),
     "dynamic_mxfp4": _builds(_dynamic_blocks, "FP4", "E8M0", 32),
     "dynamic_mxfp8": _builds(_dynamic_blocks, "FP8", "E8M0", 32),
+    "int8_weight_kernel": _reads("int8", _weight_only, "INT8"),
+    "fp8_weight_kernel": _reads("fp8", _weight_only, "FP8"),
+    "int4_weight_kernel": _reads("int4", _blocks, "INT4", "FLOAT", 64),
+    "nvfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "FP8", 16),
+    "mxfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "E8M0", 32),
+    "mxfp8_kernel": _reads("fp8", _both_in_blocks, "FP8", "E8M0", 32),
     "mixed_scale_types": _builds(_halves_with_fp32_scale),
     "weak_typing": _has_weak_typing,
     "widens_fp8_weights": _widens_fp8_weights,

@@ -49,6 +49,15 @@ class PlannedKernel(NamedTuple):
     layers: list[int]
     """The indices of the network's layers that it has a part in."""
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [*self.inputs, *self.constants, *self.outputs]
+
+    @property
+    def multiplies(self) -> bool:
+        """False for the generated kernels that only prepare a layer's operands or scale its result."""
+        return self.kind not in ("kgen", "runtime_function", "Reformat") or "_mha" in self.name
+
 
 class KernelPlan(NamedTuple):
     kernels: list[PlannedKernel]

@@ -24,7 +24,7 @@ from trtparity.checking import failures, interrupts, outcomes, progress
 from trtparity.checking.borrowing import keeping_dynamic_sizes
 from trtparity.checking.compare import TOLERANCES, beyond_tolerance, widened
 from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.layer_report import describe_plan
+from trtparity.checking.kernels import describe_plan
 from trtparity.checking.sizes import Sizes, shapes_of
 from trtparity.checking.source import Call
 from trtparity.checking.spread import results_of

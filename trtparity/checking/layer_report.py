@@ -1,27 +1,33 @@
-"""Which types feed each matmul and convolution, and so whether a narrow kernel can run."""
+"""For each matmul, convolution and attention: what feeds it, what its kernel reads, and what to change."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.kernels import has_dynamic_sizes, kernels_of
+from trtparity._host.fp8_attention import SOFTMAX_SCALE
+from trtparity._host.kernel_plan import PlannedKernel
 from trtparity.checking.outcomes import origin_of
-from trtparity.checking.source import op_name
-from trtparity.graph.layers import operands
+from trtparity.graph.constants import Constants
+from trtparity.graph.layers import layer_kind, operands
 from trtparity.graph.marks import PLAN
 from trtparity.graph.nodes import value_of
+from trtparity.lowering.quantization.attention import HAS_FP8_KERNEL
+from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS, READS_NARROW
+from trtparity.lowering.quantization.expansion import WEIGHT, Weight, warning
 from trtparity.lowering.quantization.fusion import is_seen_through
 from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
-from trtparity.report import LayerReport, NodeReport, Report
+from trtparity.report import LayerReport, NodeReport
+
+_NARROW = ("fp4", "int4", "int8", "fp8")
+"""FP8 is last, since FP4 has scales of that type."""
+_MODELOPT = ("tensorrt.quantize_op.default", "tensorrt.dynamic_block_quantize_op.default")
 
 
-class _Feed(NamedTuple):
+class _Operand(NamedTuple):
     type: str
     outcome: str
     """The dequantize's, or "float" where there is none."""
@@ -32,99 +38,113 @@ class _Feed(NamedTuple):
         return self.type if self.outcome in ("native", "float") else f"{self.outcome} {self.type}"
 
 
-def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any]) -> None:
-    """Fills in the report's kernels and layers."""
-    built = [each for each in compiled.partitions if each.error is None]
-    if dynamic := list(filter(has_dynamic_sizes, built)):
-        for partition in dynamic:
-            partition.shapes = {}
-        with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed
-            run(compiled.module, inputs)
-    plans = [each.plan for each in built if each.plan]
-    if plans and len(plans) == len(built):
-        report.kernels = [kernel for each in built for kernel in kernels_of(each)]
-        report.bytes_moved = _total([kernel.bytes_moved for kernel in report.kernels])
-        report.activation_bytes = _total([plan.activation_bytes for plan in plans])
-    report.layers = list(layer_reports(compiled.lowered, {node.name: node for node in report.nodes}))
-
-
-def _total(counts: list[int | None]) -> int | None:
-    return None if None in counts else sum(filter(None, counts))
-
-
-def layer_reports(lowered: Iterable[Node], nodes: Mapping[str, NodeReport]) -> Iterator[LayerReport]:
-    constant: set[Node] = set()
+def layer_reports(
+    lowered: Sequence[Node], nodes: Iterable[NodeReport], kernels: Mapping[str, list[PlannedKernel]]
+) -> tuple[list[LayerReport], list[str]]:
+    """Also gives the warnings. `kernels` has those of each layer; without it, the lowering's word counts."""
+    rows = {node.name: node for node in nodes}
+    constants = Constants(lowered, lambda node: node.meta.get("val") if node.op == "get_attr" else None)
     dequantized: dict[Node, Node] = {}
     quantized_results: set[Node] = set()
-
-    def feed(node: Node) -> _Feed:
-        if (source := dequantized.get(node)) is None:
-            return _Feed(str(value_of(node).dtype).removeprefix("torch."), "float", "", node in constant)
-        if PLAN not in source.meta:  # ModelOpt's op, with the plugin off
-            return _Feed("Q/DQ", "native", "", node in constant)
-        report, plan = nodes[source.name], source.meta[PLAN]
-        outcome = "emulated" if plan.scaling == "unit" and report.outcome == "native" else report.outcome
-        return _Feed(plan.element, outcome, report.reason, node in constant)
-
-    lowered = list(lowered)
     is_quantized = any(node.target is DEQUANTIZE for node in lowered)
+
+    def operand(node: Node) -> _Operand:
+        constant = constants.is_known(node)
+        if (source := dequantized.get(node)) is None:
+            return _Operand(str(value_of(node).dtype).removeprefix("torch."), "float", "", constant)
+        if PLAN not in source.meta:  # ModelOpt's op, with the plugin off
+            return _Operand("Q/DQ", "native", "", constant)
+        row, plan = rows[source.name], source.meta[PLAN]
+        outcome = "emulated" if plan.scaling == "unit" and row.outcome == "native" else row.outcome
+        return _Operand(plan.element, outcome, row.reason, constant)
+
+    layers, weights = [], []
     for node in lowered:
-        inputs = node.all_input_nodes
-        if node.op != "placeholder" and all(each in constant for each in inputs):
-            constant.add(node)
-        if node.target in (DEQUANTIZE, ROUND_TO_BLOCKS) or str(node.target) == "tensorrt.quantize_op.default":
+        inputs, reads = node.all_input_nodes, []
+        if node.target in (DEQUANTIZE, ROUND_TO_BLOCKS) or str(node.target) in _MODELOPT:
             dequantized[node] = node
         elif is_seen_through(node) and inputs and inputs[0] in dequantized:
             dequantized[node] = dequantized[inputs[0]]
-        if feeds := [feed(each) for each in operands(node)]:
-            quantization, advice = _judge(feeds, is_quantized)
-            if quantization in ("native", "emulated"):
+        if layer_kind(node) and CORRECTS_OFFSETS not in node.meta:
+            given = [operand(each) for each in operands(node)]
+            reads = _types_read(given, kernels.get(node.name, ()))
+            weight = _as_planned(node, reads) if rows[node.name].partition else None
+            weights += [weight] if weight else []
+            quantization, advice = _judge(node, given, reads, weight, is_quantized)
+            if quantization in ("native", "emulated") and not (weight and weight.handling == "floats"):
                 quantized_results.add(node)
-        elif node.target is torch.ops.aten.add.Tensor and _is_residual(node, constant, quantized_results):
-            feeds = [feed(each) for each in inputs]
-            bare = [each for each in inputs if each not in dequantized and each not in quantized_results]
-            if not bare:
+        elif node.target is torch.ops.aten.add.Tensor and _is_residual(node, constants, quantized_results):
+            if all(each in dequantized or each in quantized_results for each in inputs):
                 continue
-            quantization, advice = (
-                "partial",
-                "the skip of this residual add is not fed by Q/DQ; quantize it too",
-            )
+            given, quantization = [operand(each) for each in inputs], "partial"
+            advice = "the skip of this residual add is not fed by Q/DQ; quantize it too"
         else:
             continue
-        yield LayerReport(
-            node.name,
-            op_name(node.target),
-            list(map(str, feeds)),
-            quantization,
-            advice,
-            origin_of(node).module,
-        )
+        for name, origin in node.meta.get(READS_NARROW) or [(node.name, None)]:
+            op, module = origin.op if origin else rows[node.name].op, (origin or origin_of(node)).module
+            layers.append(LayerReport(name, op, list(map(str, given)), quantization, advice, module, reads))
+    return layers, list(filter(None, [warning(weights)]))
 
 
-def _is_residual(node: Node, constant: set[Node], quantized_results: set[Node]) -> bool:
+def _is_residual(node: Node, constants: Constants, quantized_results: set[Node]) -> bool:
     inputs = node.all_input_nodes
-    return (
-        len(inputs) == 2
-        and not constant.intersection(inputs)
-        and bool(quantized_results.intersection(inputs))
-    )
+    is_sum = len(inputs) == 2 and not any(map(constants.is_known, inputs))
+    return is_sum and not quantized_results.isdisjoint(inputs)
 
 
-def _judge(feeds: list[_Feed], is_quantized: bool) -> tuple[Any, str]:
-    floats = [each for each in feeds if each.outcome == "float"]
-    if len(floats) == len(feeds):
-        return (
-            "float",
-            "not fed by Q/DQ; quantize its operands to run it on a narrow kernel" if is_quantized else "",
+def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list[str]:
+    """The plan does not say which tensor is which operand. Beside one narrow tensor, that is the weight."""
+    # A small matmul on one row becomes part of a generated kernel.
+    kernel = max(kernels, key=lambda each: (each.multiplies, len(each.constants)), default=None)
+    if kernel is None or not (types := [each.type for each in (*kernel.inputs, *kernel.constants)]):
+        return []
+    element = next((each for each in _NARROW if each in types), None)
+    floats = next((each for each in types if "float" in each), types[0])
+    if element is None or types.count(element) >= len(given):
+        return [element or floats] * len(given)
+    is_narrow = [each.constant for each in given] if any(each.constant for each in given) else []
+    return [element if each else floats for each in is_narrow or [one.outcome != "float" for one in given]]
+
+
+def _as_planned(node: Node, reads: list[str]) -> Weight | None:
+    weight: Weight | None = node.meta.get(WEIGHT)
+    if weight is None or weight.handling == "floats" or not reads:
+        return weight
+    return weight._replace(handling="expanded" if set(reads).isdisjoint(_NARROW) else "narrow")
+
+
+def _judge(
+    node: Node, given: list[_Operand], reads: list[str], weight: Weight | None, is_quantized: bool
+) -> tuple[Any, str]:
+    floats = [each for each in given if each.outcome == "float"]
+    has_float_input = any(not each.constant for each in floats)
+    obstacles = [each.reason for each in given if each.outcome not in ("native", "float")]
+    if weight and weight.handling == "floats":
+        advice = (
+            f"its weight is stored as floats, so it does no less work than a float layer: {weight.obstacle}"
         )
+        return "float" if has_float_input else "emulated", advice
+    if weight and weight.handling == "expanded":
+        cause = weight.obstacle if has_float_input else next(iter(obstacles), weight.obstacle)
+        advice = f'its weight is expanded to floats on every call, which prefer="speed" avoids: {cause}'
+        return "weights only" if has_float_input else "emulated", advice
+    if weight and has_float_input:
+        return "weights only", ""
+    if len(floats) == len(given):
+        return "float", "not fed by Q/DQ; quantize its operands to run it on a narrow kernel" * is_quantized
     if any(each.constant for each in floats):
         return "partial", "its weight is float; trtparity.ptq.complete_groups quantizes it"
-    if floats and all(each.constant for each in feeds if each not in floats):
-        return (
-            "weights only",
-            "the weight stays narrow, the arithmetic is float; quantize its input for a narrow kernel",
-        )
     if floats:
-        return "partial", "an operand is not fed by Q/DQ; quantize it too"
-    obstacles = [each.reason for each in feeds if each.outcome != "native"]
-    return ("emulated", obstacles[0]) if obstacles else ("native", "")
+        is_weight_only = all(each.constant for each in given if each not in floats)
+        return (
+            ("weights only", "")
+            if is_weight_only
+            else ("partial", "an operand is not fed by Q/DQ; quantize it too")
+        )
+    if obstacles:
+        return "emulated", obstacles[0]
+    if HAS_FP8_KERNEL in node.meta and SOFTMAX_SCALE not in node.meta:
+        return "emulated", 'prefer="speed" allows the FP8 attention kernel, which also rounds the softmax'
+    if set(reads) <= set(_NARROW):
+        return "native", ""
+    return "emulated", "the builder planned no narrow kernel for it, so its operands are dequantized first"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from trtparity._host.fp8_attention import SOFTMAX_SCALE
 from trtparity.checking import rounding
 from trtparity.checking.compare import precision_of
 from trtparity.checking.compiled import Compiled
@@ -16,6 +17,7 @@ from trtparity.checking.indices import Selection
 from trtparity.checking.scan_bounds import is_bounded
 from trtparity.graph.marks import ORIGIN
 from trtparity.graph.views import VIEWS
+from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS
 from trtparity.report import Exemption
 
 
@@ -41,7 +43,13 @@ class Leeway:
         self.fp8_softmax: dict[Node, float] = {
             source.nodes[node.meta[ORIGIN].name]: scale
             for node in compiled.lowered
-            if (scale := node.meta.get(rounding.FP8_SOFTMAX_SCALE)) and ORIGIN in node.meta
+            if (scale := node.meta.get(SOFTMAX_SCALE)) and ORIGIN in node.meta
+        }
+        self._with_offsets = {
+            origin.name
+            for node in compiled.lowered
+            for _, origin in node.meta.get(CORRECTS_OFFSETS, ())
+            if origin
         }
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -54,11 +62,13 @@ class Leeway:
         if isinstance(value, Tensor) and not self._source.constants.is_known(node) and _is_open(node, value):
             self.choices[node] = value
 
-    def measure_noise(self, node: Any, args: Any, kwargs: Any) -> None:
+    def measure_noise(self, node: Any, args: Any, kwargs: Any, value: Any) -> None:
         if node in self.noise or self._source.constants.is_known(node):
             return
         if node.target in VIEWS or node.target is operator.getitem:
             self.noise[node] = self.noise.get(node.args[0], 0.0)
+        elif node.name in self._with_offsets:
+            self.noise[node] = rounding.offset_noise(value)
         else:
             self.noise[node] = rounding.formula_noise(node, args) or rounding.grid_noise(node, args, kwargs)
 

@@ -167,7 +167,7 @@ class NodeByNode:
         if any(user.target is operator.getitem for user in own.users):
             self._last_tuple = own, value
         self._arguments[own] = args
-        self.leeway.measure_noise(own, args, kwargs)
+        self.leeway.measure_noise(own, args, kwargs, value)
         self.leeway.follow(own, value)
         return value
 

@@ -15,9 +15,6 @@ from trtparity.quant import DEQUANTIZE, QUANTIZE, QUANTIZE_MX4, ROUND_TO_BLOCKS
 
 aten = torch.ops.aten
 
-FP8_SOFTMAX_SCALE = "_fp8_softmax_scale"
-"""Torch-TensorRT's mark on an attention node whose kernel rounds the softmax to FP8."""
-
 FP32_NOISE = 8 * torch.finfo(torch.float32).eps
 
 STEP_FUNCTIONS = {
@@ -95,6 +92,12 @@ def grid_noise(node: Any, args: Any, kwargs: Any) -> float:
     else:
         size = max(size, size_at(-6e4))
     return FP32_NOISE * size if size < torch.inf else 0.0
+
+
+def offset_noise(result: Tensor) -> float:
+    """The absolute error of a layer whose weight's zero points a second matmul takes out."""
+    size = float(result.abs().nan_to_num(0, 0).max()) if result.numel() else 0.0
+    return max(torch.finfo(result.dtype).eps, 4 * FP32_NOISE) * size
 
 
 def with_rounded_numbers(node: Node, args: Any) -> Any:

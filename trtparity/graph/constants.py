@@ -14,7 +14,7 @@ from trtparity.graph.nodes import argument, schema
 from trtparity.quant import DEQUANTIZE
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     if schema(node) is None:
         return getattr(node.target, "__module__", None) in ("_operator", "builtins", "math")
     tags: list[torch.Tag] = getattr(node.target, "tags", [])
@@ -81,7 +81,7 @@ class Constants:
             known = isinstance(self._stored(node), torch.Tensor)
         else:
             known = (
-                node.op == "call_function" and _is_pure(node) and all(each in self._known for each in inputs)
+                node.op == "call_function" and is_pure(node) and all(each in self._known for each in inputs)
             )
         if known and node not in self._written:
             self._known.add(node)

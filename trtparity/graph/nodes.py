@@ -48,3 +48,12 @@ def argument(node: Node, name: str) -> Any:
                 else node.kwargs.get(name, declared.default_value)
             )
     raise LookupError(f"{node.target} has no argument {name!r}")
+
+
+def size_range(size: Any) -> tuple[int, int | None]:
+    """The least and the most that a static or dynamic size can be; None where it has no limit."""
+    if isinstance(size, int):
+        return size, size
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    # PyTorch writes "no limit" as infinity, or as a number near the largest int64.
+    return int(max(bounds.lower, 0)), int(bounds.upper) if bounds.upper < 2**40 else None

@@ -19,6 +19,10 @@ def as_element(net: Net, codes: Tensor, format: Format, element: Format) -> Tens
         if element.bits == 4:
             return net.constant(codes if is_packed else pack(codes, element), packed=element.tensorrt)
         return net.tensor(unpack(codes, format) if is_packed else codes)
+    if element.bits == 4:  # the codes come in FP8, and a Q at scale 1 changes only their type
+        steps = scales.typed_layer(net, "dequantize", codes, scales.unit_scale(net), torch.float32)
+        steps = net.clip(steps, element.lowest, element.highest)  # or the builder drops the DQ and the Q
+        return scales.typed_layer(net, "quantize", steps, scales.unit_scale(net), str(element.tensorrt))
     if net.dtype(codes) == element.storage:
         return codes
     steps = _read_at_run_time(net, codes, format)

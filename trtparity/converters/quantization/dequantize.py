@@ -46,8 +46,13 @@ def _with_the_layer(net: Net, op: Dequantize, plan: Plan) -> Tensor:
     element, shape = FORMATS[plan.element], tuple(value_of(net.node).shape)
     scale_shape = tuple(value_of(net.node.args[1]).shape)
     matrix = shape
-    if len(shape) != 2 and (len(varying_axes(scale_shape)) > 1 or blocked_axes(shape, scale_shape)):
-        # The layer takes blocks only on a matrix. The plan allows this only for constants.
+    is_constant = isinstance(op.codes, torch.Tensor)
+    if (
+        is_constant
+        and len(shape) != 2
+        and (len(varying_axes(scale_shape)) > 1 or blocked_axes(shape, scale_shape))
+    ):
+        # The layer takes blocks only on a matrix, or on an activation.
         op = op._replace(
             codes=op.codes.reshape(-1, op.codes.shape[-1]), scale=op.scale.reshape(-1, scale_shape[-1])
         )
@@ -60,20 +65,26 @@ def _with_the_layer(net: Net, op: Dequantize, plan: Plan) -> Tensor:
     ):
         scale, to = net.tensor(op.scale), op.dtype
     else:
-        scale = _float_scale(net, op, scale_shape if blocked else [-1] * len(varying_axes(scale_shape)))
+        # A kernel for two DQs wants their scales in one type. fp32 holds a byte's product with any 16 bits.
+        keeps_halves = bool(blocked) or element.bits == 4
+        scale = _float_scale(
+            net, op, scale_shape if blocked else [-1] * len(varying_axes(scale_shape)), keeps_halves
+        )
         scale = scales.computed(net, scale) if plan.computed_scale else scale
         # A 16-bit scale rounds the product to its own type, and 4-bit codes must come out in their scale's.
-        to = net.dtype(scale) if net.dtype(scale) in HALVES or element.bits == 4 else op.dtype
+        given = net.dtype(op.scale) if net.dtype(op.scale) in HALVES else net.dtype(scale)
+        to = given if given in HALVES or element.bits == 4 else op.dtype
     values = scales.typed_layer(
         net, "dequantize", codes.as_element(net, op.codes, op.format, element), scale, to, axis
     )
+    values = net.clip(values, torch.finfo(to).min, torch.finfo(to).max) if plan.fenced else values
     return values if matrix is shape else net.reshape(values, shape)
 
 
-def _float_scale(net: Net, op: Dequantize, shape: Sequence[int]) -> Tensor:
+def _float_scale(net: Net, op: Dequantize, shape: Sequence[int], keeps_halves: bool) -> Tensor:
     if not isinstance(op.scale, torch.Tensor):
         return op.scale if net.rank(op.scale) == len(shape) else net.reshape(op.scale, shape)
-    scale = op.scale if op.scale.dtype in HALVES else op.scale.float()
+    scale = op.scale if op.scale.dtype in HALVES and keeps_halves else op.scale.float()
     return net.tensor((1 / scale if op.divide else scale).reshape(shape))
 
 

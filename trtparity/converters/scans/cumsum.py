@@ -9,6 +9,7 @@ import torch
 from trtparity._host import capabilities
 from trtparity.converters.net import Net, Tensor
 from trtparity.converters.scans.dtypes import Scan, check_scan
+from trtparity.lowering.twin_scans import HAS_TWIN
 from trtparity.registry import converter
 
 
@@ -26,11 +27,11 @@ def cumsum(ctx: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 
 def _sum_in_one_layer(net: Net, x: Tensor, axis: int, rank: int) -> Tensor:
-    # TensorRT merges cumulative layers on one tensor that differ only in their axis, so all use the last.
-    last = net.constant(torch.tensor(rank - 1, dtype=torch.int32))
-    x = net.swap_axes(x, rank, axis, -1)
-    total = net.add("cumulative", x, last, net.trt.CumulativeOperation.SUM, False, False)
-    return net.swap_axes(total, rank, axis, -1)
+    summed = rank - 1 if HAS_TWIN in net.node.meta else axis  # twins on one axis have different inputs
+    along = net.constant(torch.tensor(summed, dtype=torch.int32))
+    x = net.swap_axes(x, rank, axis, summed)
+    total = net.add("cumulative", x, along, net.trt.CumulativeOperation.SUM, False, False)
+    return net.swap_axes(total, rank, axis, summed)
 
 
 def _sum_in_a_loop(net: Net, x: Tensor, axis: int) -> Tensor:

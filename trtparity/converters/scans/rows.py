@@ -11,6 +11,7 @@ import torch
 
 from trtparity.converters.net import Tensor
 from trtparity.converters.scans.dtypes import Scan
+from trtparity.graph.nodes import size_range
 
 Size = Any
 """An `int`, or a shape tensor of one element."""
@@ -28,7 +29,7 @@ class Rows:
         self.net = scan.net
         self._sizes: list[Size] = scan.net.sizes_of(scan.x, scan.shape)
         self.length: Size = self._sizes[scan.axis]
-        self.longest = _maximum(scan.shape[scan.axis])
+        self.longest = size_range(scan.shape[scan.axis])[1]
         """The most that `length` can be, if there is a limit."""
         self._outer = self._product(self._sizes[: scan.axis])
         self._inner = self._product(self._sizes[scan.axis + 1 :])
@@ -98,11 +99,3 @@ class Rows:
         """Rows in which each element is its own index."""
         row = self.net.reshape(self.count_up(self.length, dtype), [1, self.length, 1, 1])
         return self._slice(row, [0] * RANK, self.length, (0, 1, 1, 0), self.net.trt.SampleMode.STRICT_BOUNDS)
-
-
-def _maximum(size: Any) -> int | None:
-    if isinstance(size, int):
-        return size
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
-    # PyTorch writes "no limit" as infinity, or as a number near the largest int64.
-    return int(upper) if upper < 2**40 else None

@@ -65,7 +65,7 @@ def scaled_mm(
 
 @frontend(aten._weight_int8pack_mm.default)
 def int8_weight_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return ((x.float() @ dequantized(weight).t()) * scales.float()).to(x.dtype)
+    return x @ dequantized(weight, scales.float().reshape(-1, 1), x.dtype).t()
 
 
 @frontend(aten._weight_int4pack_mm_for_cpu.default)
@@ -79,4 +79,4 @@ def int4_weight_mm(x: Tensor, packed: Tensor, group: int, scales_and_offsets: Te
     codes = torch.cat([each.to(torch.int8) for each in rows]).t().contiguous()
     scales, offsets = (each.t().float().contiguous() for each in scales_and_offsets.unbind(-1))
     weight = in_blocks(torch.add, dequantize(pack(codes, FORMATS["int4"]), scales, format="int4"), offsets)
-    return (x.float() @ weight.t()).to(x.dtype)
+    return x @ weight.to(x.dtype).t()

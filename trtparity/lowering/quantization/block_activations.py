@@ -15,10 +15,9 @@ from trtparity.graph.nodes import value_of
 from trtparity.graph.rewriting import Rewriter
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
-from trtparity.lowering.quantization.canonical import Dequantize, Plan, is_sound
-from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
+from trtparity.lowering.quantization.canonical import NVFP4_ACTIVATION, Plan, is_sound
+from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS, dequantize
 from trtparity.quant.block_scaling import FP8_RULES, BlockScaling, in_whole_blocks
-from trtparity.quant.blocks import blocked_axes
 
 _LAYERS = {
     ("fp4", 16, True): "dynamic_nvfp4",
@@ -32,26 +31,25 @@ def lower_block_activations(graph: Lowering) -> None:
     nodes = list(filter(graph.may_rewrite, graph.nodes(ROUND_TO_BLOCKS)))
     if not nodes:
         return
-    narrow = {node: _operand(graph, node) for node in graph.nodes(DEQUANTIZE, ROUND_TO_BLOCKS)}
+    narrow = {
+        node: fusion.operand_of(graph.constants, node, str(node.args[3 if node.target is DEQUANTIZE else 2]))
+        for node in graph.nodes(DEQUANTIZE, ROUND_TO_BLOCKS)
+    }
     met = fusion.meetings(graph.gm.graph.nodes, narrow)
     for node in nodes:
         reason = _obstacle(graph, node, graph.options.exact_rounding) or _missing_kernel(met[node])
-        after = node.prev
-        result = graph.emit(node, _emulated if reason else _as_the_layer_takes_it, *node.args)
-        while (after := after.next) is not node:
+        feeds_kernel = reason and _meets_only_nvfp4(graph, node, met[node])
+        lower = _for_the_fp4_kernel if feeds_kernel else _emulated if reason else _as_the_layer_takes_it
+        with graph.collecting(node) as added:
+            result = graph.emit(node, lower, *node.args)
+        for each in added:
             if reason:
-                after.meta[VERDICT] = Verdict("emulated", reason)
-            elif after.target is ROUND_TO_BLOCKS:
-                after.meta[PLAN] = Plan("layer", str(node.args[2]))
+                each.meta[VERDICT] = Verdict("emulated", reason)
+            elif each.target is ROUND_TO_BLOCKS:
+                each.meta[PLAN] = Plan("layer", str(node.args[2]))
+        if feeds_kernel:
+            result.meta[NVFP4_ACTIVATION] = True
         graph.replace(node, result)
-
-
-def _operand(graph: Rewriter, node: Node) -> fusion.Operand:
-    if node.target is ROUND_TO_BLOCKS:
-        return fusion.Operand(str(node.args[2]), in_blocks=True, constant=False)
-    op = Dequantize.of(node.args)
-    in_blocks = bool(blocked_axes(value_of(node).shape, value_of(op.scale).shape))
-    return fusion.Operand(op.format.name, in_blocks, graph.constants.is_known(op.codes))
 
 
 def _obstacle(graph: Rewriter, node: Any, exact_rounding: bool) -> str | None:
@@ -66,9 +64,7 @@ def _obstacle(graph: Rewriter, node: Any, exact_rounding: bool) -> str | None:
         return f"this TensorRT has no dynamic quantize layer for {format.upper()} in blocks of {block}"
     if exact_rounding:
         return "exact_rounding is on"
-    if outer_scale is not None and not (
-        graph.constants.is_foldable(outer_scale) and is_sound(graph.constants.value(outer_scale))
-    ):
+    if not _is_usable(graph, outer_scale):
         return "TensorRT's dynamic quantize layer needs a constant, positive outer scale"
     if not isinstance(value_of(x).shape[-1], int) or value_of(x).dtype == torch.float64:
         return "TensorRT's dynamic quantize layer needs a static last axis and at most 32 bits"
@@ -79,9 +75,43 @@ def _missing_kernel(met: Iterable[fusion.Meeting]) -> str | None:
     for meeting in met:
         if meeting.convolution:
             return "TensorRT has no convolution on activations in blocks"
-        if any(not (each.constant and each.in_blocks and "fp" in each.element) for each in meeting.others):
+        if any(not (each.constant and each.block and "fp" in each.element) for each in meeting.others):
             return "TensorRT multiplies activations in blocks only with FP4 or FP8 weights in blocks"
     return None
+
+
+def _meets_only_nvfp4(graph: Lowering, node: Any, met: set[fusion.Meeting]) -> bool:
+    x, outer_scale, format, block, rule = node.args
+    shape, weights = value_of(x).shape, {fusion.Operand(*fusion.NVFP4, constant=True)}
+    return (
+        (format, block) == fusion.NVFP4
+        and rule in FP8_RULES
+        and bool(met)
+        and all(not each.convolution and each.others == weights for each in met)
+        and len(shape) in (2, 3)
+        and isinstance(shape[-1], int)
+        and shape[-1] % block == 0
+        and value_of(x).dtype != torch.float64
+        and graph.settings.immutable_weights
+        and _is_usable(graph, outer_scale)
+        and all(map(capabilities.has, ("fp4", "fp8", "nvfp4_kernel")))
+    )
+
+
+def _is_usable(graph: Rewriter, outer_scale: Node | None) -> bool:
+    constants = graph.constants
+    return outer_scale is None or (
+        constants.is_foldable(outer_scale) and is_sound(constants.value(outer_scale))
+    )
+
+
+def _for_the_fp4_kernel(x: Tensor, *arguments: Any) -> Tensor:
+    """The source's own codes and scales, laid out as the dynamic quantize layer would give them."""
+    scaling = BlockScaling.of(*arguments)
+    codes, scales = scaling.encode(x.reshape(-1, scaling.block))
+    scales = scales.reshape(*x.shape[:-1], x.shape[-1] // scaling.block)
+    scales = dequantize(scales, scaling.outer(x).reshape([1] * x.dim()))
+    return dequantize(codes.reshape(x.shape), scales, format="fp4", dtype=x.dtype)
 
 
 def _emulated(x: Tensor, *arguments: Any) -> Tensor:

@@ -12,6 +12,14 @@ from trtparity.graph.marks import PLAN
 from trtparity.quant import Format, Rounding, format_named
 from trtparity.quant.ops import product_dtype
 
+READS_NARROW = "trtparity_reads_narrow"
+"""Set on a matmul whose weight is in the form that its kernel reads narrow: the name and the
+origin of each layer of the model that it computes."""
+NVFP4_ACTIVATION = "trtparity_nvfp4_activation"
+"""Set on a dequantize of FP4 codes and FP8 scales that the engine computes for the FP4 kernel."""
+CORRECTS_OFFSETS = "trtparity_corrects_offsets"
+"""Set on the small matmul that applies such a weight's zero points: the same list."""
+
 
 class Quantize(NamedTuple):
     """The arguments of a quantize: nodes in a graph, tensors in a converter."""
@@ -63,6 +71,8 @@ class Plan:
     exact_ties: bool = False
     computed_scale: bool = False
     """The scale is made in the engine, to keep the builder from storing the weight as floats."""
+    fenced: bool = False
+    """A clip that changes no value follows the DQ, so that the builder does not fuse across it."""
     in_halves: bool = False
     """TensorRT lacks the weight's float format, so its codes are stored as fp16, which holds them all."""
 

@@ -14,10 +14,18 @@ import torch
 from torch.fx import Node
 
 from trtparity._host import capabilities
-from trtparity.graph.layers import is_convolution, operands
+from trtparity.graph.constants import Constants
+from trtparity.graph.layers import is_convolution, is_transposed_convolution, operands
+from trtparity.graph.marks import PLAN
+from trtparity.graph.nodes import value_of
 from trtparity.graph.views import VIEWS
+from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
+from trtparity.quant.blocks import blocked_axes
 
 aten = torch.ops.aten
+
+NVFP4 = ("fp4", 16)
+NO_INT8_KERNEL = "this TensorRT has no convolution that reads INT8"
 
 _SEEN_THROUGH = {*VIEWS, operator.getitem}
 _SEEN_THROUGH_PACKETS = {
@@ -33,7 +41,8 @@ class Operand(NamedTuple):
     """What the builder sees in a DQ."""
 
     element: str
-    in_blocks: bool
+    block: int
+    """The elements to a scale; 0 where there is one scale, or one per channel."""
     constant: bool
 
 
@@ -41,6 +50,7 @@ class Meeting(NamedTuple):
     """A layer that a DQ feeds, and the DQs behind its other operands."""
 
     convolution: bool
+    transposed: bool
     others: frozenset[Operand]
 
 
@@ -61,12 +71,37 @@ def ops_ahead(node: Node) -> set[Any]:
     return {getattr(each.target, "overloadpacket", each.target) for each in seen}
 
 
+def operand_of(constants: Constants, node: Any, element: str) -> Operand:
+    """For a dequantize or a `round_to_blocks`."""
+    if node.target is ROUND_TO_BLOCKS:
+        return Operand(element, node.args[3], constant=False)
+    data, scale = value_of(node).shape, value_of(node.args[1]).shape
+    blocks = [data[axis] // scale[axis] for axis in blocked_axes(data, scale)]
+    return Operand(element, int(blocks[0]) if blocks else 0, constants.is_known(node.args[0]))
+
+
+def planned_operands(constants: Constants, nodes: Iterable[Node]) -> dict[Node, Operand]:
+    """The nodes whose plan is a DQ layer with their scale."""
+    plans = ((node, node.meta.get(PLAN)) for node in nodes if node.target in (DEQUANTIZE, ROUND_TO_BLOCKS))
+    return {
+        node: operand_of(constants, node, plan.element)
+        for node, plan in plans
+        if plan and plan.scaling == "layer" and not plan.fenced
+    }
+
+
+def operands_behind(nodes: Iterable[Node], native: Mapping[Node, Operand]) -> dict[Node, frozenset[Operand]]:
+    """For each node, the native DQs that the builder finds when it looks back from there."""
+    behind = {node: frozenset([operand]) for node, operand in native.items()}
+    for node in filter(is_seen_through, nodes):
+        behind[node] = frozenset().union(*(behind.get(each, ()) for each in node.all_input_nodes))
+    return behind
+
+
 def meetings(nodes: Iterable[Node], native: Mapping[Node, Operand]) -> dict[Node, set[Meeting]]:
     """For each native DQ, the kinds of layer that it feeds. One pass each way keeps this linear."""
     nodes = list(nodes)
-    behind: dict[Node, frozenset[Operand]] = {node: frozenset([operand]) for node, operand in native.items()}
-    for node in filter(is_seen_through, nodes):
-        behind[node] = frozenset().union(*(behind.get(each, ()) for each in node.all_input_nodes))
+    behind = operands_behind(nodes, native)
     ahead: dict[Node, set[Meeting]] = {node: set() for node in nodes}
     for node in reversed(nodes):
         multiplied = operands(node)
@@ -74,7 +109,7 @@ def meetings(nodes: Iterable[Node], native: Mapping[Node, Operand]) -> dict[Node
             others = frozenset().union(
                 *(behind.get(each, ()) for i, each in enumerate(multiplied) if i != position)
             )
-            ahead[operand].add(Meeting(is_convolution(node), others))
+            ahead[operand].add(Meeting(is_convolution(node), is_transposed_convolution(node), others))
         if is_seen_through(node):
             for each in node.all_input_nodes:
                 ahead[each] |= ahead[node]
@@ -87,19 +122,22 @@ def missing_kernel(operand: Operand, met: Iterable[Meeting]) -> str | None:
         for other in sorted(meeting.others):
             if operand.constant and not other.constant:
                 continue
+            if {(each.element, each.block) for each in (operand, other)} == {NVFP4}:
+                continue
             name = operand.element.upper()
             if (
                 other.element != operand.element
                 or name not in ("INT8", "FP8")
-                or operand.in_blocks
-                or other.in_blocks
+                or operand.block
+                or other.block
             ):
-                blocks = " in blocks" if other.in_blocks else ""
+                blocks = " in blocks" if other.block else ""
                 return f"TensorRT has no kernel for {name} against {other.element.upper()}{blocks}"
-            if meeting.convolution and not capabilities.has(f"{operand.element}_convolution"):
+            is_plain_convolution = meeting.convolution and not meeting.transposed
+            if is_plain_convolution and not capabilities.has(f"{operand.element}_convolution"):
                 return no_convolution(name)
     return None
 
 
 def no_convolution(name: str) -> str:
-    return f"this TensorRT builds no convolution on {name} activations (RTX 1.7 does); weights stay narrow"
+    return f"this TensorRT builds no convolution on {name} activations (RTX 1.7 does)"

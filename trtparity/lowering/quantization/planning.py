@@ -10,13 +10,14 @@ from torch.fx import Node
 
 from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
-from trtparity.graph.layers import is_convolution
+from trtparity.graph.layers import is_convolution, is_transposed_convolution
 from trtparity.graph.marks import PLAN
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import (
+    NVFP4_ACTIVATION,
     Dequantize,
     Plan,
     Quantize,
@@ -24,7 +25,7 @@ from trtparity.lowering.quantization.canonical import (
     is_sound,
     uniform_value,
 )
-from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, QUANTIZE, Format
+from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, QUANTIZE, ROUND_TO_BLOCKS, Format
 from trtparity.quant.blocks import blocked_axes, varying_axes
 
 aten = torch.ops.aten
@@ -45,22 +46,32 @@ def plan_conversion(graph: Lowering) -> None:
         for node in graph.nodes(DEQUANTIZE)
     }
 
+    in_blocks = fusion.planned_operands(constants, graph.nodes(ROUND_TO_BLOCKS))
+
     def meetings() -> dict[Node, set[fusion.Meeting]]:
         native = {
-            node: _operand(constants, node, plan) for node, plan in plans.items() if plan.scaling == "layer"
+            node: fusion.operand_of(constants, node, plan.element)
+            for node, plan in plans.items()
+            if plan.scaling == "layer"
         }
-        return fusion.meetings(graph.gm.graph.nodes, native)
+        met = fusion.meetings(graph.gm.graph.nodes, {**in_blocks, **native})
+        return {node: met[node] for node in native}
 
     without_kernel = set()
     for node, met in meetings().items():
-        if reason := fusion.missing_kernel(_operand(constants, node, plans[node]), met):
+        if reason := fusion.missing_kernel(fusion.operand_of(constants, node, plans[node].element), met):
             plans[node] = replace(plans[node], scaling="none", reason=reason, inexact=False)
             without_kernel.add(node)
 
     met_by = meetings()
+
+    def is_fused(node: Node) -> bool:
+        return bool(met_by.get(node)) and all(each.others and not each.transposed for each in met_by[node])
+
     for node, plan in plans.items():
         # A narrow kernel never forms the dequantized weight. Anywhere else its every bit counts.
-        fused = bool(met_by.get(node)) and all(meeting.others for meeting in met_by[node])
+        scaled = [user for user in node.users if user.target is DEQUANTIZE and user.args[1] is node]
+        fused = all(map(is_fused, scaled or [node]))
         if constants.is_known(node.args[0]) and not fused:
             if plan.inexact and plan.scaling == "layer":
                 plan = replace(plan, scaling="unit", reason=_LAST_BIT, inexact=False)
@@ -68,6 +79,9 @@ def plan_conversion(graph: Lowering) -> None:
             plan = replace(plan, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
             if plan.computed_scale and plan.scaling == "layer" and _is_cut_across_scales(node):
                 plan = replace(plan, scaling="none", reason=_CUT)
+        if any(meeting.transposed and meeting.others for meeting in met_by.get(node, ())):
+            # The builder has no narrow kernel for it, and some releases fail where they look for one.
+            plan = replace(plan, fenced=constants.is_known(node.args[0]) and plan.element == "int8")
         node.meta[PLAN] = plan
 
     for node in graph.nodes(QUANTIZE):
@@ -79,11 +93,6 @@ def _is_cut_across_scales(node: Node) -> bool:
     data, scale = value_of(node).shape, value_of(node.args[1]).shape
     per_channel = varying_axes(scale) and not blocked_axes(data, scale)
     return bool(per_channel and fusion.ops_ahead(node) - _KEEP_EVERY_ELEMENT)
-
-
-def _operand(constants: Constants, node: Node, plan: Plan) -> fusion.Operand:
-    in_blocks = bool(blocked_axes(value_of(node).shape, value_of(node.args[1]).shape))
-    return fusion.Operand(plan.element, in_blocks, constants.is_known(node.args[0]))
 
 
 def _element(format: Format, *, can_pack: bool) -> Format:
@@ -162,6 +171,8 @@ def _widenings(node: Node, element: str, refittable: bool) -> str:
 def _plan_dequantize(constants: Constants, node: Node, refittable: bool, exact_rounding: bool) -> Plan:
     op, shape = Dequantize.of(node.args), value_of(node).shape
     is_weight = constants.is_foldable(op.codes)
+    if NVFP4_ACTIVATION in node.meta:
+        return Plan("layer", "fp4")
     can_pack = is_weight and not refittable and len(shape) > 0 and shape[-1] % 2 == 0
     element = _element(op.format, can_pack=can_pack)
     zero_point = op.zero_point
@@ -178,7 +189,9 @@ def _plan_dequantize(constants: Constants, node: Node, refittable: bool, exact_r
         return Plan("none", element.name, "; ".join(filter(None, (reason, widened))), in_halves=in_halves)
 
     if zero_point is not None:
-        feeds_convolution = not is_weight and any(map(is_convolution, users_behind_views(node)))
+        feeds_convolution = not is_weight and any(
+            is_convolution(user) and not is_transposed_convolution(user) for user in users_behind_views(node)
+        )
         if feeds_convolution and not capabilities.has("int8_convolution"):
             return emulated(fusion.no_convolution("INT8"))
         return emulated(_ZERO_POINT)

@@ -47,7 +47,11 @@ def _guard_integer_constants(graph: Rewriter) -> None:
         return dequantize(codes, torch.ones([1] * codes.dim(), device=codes.device)).to(torch.int8)
 
     for node in graph.gm.graph.find_nodes(op="get_attr"):
-        if graph.constants.is_known(node) and graph.constants.value(node).dtype == torch.int8:
+        if (
+            graph.constants.is_known(node)
+            and (value := graph.constants.value(node)).dtype == torch.int8
+            and value.dim()
+        ):
             for user in [each for each in node.users if each.target not in (QUANTIZE, DEQUANTIZE)]:
                 user.replace_input_with(node, graph.emit(user, through_dequantize, node))
 

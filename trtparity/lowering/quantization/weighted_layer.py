@@ -56,6 +56,13 @@ class WeightedLayer(NamedTuple):
         """One value per output channel, shaped to broadcast against the result."""
         return vector.reshape(-1, *[1] * len(self.summed_axes[1:])) if self.padding else vector
 
+    def without_bias(self, graph: Rewriter, weight: Node) -> Node:
+        """Inserts this layer on another weight."""
+        node = self.node
+        if is_convolution(node) or node.target is aten.linear.default:
+            return graph.call(node, node.target, self.input, weight, None, *node.args[3:])
+        return graph.call(node, aten.matmul.default, self.input, weight)
+
     def unpadded(self, graph: Rewriter, x: Node, weight: Node, bias: Node | None) -> Node:
         """Inserts this layer on other operands, without its padding."""
         node = self.node
