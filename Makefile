@@ -5,7 +5,7 @@ RTX17 := $(VENV)/rtx17
 RTX17_PACKAGES := $(foreach part,rtx rtx-cu13 rtx-cu13-libs rtx-cu13-bindings,tensorrt-$(part)==1.7.1.116)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test lint test-onnx test-gpu test-install bench matrix
+.PHONY: demo test lint conformance test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	$(BIN)/python -m examples.demo --rtx17 $(RTX17)
@@ -19,6 +19,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+conformance: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance $(ARGS)
 
 test-onnx: $(VENV)/installed
 	TRTPARITY_ALL_ONNX=1 $(BIN)/python -m pytest -q tests/reference

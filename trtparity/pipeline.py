@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,10 +32,21 @@ from trtparity.lowering.quantization.recoding import recode
 from trtparity.lowering.quantization.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
 from trtparity.lowering.quantization.zero_points import move_zero_points_into_biases
-from trtparity.lowering.repairing import apply_repairs, infer_values, lacks_value, needs_repair
+from trtparity.lowering.repairing import (
+    apply_repairs,
+    infer_values,
+    lacks_value,
+    needs_repair,
+)
+from trtparity.lowering.repairs.data_dependent_sizes import (
+    has_a_data_dependent_size,
+    keep_data_dependent_sizes_in_pytorch,
+)
 from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
+from trtparity.lowering.repairs.writes import has_dynamic_bounds, mark_written_inputs
 from trtparity.lowering.replacing import apply_frontends, has_frontend
 from trtparity.lowering.twin_scans import mark_twin_scans
+from trtparity.lowering.sizes_in_pytorch import compute_sizes_beside_their_users, takes_a_computed_number
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
 
@@ -83,6 +95,10 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(torch.ops.aten._int_mm.default)),
     # From here on, no pass knows which library a node came from.
     Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
+    # A later pass of Torch-TensorRT's drops these writes.
+    Pass(Stage.BEFORE_FOLDING, mark_written_inputs, _calls(torch.ops.aten.copy_.default)),
+    # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
+    Pass(Stage.BEFORE_FOLDING, functools.partial(apply_repairs, only=has_dynamic_bounds), has_dynamic_bounds),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
     Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
     # The next pass must see the weights that block activations will really meet.
@@ -108,8 +124,11 @@ PASSES = [
     Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
     Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
     Pass(Stage.LAST, mark_twin_scans, _calls(torch.ops.aten.cumsum.default)),
-    # Last, since it asks which converters accept their nodes, and those read the plan.
+    # These two ask which converters accept their nodes, and those read the plan.
+    Pass(Stage.LAST, keep_data_dependent_sizes_in_pytorch, has_a_data_dependent_size),
     Pass(Stage.LAST, keep_lacking_dtypes_in_pytorch, has_a_lacking_dtype),
+    # By now it is known which nodes stay in PyTorch.
+    Pass(Stage.LAST, compute_sizes_beside_their_users, takes_a_computed_number),
 ]
 
 

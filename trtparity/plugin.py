@@ -18,15 +18,21 @@ from trtparity._host.patches.buffer_lifting import before_lifting
 from trtparity._host.patches.constant_folding import kept_out_of_folding
 from trtparity._host.patches.constant_placement import constants_beside
 from trtparity._host.patches.converter_takeover import Convert, converting
+from trtparity._host.patches.decomposition_table import decomposing
 from trtparity._host.patches.engine_cache import keying_engines_by
+from trtparity._host.patches.failed_conversions import recovering
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
 from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
+from trtparity._host.patches.result_types import typing_results
+from trtparity._host.patches.returned_buffers import writing_returned_buffers
 from trtparity._host.patches.uint8_results import allowing_uint8_from
 from trtparity.converters.cache_key import describe
+from trtparity.fallback import Fallback
 from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering.context import Options
+from trtparity.lowering.decompositions import DECOMPOSITIONS
 from trtparity.pipeline import Stage
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
@@ -122,6 +128,8 @@ def _install(options: Options) -> ExitStack:
     with ExitStack() as stack:  # undoes the steps so far if one fails
         for op in owned:
             stack.enter_context(converting(op, _choose_converter))
+        stack.enter_context(decomposing(DECOMPOSITIONS))
+        stack.enter_context(writing_returned_buffers())
         stack.enter_context(before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options)))
         stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))
         stack.enter_context(seams.lowering_with(trtparity_last))
@@ -133,6 +141,8 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(refitting_by_name())
         stack.enter_context(explaining_refit_errors())
         stack.enter_context(pinning_types())
+        stack.enter_context(typing_results())
+        stack.enter_context(recovering(lambda gm: Fallback(gm, _has_a_users_converter)))
         registry.on_change.append(_reinstall)
         stack.callback(registry.on_change.remove, _reinstall)
         return stack.pop_all()
@@ -149,6 +159,13 @@ class CheckError(RuntimeError):
 def _choose_converter(node: Node, settings: Any) -> Convert | None:
     answer = converter_or_reason(node, settings)
     return None if isinstance(answer, str) else answer
+
+
+def _has_a_users_converter(node: Node, settings: Any) -> bool:
+    """One that is neither Torch-TensorRT's nor trtparity's, however it was registered."""
+    if node.target not in registry.converters:
+        return seams.package_of_converter(node) not in (None, "torch_tensorrt")
+    return not registry.is_built_in(_choose_converter(node, settings))
 
 
 def converter_or_reason(node: Node, settings: Any) -> Convert | str | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import Tag
+from torch import ops as torch_ops
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
@@ -29,7 +30,8 @@ class Registration:
     check: Check | None = None
     when: Callable[[Node], object] | None = None
     is_general: bool = False
-    """It comes from `general_repair`."""
+    """It comes from `general_repair` or `stand_in`."""
+    stands_in: bool = False
 
     def precedence(self) -> tuple[int, int]:
         """Sorts the winner first."""
@@ -58,6 +60,10 @@ def registering_as(rank: int) -> Iterator[None]:
         _rank = before
 
 
+def is_built_in(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("trtparity.")
+
+
 def _overloads(op: Any) -> list[OpOverload]:
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads() if not name.endswith("out")]
@@ -77,7 +83,13 @@ def _dotted(name: str) -> str:
 def _repair_key(op: Any) -> str:
     """The name of one overload, or of the packet that holds them all."""
     if isinstance(op, str):
-        return _dotted(op)
+        namespace, name, *overload = (dotted := _dotted(op)).split(".")
+        # Another library's ops may not be loaded yet.
+        if namespace == "aten" and not (
+            hasattr(getattr(torch_ops.aten, name, None), *overload or ["overloads"])
+        ):
+            raise ValueError(f"{op!r} names no operator of PyTorch; check its spelling")
+        return dotted
     return str(op if isinstance(op, OpOverloadPacket) else _overloads(op)[0])
 
 
@@ -87,7 +99,7 @@ def _registers(
     def register(function: Function) -> Function:
         if not callable(function):
             raise TypeError(f"{function!r} is not callable; decorate a function")
-        rank = BUILT_IN if str(getattr(function, "__module__", "")).startswith("trtparity.") else _rank
+        rank = BUILT_IN if is_built_in(function) else _rank
         registration = Registration(function, rank, next(_numbers), **details)
         for key in keys:
             table[key] = sorted([registration, *table.get(key, [])], key=Registration.precedence)
@@ -144,6 +156,11 @@ def general_repair(*ops: Any, when: Callable[[Node], object]) -> Callable[[Funct
     """
     keys = [op if isinstance(op, Tag) else _repair_key(op) for op in ops]
     return _registers(repairs, keys, when=when, is_general=True)
+
+
+def stand_in(*ops: Any, when: Callable[[Node], object] | None = None) -> Callable[[Function], Function]:
+    """Like `general_repair`, but it sees only the nodes that no converter takes."""
+    return _registers(repairs, list(map(_repair_key, ops)), when=when, is_general=True, stands_in=True)
 
 
 def unregister(function: Callable[..., Any]) -> None:

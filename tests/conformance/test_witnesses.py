@@ -5,11 +5,13 @@ import torch
 
 import trtparity
 from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE, WITNESSES
+from tests.support import export
 from trtparity import plugin, registry
-from trtparity._host import releases
-from trtparity.testing import assert_parity
+from trtparity._host import compiling, releases
+from trtparity.testing import assert_parity, without_gpu
 
-each_witness = pytest.mark.parametrize("name", WITNESSES)
+RANDOM = "refuse_random_numbers"
+each_witness = pytest.mark.parametrize("name", [name for name in WITNESSES if name != RANDOM])
 
 
 def is_fixed(witness):
@@ -29,22 +31,43 @@ def test_every_built_in_repair_has_a_witness():
 @each_witness
 def test_stock_fails(name):
     witness = WITNESSES[name]
-    report = trtparity.check(witness.model, (witness.input,), stock=True, min_block_size=1)
-    assert "export" not in [failure.stage for failure in report.failures]
+    options = {"dynamic_shapes": witness.dynamic_shapes, "stock": True, "min_block_size": 1}
+    report = trtparity.check(witness.model, (witness.input,), **options)
+    assert not any("torch.export raised" in failure.message for failure in report.failures)
     if report.ok and not releases.is_before(2, 15):
         pytest.skip("the faults were measured on Torch-TensorRT 2.14, and this one has mended this")
-    assert bool(report.failures or report.differences) != is_fixed(witness)
+    if witness.falls_back:
+        assert any(node.outcome == "refused" for node in report.nodes)
+    else:
+        assert bool(report.failures or report.differences) != is_fixed(witness)
 
 
 @each_witness
 def test_the_repair_mends_it(name):
     witness = WITNESSES[name]
-    report = assert_parity(witness.model, (witness.input,), allow_fallback=bool(witness.refusal))
+    options = {"dynamic_shapes": witness.dynamic_shapes, "allow_fallback": bool(witness.refusal)}
+    report = assert_parity(witness.model, (witness.input,), **options)
     if witness.refusal:
         (refused,) = (node for node in report.nodes if node.outcome == "refused")
         assert witness.refusal in refused.reason
     else:
         assert (name in repairs_in(report)) != is_fixed(witness)
+
+
+def test_random_numbers_are_drawn_on_each_call():
+    """`check` takes no random model, so this witness has a test of its own."""
+    model, x = WITNESSES[RANDOM][:2]
+
+    def varies():
+        with without_gpu():
+            module = compiling.compile_program(
+                export(model, (x,)), [x], {"min_block_size": 1, "truncate_double": True}
+            )
+        return not torch.equal(module(x), module(x))
+
+    assert not varies()
+    with trtparity.enabled():
+        assert varies()
 
 
 RIGHT_ON_STOCK = {

@@ -14,6 +14,14 @@ class Witness(NamedTuple):
     """Part of the reason, for a repair that keeps its node in PyTorch."""
     fixed_in: tuple[int, int] | None = None
     """The first Torch-TensorRT without the fault."""
+    dynamic: bool = False
+    """The input's first axis is."""
+    falls_back: bool = False
+    """Stock is right, but runs the op in PyTorch."""
+
+    @property
+    def dynamic_shapes(self):
+        return ({0: torch.export.Dim("rows", min=2, max=8)},) if self.dynamic else None
 
 
 ODD = torch.tensor([1, 3, 5])
@@ -23,13 +31,21 @@ PIXELS = torch.tensor([[200, 3, 7]], dtype=torch.uint8)
 HALVES = torch.tensor([0.5, 1.5, 2.5])
 KERNEL = torch.ones(1, 1, 2, 2, dtype=torch.bfloat16)
 
+NINE = torch.arange(1, 10).reshape(3, 3)
+CACHE = torch.zeros(1, 1, 6, 1)
+IDS = torch.tensor([0, 1, 1, 3])
+
 WITNESSES = {
     # promotion.py
     "promote_operands": Witness(lambda x: (x * 0.5, x / 3), ODD),
     "promote_reduction": Witness(lambda x: x.mean(1, dtype=torch.float32), SQUARE),
     "cast_source": Witness(lambda x: torch.slice_scatter(x.float(), x[1:], 0, 0, 2), ODD),
     "promote_constant_parts": Witness(lambda x: torch.cat([x, PIXELS[0]]), HALVES),
+    "scale_by_alpha_first": Witness(lambda x: x.sub(x, alpha=2**33), ODD),
+    "order_bools_as_numbers": Witness(lambda x: (x > 1).amax(), ODD),
     # wide_integers.py
+    "pad_with_zeros_and_shift": Witness(lambda x: functional.pad(x, (1, 0), value=2**24 + 1), ODD),
+    "fill_by_broadcasting": Witness(lambda x: torch.full_like(x, x.shape[0]), ODD, dynamic=True),
     "select_in_int64": Witness(lambda x: torch.where(x > 0, x, -x), torch.tensor([2**40 + 7, -3])),
     "widen_numbers": Witness(lambda x: (x + 2**40, x.clamp(0, 2**33), x.float() * 2**33), ODD),
     "compute_in_int64": Witness(lambda x: (-x, x.amax()), torch.tensor([2**24 + 1, 3], dtype=torch.int32)),
@@ -44,15 +60,61 @@ WITNESSES = {
     "compute_int8_in_int32": Witness(lambda x: x + 100, BYTES),
     "write_int8_in_int32": Witness(lambda x: functional.pad(x, (1, 1), value=2), BYTES),
     "search_in_float32": Witness(lambda x: x.argmax(1), PIXELS),
+    "dequantize_fp8": Witness(lambda x: x.half() * 2, HALVES.to(torch.float8_e4m3fn)),
     # integer_layers.py
-    "refuse_integer_product": Witness(lambda x: (x + 1) @ x, SQUARE, "integer matrices"),
+    "multiply_and_sum": Witness(lambda x: (x + 2**40) @ x, SQUARE),
+    "refuse_integer_convolution": Witness(
+        lambda x: functional.conv1d(x[None] + 1, x[None]), SQUARE, "convolves no"
+    ),
     "refuse_integer_pooling": Witness(lambda x: functional.max_pool2d(x[None, None], 2), SQUARE, "pools no"),
     # half_precision.py
     "scale_in_float32": Witness(lambda x: x / 1e5, torch.tensor([60000.0, 30000.0]).half()),
     "select_in_float32": Witness(lambda x: torch.where(x > 1, x, -x), HALVES.bfloat16(), fixed_in=(2, 14)),
+    "scale_by_a_tensor_in_float32": Witness(lambda x: x.half() / x.sum(), torch.tensor([40000, 40000])),
+    "take_remainders_in_float32": Witness(lambda x: x.fmod(0.75), torch.tensor([1000.0]).bfloat16()),
+    "truncate_in_float32": Witness(lambda x: x.trunc(), HALVES.bfloat16()),
     # transposed_convolution.py
     "convolve_in_two_dimensions": Witness(lambda x: functional.conv_transpose1d(x, x), HALVES[None, None]),
     "convolve_in_float32": Witness(
         lambda x: functional.conv_transpose2d(x, KERNEL), SQUARE[None, None].bfloat16()
     ),
+    # pooling.py
+    "average_uneven_windows": Witness(
+        lambda x: functional.adaptive_avg_pool1d(x, 5), torch.arange(8.0)[None]
+    ),
+    # indexing.py
+    "count_indices_from_the_start": Witness(lambda x: x[[1, 2], [-1, -2]], NINE),
+    "select_from_the_start": Witness(lambda x: x[-1], ODD, dynamic=True),
+    "slice_by_position": Witness(lambda x: (x[:, None] * x)[-2:], ODD, dynamic=True),
+    "read_strides_in_storage_order": Witness(lambda x: x.t().as_strided([2], [1]), SQUARE),
+    # writes.py
+    "write_out_of_place": Witness(lambda x: x.slice_scatter(x[:, :, :2] + 1, 2, 0, 2) - x, CACHE),
+    "write_slice_by_position": Witness(lambda x: x.slice_scatter(x[:1] + 1, 0, 2, 2**63 - 1), ODD),
+    "scatter_in_the_shape_of_the_index": Witness(lambda x: x.scatter(0, x[:1], 2**40), ODD),
+    "put_rows": Witness(lambda x: x.index_put([x[:1, :2] - 1], x[2]), NINE),
+    # shapes.py
+    "give_0d_tensors_an_axis": Witness(lambda x: x.sum().amax(0), HALVES),
+    "sort_a_vector_as_a_row": Witness(lambda x: x.sort()[0] + 1, HALVES),
+    "take_the_softmax_of_a_row": Witness(lambda x: x.softmax(0), HALVES),
+    "normalize_groups_of_one_position": Witness(lambda x: functional.group_norm(x, 1), HALVES[None]),
+    "broadcast_a_copy": Witness(lambda x: x.clone().copy_(x[0]), SQUARE),
+    "refuse_random_numbers": Witness(lambda x: x + torch.randn(3), HALVES, "no random numbers"),
+    # accumulation.py
+    "scatter_by_comparing": Witness(
+        lambda x: torch.zeros(4).scatter_add(0, x, torch.ones_like(x).float()).cumsum(0), IDS, dynamic=True
+    ),
+    "add_rows": Witness(lambda x: x.index_add(0, x, x), IDS, falls_back=True),
+    "fill_by_mask": Witness(lambda x: x.index_put([x > 1], HALVES[0]), HALVES, falls_back=True),
+    # ordering.py
+    "pick_with_its_index": Witness(lambda x: x.max(1), SQUARE, falls_back=True),
+    "sort_ties_by_index": Witness(lambda x: x.sort(stable=True, descending=True), IDS, falls_back=True),
+    "search_by_counting": Witness(lambda x: torch.bucketize(x, HALVES), HALVES, falls_back=True),
+    "repeat_by_searching": Witness(lambda x: x.repeat_interleave(x, output_size=9), ODD, falls_back=True),
+    # formulas.py
+    "compute_by_formula": Witness(lambda x: x.hypot(x), HALVES, falls_back=True),
+    # missing_ops.py
+    "view_without_copying": Witness(lambda x: torch.permute_copy(x, [1, 0]), SQUARE, falls_back=True),
+    "squeeze_each_axis": Witness(lambda x: x.squeeze(), PIXELS.int(), falls_back=True),
+    "all_as_not_any": Witness(lambda x: x.all(1), SQUARE - 1, falls_back=True),
+    "log_softmax_from_the_maximum": Witness(lambda x: x.log_softmax(1), torch.tensor([[0.0, 200.0]])),
 }

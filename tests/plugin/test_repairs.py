@@ -156,3 +156,29 @@ def test_registering_wrongly():
         trtparity.repair("neg")
     with pytest.raises(TypeError, match="when is True"):
         trtparity.repair(aten.neg, when=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "when"),
+    [
+        (torch.relu, lambda node: node.meta["val"].shape[0] > 4),
+        (torch.relu, lambda node: node.meta["val"].shape[0] == 3),
+        (lambda x: x.relu() if x.shape[0] > 4 else x, None),
+        (lambda x: x if x.shape[0] == 1 else x.relu(), None),
+    ],
+)
+def test_comparing_a_dynamic_size_refuses_the_node_and_leaves_the_range_alone(body, when, repair):
+    repair(aten.relu, body, when=when)
+    shapes = ({0: torch.export.Dim("rows", min=1, max=20)},)
+    report = assert_parity(lambda x: x.relu().cummax(0)[0], (X,), dynamic_shapes=shapes, allow_fallback=True)
+    assert "dynamic size" in report.nodes[0].reason
+
+
+def test_a_comparison_that_the_whole_range_answers_is_fine(repair):
+    repair(aten.relu, lambda x: x.clamp(min=0), when=lambda node: node.meta["val"].shape[0] < 1000)
+    assert "repaired" in assert_parity(lambda x: x.relu(), (X,), dynamic_shapes=DYNAMIC).nodes[0].reason
+
+
+def test_a_misspelt_op_of_pytorch_is_an_error():
+    with pytest.raises(ValueError, match="names no operator of PyTorch"):
+        trtparity.repair("aten.rellu.default")

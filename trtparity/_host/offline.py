@@ -189,6 +189,7 @@ def without_gpu(*, keep_going: bool = False) -> Iterator[list[Partition]]:
                 raise
         return partition
 
+    vars(convert_module)["partitions"] = partitions  # a compile that starts over takes its own back
     to_device = seam("dynamo.utils:to_torch_device")
     with (
         answering_cuda_queries(),

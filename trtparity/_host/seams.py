@@ -38,6 +38,12 @@ def accepts(node: Node, settings: Any) -> bool:
     )
 
 
+def package_of_converter(node: Node) -> str | None:
+    """Where the converter comes from that gets `node` in this compile, if any does."""
+    found = seam(f"{_REGISTRY}:DYNAMO_CONVERTERS").get(node)
+    return str(getattr(found[0], "__module__", "")).partition(".")[0] if found else None
+
+
 def takes_shapes(converter: Any, node: Node, settings: Any) -> bool:
     takes_any = converter.supports_dynamic_shapes or settings.assume_dynamic_shape_support
     return takes_any or not seam(f"{_REGISTRY}:node_has_dynamic_shapes")(node)

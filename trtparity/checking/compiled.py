@@ -61,7 +61,6 @@ class _Tapped(Interpreter):
     def __init__(self, module: GraphModule, tap: Tap | None) -> None:
         super().__init__(module)
         self._tap, self.extra_traceback = tap, False
-        self._has_caches = any(getattr(each, "aliased_io", None) for each in module.children())
 
     def run_node(self, n: Node) -> Any:
         try:
@@ -70,8 +69,8 @@ class _Tapped(Interpreter):
             if n.op != "call_function":
                 raise
             raise NodeError(n) from error
-        if n.op == "get_attr" and self._has_caches and n.target in self.module._buffers:
-            value = value.clone()  # an engine updates its KV cache in place, and each run must start afresh
+        if n.op == "get_attr" and n.target in self.module._buffers:
+            value = value.clone()  # a run may update a buffer in place, and each run must start afresh
         return self._tap(n, value) if self._tap and isinstance(value, torch.Tensor) else value
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -64,7 +64,7 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
             reports.append(replace(describe(node, verdict), partition=partition.name, layers=layers))
         elif not is_bookkeeping(node):
             reports.append(
-                describe(node, Verdict("refused", _why_in_pytorch(node, compiled.settings, plugin_on)))
+                describe(node, Verdict("refused", why_in_pytorch(node, compiled.settings, plugin_on)))
             )
     return [*reports, *(_folded(compiled) if plugin_on else ())]
 
@@ -119,7 +119,7 @@ def _in_engine(partition: Partition, node: Node, layers: list[str], plugin_on: b
     return verdict._replace(reason="; ".join(filter(None, reasons)))
 
 
-def _why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
+def why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
     if seams.asked_to_run_in_torch(node, settings):
         return "it is listed in torch_executed_ops"
     stated: Verdict = node.meta.get(VERDICT, Verdict("stock"))

@@ -22,6 +22,8 @@ PLAN = "trtparity_plan"
 """How a quantize or dequantize node is to be converted."""
 REPAIRS = "trtparity_repairs"
 """Each `Repair` that the node came out of, the earliest first."""
+WRITTEN_BACK = "trtparity_written_back"
+"""Set on a node whose value the model writes to one of its inputs."""
 WIDE_CONSTANTS = "trtparity_wide_constants"
 """On the output node: the `ORIGIN` of each dequantize that a frontend left to constant folding."""
 

@@ -202,11 +202,17 @@ class Recorder(TorchDispatchMode):
             for axis, each in enumerate(getattr(value, "shape", ())):
                 if isinstance(each, torch.SymInt) and each.node.expr == size:
                     return self._add(torch.ops.aten.sym_size.int, (node, axis))
+        if type(size).__name__ == "Max":  # Torch-TensorRT converts only the minimum of sizes
+            negated = (self._size_node(-each) for each in size.args)
+            return self._add(
+                operator.mul, (functools.reduce(lambda *pair: self._add(torch.sym_min, pair), negated), -1)
+            )
         combine = {
             "Add": operator.add,
             "Mul": operator.mul,
             "FloorDiv": operator.floordiv,
             "Mod": operator.mod,
+            "Min": torch.sym_min,
         }
         operation = combine.get(type(size).__name__.removeprefix("Python"))
         if operation is None:
@@ -238,7 +244,9 @@ class Recorder(TorchDispatchMode):
             return self._note(op(*args), self.node_for(args[0]))
         if (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return result
-        if op._schema.is_mutable or op is torch.ops.aten._local_scalar_dense.default:
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise Refusal("its replacement reads the value of a run-time tensor; use torch.where instead")
+        if op._schema.is_mutable:
             raise Refusal(
                 f"its replacement calls {op} on a run-time tensor; use only ops that return new tensors"
             )

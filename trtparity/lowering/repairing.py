@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from trtparity import registry
 from trtparity._host import seams
 from trtparity.graph.marks import EQUALS, HELD_BACK, PLAN, REPAIRS, VERDICT, Repair, hold_back
-from trtparity.graph.nodes import dtype_of, packet, schema, value_of
+from trtparity.graph.nodes import dtype_of, packet, schema
 from trtparity.graph.rewriting import Recorder, Rewriter
 from trtparity.lowering.context import Lowering
+from trtparity.lowering.repairs.dtype_support import has_only_types_of_tensorrt
 from trtparity.lowering.replacing import FrontendError, misfit
+from trtparity.lowering.size_guards import SizeGuard
 from trtparity.registry import BUILT_IN, Refusal, Registration
 
 
@@ -59,26 +65,49 @@ def _picking(node: Node) -> Iterator[Registration]:
     # No repair gets a node of the op that it replaced on the way here, so every chain of repairs ends.
     done = [each.function_id for each in node.meta.get(REPAIRS, ()) if each.packet == str(packet(node))]
     for registration in sorted(found.values(), key=Registration.precedence):
+        if id(registration.function) in done:
+            continue
         try:
-            picks = id(registration.function) not in done and bool((registration.when or bool)(node))
+            with nullcontext() if registration.rank == BUILT_IN else _size_guard(node).watching():
+                picks = bool((registration.when or bool)(node))
+        except Refusal as refusal:
+            yield dataclasses.replace(registration, function=_refusing(refusal))
         except Exception as error:
             problem = f"has a `when` that raised {type(error).__name__}: {error}"
             raise RepairError(node, registration, problem) from error
-        if picks:
-            yield registration
+        else:
+            yield from [registration] * picks
+
+
+def _size_guard(node: Node) -> SizeGuard:
+    values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return SizeGuard(
+        next((each.fake_mode.shape_env for each in values if isinstance(each, FakeTensor)), None)
+    )
+
+
+def _refusing(refusal: Refusal) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal
+
+    return refuse
 
 
 def needs_repair(node: Node) -> bool:
     return any(_picking(node))
 
 
-def apply_repairs(graph: Lowering) -> None:
+def apply_repairs(graph: Lowering, only: Callable[[Node], object] = bool) -> None:
     waiting = list(reversed(graph.gm.graph.nodes))
     while waiting:
-        waiting += reversed(_repair(graph, waiting.pop()))
+        if only(node := waiting.pop()):
+            waiting += reversed(_repair(graph, node))
 
 
-def _reaches_a_converter(node: Node, settings: Any) -> bool:
+def _serves(registration: Registration, node: Node, settings: Any) -> bool:
+    if registration.stands_in:
+        is_left = node.target not in registry.converters and not seams.accepts(node, settings)
+        return is_left and has_only_types_of_tensorrt(node, settings)
     has_type = dtype_of(node) != torch.float64 or settings.truncate_double
     return has_type and seams.accepts(node, settings)
 
@@ -91,7 +120,7 @@ def _repair(graph: Lowering, node: Node) -> list[Node]:
         # Our own repairs know nothing of the fault that made someone else's refuse.
         if not graph.may_rewrite(node) or (is_built_in and is_vetoed):
             break
-        if registration.is_general and not _reaches_a_converter(node, graph.settings):
+        if registration.is_general and not _serves(registration, node, graph.settings):
             continue
         try:
             return _replace(graph, node, registration)
@@ -118,9 +147,6 @@ def _replace(graph: Lowering, node: Node, registration: Registration) -> list[No
             raise RepairError(node, registration, problem)
         if isinstance(result, Node) and (result in node.all_input_nodes or result.op == "get_attr"):
             result = graph.call(node, torch.ops.aten.clone.default, result)  # the op's result is no alias
-        elif dtype_of(node) and not value_of(node).dim():
-            # Torch-TensorRT gives an axis to what it computes from a 0-d tensor and a number.
-            result = graph.call(node, torch.ops.aten.reshape.default, result, [])
     _mark(node, added, registration)
     graph.replace(node, result)
     return added
@@ -150,32 +176,27 @@ def _mark(node: Node, added: list[Node], registration: Registration) -> None:
 class _RepairRecorder(Recorder):
     """Keeps whole the ops that Torch-TensorRT converts whole, such as `linear` and attention."""
 
-    _guards_of_ops = 0
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._guard, fixed = SizeGuard(self._graph.fake_mode.shape_env), self._fixed_sizes()
 
-    def _guards(self) -> int:
-        """How many assumptions about dynamic sizes have been made so far."""
-        return len(getattr(self._graph.fake_mode.shape_env, "guards", ()))
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self._guard.watching():
+                return function(*args, **kwargs)
+
+        with torch._C._AutoDispatchBelowAutograd():  # autograd would decompose them
+            result = super().record(guarded, args, kwargs)
+        if self._fixed_sizes() - fixed:
+            raise ValueError("it fixes a dynamic size at the example's; use x.shape, not a number")
+        return result
 
     def _fixed_sizes(self) -> set[Any]:
         replacements = getattr(self._graph.fake_mode.shape_env, "replacements", {})
         return {size for size, value in replacements.items() if value.is_number}
-
-    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        guards, fixed = self._guards(), self._fixed_sizes()
-        with torch._C._AutoDispatchBelowAutograd():  # autograd would decompose them
-            result = super().record(function, args, kwargs)
-        if self._fixed_sizes() - fixed:
-            raise ValueError("it fixes a dynamic size at the example's; use x.shape, not len(x) or int()")
-        if self._guards() > guards + self._guards_of_ops:
-            raise Refusal("its repair branches on a dynamic size; make that axis static")
-        return result
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
         is_whole = op is self._origin.target or seams.converts_whole(op)
         return NotImplemented if is_whole else super()._decomposed(op, args, kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        of_the_repair = self._guards() - self._guards_of_ops
-        result = super().__torch_dispatch__(op, types, args, kwargs)
-        self._guards_of_ops = self._guards() - of_the_repair
-        return result
+        with self._guard.lifted():
+            return super().__torch_dispatch__(op, types, args, kwargs)

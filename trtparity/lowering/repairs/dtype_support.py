@@ -34,6 +34,12 @@ def has_a_lacking_dtype(node: Node) -> bool:
     return any(each in _LACKING for each in _dtypes(node))
 
 
+def has_only_types_of_tensorrt(node: Node, settings: Any) -> bool:
+    dtypes = {dtype for each in (node, *node.all_input_nodes) for dtype in _dtypes(each) if dtype}
+    dtypes -= {torch.float64} if settings.truncate_double else set()
+    return not any(each in _LACKING or each.is_complex for each in dtypes)
+
+
 def keep_lacking_dtypes_in_pytorch(graph: Lowering) -> None:
     settings = graph.settings
     lacking = [each for each in _LACKING if each != torch.float64 or not settings.truncate_double]

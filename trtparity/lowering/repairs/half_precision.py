@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from trtparity._host import releases
 from trtparity.graph.marks import REWRITTEN
-from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.nodes import dtype_of, packet, value_of
 from trtparity.lowering.repairs import operands
 from trtparity.quant import HALVES
 from trtparity.registry import general_repair, repair
@@ -41,3 +41,29 @@ def scale_in_float32(node: Node, /, *args: Any) -> Tensor:
 def select_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
     """Before 2.14, Torch-TensorRT takes bf16 for an integer type here."""
     return torch.where(condition, then.float(), otherwise.float()).bfloat16()
+
+
+def _scales_by_a_wider_0d_tensor(node: Node) -> bool:
+    other = node.args[1]
+    is_wider = dtype_of(other) in (torch.float32, torch.int32, torch.int64) and not value_of(other).dim()
+    return dtype_of(node) == torch.float16 and is_wider and not node.kwargs
+
+
+@general_repair(aten.mul.Tensor, aten.div.Tensor, when=_scales_by_a_wider_0d_tensor)
+def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
+    """Torch-TensorRT rounds a 0-d tensor to fp16 first, where it may overflow."""
+    return operands.call_in(torch.float32, node, args, {}).half()
+
+
+@general_repair(aten.remainder, aten.fmod, when=lambda node: dtype_of(node) in HALVES)
+def take_remainders_in_float32(node: Node, /, *args: Any) -> Tensor:
+    """Torch-TensorRT rounds the quotient and its product to 16 bits."""
+    dtype = dtype_of(node)
+    args = tuple(torch.tensor(each, dtype=dtype).item() if isinstance(each, float) else each for each in args)
+    return operands.call_in(torch.float32, node, args, {}).to(dtype)
+
+
+@general_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
+def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
+    """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""
+    return x.float().trunc().bfloat16()

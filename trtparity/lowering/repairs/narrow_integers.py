@@ -1,4 +1,4 @@
-"""Integers of 8 and 16 bits, which TensorRT holds for quantization and hardly computes on."""
+"""Integers of 8 and 16 bits, and FP8, which TensorRT holds for quantization and hardly computes on."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.nodes import dtype_of, packet, value_of
 from trtparity.lowering.repairs import operands
 from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored
+from trtparity.quant import dequantize
 from trtparity.registry import general_repair
 
 aten = torch.ops.aten
@@ -21,7 +22,9 @@ _SELECTING = (aten.clamp, aten.hardtanh, aten.where, aten.maximum, aten.minimum)
 
 
 def _needs_an_int8_constant(node: Node) -> bool:
-    return packet(node) is aten.pow or any(map(is_stored, operands.operands(node)))
+    return (
+        packet(node) is aten.pow or operands.truncates(node) or any(map(is_stored, operands.operands(node)))
+    )
 
 
 def _compares_narrow_integers(node: Node) -> bool:
@@ -58,8 +61,7 @@ def compare_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Any:
 def compute_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     """TensorRT takes an int8 constant only in front of a dequantize layer."""
     result: Tensor = operands.call_in(torch.int32, node, args, kwargs)
-    # TensorRT leaves the overflow of a cast undefined.
-    return (result if packet(node) in _SELECTING else (result + 128) % 256 - 128).to(torch.int8)
+    return result.to(torch.int8) if packet(node) in _SELECTING else operands.wrapped(result, torch.int8)
 
 
 def _writes_an_int8_constant(node: Node) -> bool:
@@ -87,3 +89,15 @@ def write_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
 def search_in_float32(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """TensorRT reduces no uint8 or int16."""
     return packet(node)(x.float(), *args, **kwargs)
+
+
+def _widens_fp8(node: Node) -> bool:
+    return dtype_of(node.args[0]) == torch.float8_e4m3fn and not is_stored(node.args[0])
+
+
+@general_repair(aten._to_copy.default, when=_widens_fp8)
+def dequantize_fp8(node: Node, x: Tensor, /, **_: Any) -> Tensor:
+    """TensorRT reads FP8 only through a dequantize layer."""
+    dtype = value_of(node).dtype
+    scale = torch.ones([1] * x.dim(), device=x.device)
+    return dequantize(x, scale, dtype=dtype if dtype.is_floating_point else torch.float32).to(dtype)

@@ -89,3 +89,11 @@ def call_with(node: Node, change: Any, args: Any, kwargs: Any) -> Any:
 def call_in(dtype: torch.dtype | None, node: Node, args: Any, kwargs: Any) -> Any:
     """Calls the node's op with its tensor operands cast to `dtype`."""
     return call_with(node, lambda x: x.to(dtype) if isinstance(x, torch.Tensor) else x, args, kwargs)
+
+
+def wrapped(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x` as a narrower integer holds it. TensorRT leaves the overflow of a cast undefined."""
+    if dtype in (torch.int8, torch.int32):
+        half = 2 ** (torch.iinfo(dtype).bits - 1)
+        x = (x + half) % (2 * half) - half
+    return x.to(dtype)

@@ -102,3 +102,29 @@ def _joins_an_unstorable_constant(node: Node) -> bool:
 def promote_constant_parts(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
     """Torch-TensorRT casts a constant in the engine, which holds none of this type."""
     return torch.cat([each.to(dtype_of(node)) for each in parts], dim)
+
+
+def _scales_in_another_type(node: Node) -> bool:
+    alpha: Any = node.kwargs.get("alpha", 1)
+    dtype = dtype_of(node)
+    if isinstance(alpha, Node) or alpha == 1:
+        return False
+    return dtype_of(node.args[1]) not in (dtype, None) or dtype == torch.int8 or abs(alpha) >= 2**31
+
+
+@general_repair(aten.add, aten.sub, when=_scales_in_another_type)
+def scale_by_alpha_first(node: Node, a: Any, b: Any, /, *, alpha: Any) -> Tensor:
+    """Torch-TensorRT multiplies by `alpha` before it promotes."""
+    return packet(node)(a, (b.to(dtype_of(node)) if isinstance(b, Tensor) else b) * alpha)
+
+
+@general_repair(
+    *(aten.amax, aten.amin, aten.max.default, aten.min.default, aten.max.dim, aten.min.dim),
+    *(aten.argmax, aten.argmin, aten.sort.default, aten.topk),
+    when=lambda node: dtype_of(node.args[0]) == torch.bool,
+)
+def order_bools_as_numbers(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorRT neither reduces nor sorts bools."""
+    op: Any = node.target
+    result = op(x.float(), *args, **kwargs)
+    return (result[0].bool(), result[1]) if isinstance(result, tuple) else result.to(dtype_of(node))

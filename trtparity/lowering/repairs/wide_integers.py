@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import dtype_of, is_integral, packet, value_of
+from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
 from trtparity.lowering.repairs import operands
 from trtparity.lowering.repairs.operands import POINTWISE
 from trtparity.registry import general_repair, repair
@@ -87,3 +87,27 @@ def divide_without_overflow(node: Node, a: Any, b: Any, /, **_: Any) -> Tensor:
     if packet(node) is not aten.remainder:
         quotient = quotient + ((quotient < 0) & (quotient * b != a)).to(quotient.dtype)
     return quotient if packet(node) is aten.div else a - quotient * b
+
+
+def _pads_with_a_long_number(node: Node) -> bool:
+    value = argument(node, "value")
+    return dtype_of(node) in _WIDE and not isinstance(value, Node) and abs(value) > 2**24
+
+
+@general_repair(aten.constant_pad_nd, when=_pads_with_a_long_number)
+def pad_with_zeros_and_shift(node: Node, x: Tensor, pad: list[int], value: float) -> Tensor:
+    """TensorRT pads with a float32."""
+    return aten.constant_pad_nd(x - int(value), pad, 0) + int(value)
+
+
+def _fills_through_int32(node: Node) -> bool:
+    sizes: Any = node.args[0]
+    is_computed = any(isinstance(each, Node) for each in sizes)
+    return isinstance(node.args[1], Node) or (is_computed and _is_beyond_int32(node.args[1]))
+
+
+@general_repair(aten.full.default, when=_fills_through_int32)
+def fill_by_broadcasting(node: Node, sizes: list[Any], value: Any, **_: Any) -> Tensor:
+    """Torch-TensorRT fills with no dynamic size, and a dynamic shape only with an int32."""
+    zero = torch.zeros([1] * len(sizes), dtype=torch.int64, device=value_of(node).device)
+    return (zero + value).to(dtype_of(node)).expand(sizes)

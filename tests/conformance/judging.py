@@ -1,0 +1,161 @@
+"""Compiles cases through the real builder, and compares what they return with eager."""
+
+import contextlib
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+import trtparity
+from tests.conformance.cases import VARIANTS
+from tests.support import export
+from trtparity._host import compiling, seams
+from trtparity.checking import outcomes
+from trtparity.graph.constants import with_ancestors
+from trtparity.testing import without_gpu
+
+RIGHT = ("one engine", "in part", "in PyTorch")
+FAULTS = ("wrong", "crashes", "aborts")
+NOT_COUNTED = ("does not export", "constant")
+TOLERANCES = {torch.float16: 2**-7, torch.bfloat16: 2**-4}
+"""Eight steps of the type; 1e-4 for the others. Relative to each value, plus as much of the median."""
+
+
+class Result(NamedTuple):
+    outcome: str
+    detail: str = ""
+    refusals: tuple[tuple[str, str], ...] = ()
+    """The op and the reason of each node that stayed in PyTorch."""
+
+
+def judge(cases, *, stock=False):
+    """A result for each case. To save time, static cases share a compile as long as that succeeds."""
+    families = [
+        list(each) for _, each in itertools.groupby(cases, lambda case: VARIANTS[case.variant].family)
+    ]
+    if len(families) > 1 and stock:  # nearly every op crashes on one of its dtypes
+        return [result for each in families for result in judge(each, stock=stock)]
+    static = [case for case in cases if not case.is_dynamic]
+    parts = [static, *([case] for case in cases[len(static) :])]
+    if len(cases) == 1 or len(static) == len(cases):
+        results = _judge_together(cases, stock)
+        if len(cases) == 1 or results[0].outcome not in ("crashes", "does not export"):
+            return results
+        parts = families if len(families) > 1 else [[case] for case in cases]
+    return [result for each in parts if each for result in judge(each, stock=stock)]
+
+
+def _judge_together(cases, stock):
+    examples, spec = pytree.tree_flatten([case.inputs for case in cases])
+
+    def eager(*inputs):
+        return [case.function(*each) for case, each in zip(cases, spec.unflatten(inputs), strict=True)]
+
+    def model(*inputs):
+        return tuple(pytree.tree_leaves(eager(*inputs)))
+
+    is_dynamic = cases[0].is_dynamic
+    try:
+        program = export(model, _fresh(examples), (_dynamic_axes(examples),) if is_dynamic else None)
+        trials = [examples, *(_longer(program, examples) if is_dynamic else ())]
+    except Exception as error:
+        return [Result("does not export", _first_line(error))] * len(cases)
+    try:
+        module, placed = _compile(program, examples, stock)
+        runs = [(module(*_fresh(each)), eager(*_fresh(each))) for each in trials]
+    except Exception as error:
+        return [Result("crashes", _first_line(error))] * len(cases)
+    ends = list(itertools.accumulate(map(len, runs[0][1]), initial=0))
+    results = []
+    for index, (start, end) in enumerate(itertools.pairwise(ends)):
+        outputs = [pytree.tree_leaves(got)[start:end] for got, _ in runs]
+        found = map(difference, outputs, [wanted[index] for _, wanted in runs])
+        problem = next(filter(None, found), None)
+        if problem and cases[index].variant in ("float16", "bfloat16"):  # eager may be the less exact
+            problem = difference(outputs[0], _in_float32(cases[index])) and problem
+        results.append(Result("wrong", problem) if problem else placed(slice(start, end)))
+    return results
+
+
+def _in_float32(case):
+    half = VARIANTS[case.variant].drawn_in
+    results = case.function(*(x.float() if x.dtype == half else x.clone() for x in case.inputs))
+    return [x.to(half) if x.dtype == torch.float32 else x for x in results]
+
+
+def _fresh(inputs):
+    return [each.clone() for each in inputs]
+
+
+def _is_dynamic(x, inputs):
+    return x.shape[:1] == inputs[0].shape[:1]
+
+
+def _dynamic_axes(inputs):
+    return tuple({0: Dim.AUTO(max=2 * len(x))} if _is_dynamic(x, inputs) else None for x in inputs)
+
+
+def _longer(program, inputs):
+    """The inputs with one more row, if the exported program takes them."""
+    longer = [torch.cat([x, x[:1]]) if _is_dynamic(x, inputs) else x for x in inputs]
+    with contextlib.suppress(Exception):
+        program.module()(*_fresh(longer))
+        yield longer
+
+
+def _compile(program, inputs, stock):
+    """The module, and a function that says where the nodes behind some of its outputs run."""
+    lowered = {}
+
+    def note(gm, settings):
+        lowered.update(outputs=pytree.tree_leaves(gm.graph.output_node().args), settings=settings)
+        return gm
+
+    plugin = contextlib.nullcontext() if stock else trtparity.enabled()
+    with plugin, without_gpu() as partitions, seams.lowering_with(note):
+        module = compiling.compile_program(program, inputs, {"min_block_size": 1})
+        in_engines = {node.name for each in partitions for node in each.nodes if node.op == "call_function"}
+        reasons = {
+            node: "" if stock else outcomes.why_in_pytorch(node, lowered["settings"], True)
+            for output in lowered["outputs"]
+            for node in _operations(output)
+            if node.name not in in_engines
+        }
+
+    def placed(outputs):
+        nodes = {node for output in lowered["outputs"][outputs] for node in _operations(output)}
+        left = nodes & reasons.keys()
+        if not nodes:
+            return Result("constant")
+        outcome = "in PyTorch" if left == nodes else "in part" if left else "one engine"
+        return Result(outcome, "", tuple(sorted({(str(node.target), reasons[node]) for node in left})))
+
+    return module, placed
+
+
+def _operations(output):
+    nodes = with_ancestors(output)
+    return [node for node in nodes if node.op == "call_function" and not outcomes.is_bookkeeping(node)]
+
+
+def difference(got, wanted):
+    """How two lists of tensors differ, or None. Integers must be equal."""
+    if len(got) != len(wanted):
+        return f"{len(got)} outputs for {len(wanted)}"
+    for ours, theirs in zip(got, wanted, strict=True):
+        rtol = atol = 0.0
+        if theirs.is_floating_point() or theirs.is_complex():
+            sizes = theirs[theirs.isfinite()].abs().double()
+            rtol = TOLERANCES.get(theirs.dtype, 1e-4)
+            atol = rtol * max(sizes.median().item() if len(sizes) else 0, 0.1)
+        try:
+            torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+        except (AssertionError, TypeError) as error:
+            return " ".join(str(error).split())[:240]
+    return None
+
+
+def _first_line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -1,0 +1,148 @@
+"""Writes docs/conformance.md from the results of a sweep and from the witnesses."""
+
+import ast
+import inspect
+import re
+from collections import Counter
+from pathlib import Path
+
+from docs.support_table import table
+from tests.conformance import witnesses
+from tests.conformance.cases import LEFT_OUT, RARE, VARIANTS
+from tests.conformance.judging import FAULTS, NOT_COUNTED, RIGHT
+from trtparity import plugin, registry
+from trtparity._host.loading import versions
+
+PAGE = Path(__file__).parents[2] / "docs/conformance.md"
+HEADLINE = ("float32", "int64", "int64 past 2**24", "int64 past 2**53")
+
+TEMPLATE = """\
+# Conformance
+
+`make conformance` writes this page. It compiles PyTorch's own OpInfo samples with `min_block_size=1`
+through the real builder, and compares what the CPU evaluator makes of each network with eager. Measured on
+{versions}.
+
+{counts}
+
+A case is **one engine** if all its nodes convert. **In part** and **in PyTorch** are right too, and each
+node that stays there has a row in [the table of known refusals](../tests/conformance/refusals.py).
+**Crashes** counts an exception in the compile or the run, and **aborts** the end of the process.
+
+## The cases
+
+{by_variant}
+
+- The samples are a seeded draw, not all of OpInfo's: for each of {ops} ops, {floats} in float32 and one in
+  each other row that eager takes. The first draw is no empty or 0-d tensor, where there is a choice.
+- Ops in {rare} get one float32 and one int64 sample. `ARGS="--times 4"` draws four times as many samples,
+  and gives those ops every row; `ARGS="--seed 1"` draws others.
+- Not counted: {unexported} cases that do not export, and {constant} that fold to a constant, which is
+  right. Not drawn: ops that are random, uninitialised, sparse or without a CPU kernel ({left_out} prefixes
+  in `tests/conformance/cases.py`).
+- A dynamic case has a dynamic first axis, and also runs with one more row if the exported program takes
+  that.
+- Integers, dtypes and shapes must equal eager's. Floats may differ by 1e-4, or by eight steps of fp16 or
+  bf16, relative to each value plus the median. A 16-bit result may match eager in float32 instead. A result
+  that is right only by the evaluator's [own choices](evaluator.md), such as the order of ties in an
+  unstable sort, counts as right.
+- To save time, the static cases of an op share one program unless that crashes.
+
+{repairs}"""
+
+REPAIRS = """\
+## Repaired faults
+
+Each input fails on stock, or stays in PyTorch there, and a test holds it. A `*` marks a dynamic first axis.
+
+{table}
+
+Four [patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `result_types`,
+`decomposition_table`, `returned_buffers` and `failed_conversions`. Their inputs are in
+`tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
+
+## Known limits
+
+- `%`, `fmod` and `//` of float32 go through a rounded quotient, as on stock. They are off where that rounds
+  up to a whole number (`1.0 // 0.1`), past 2**24 (`1e10 % 3`), and for an infinite divisor.
+- Torch-TensorRT drops a model's writes to its inputs, and to the buffers that it does not return, except in
+  a KV cache. `check` reports both.
+- Scatters that accumulate, searches and integer matrix products compare or multiply all pairs. Large ones
+  are refused.
+"""
+
+
+def _counted(rows):
+    return [row for row in rows if row["outcome"] not in NOT_COUNTED]
+
+
+def _share(rows):
+    return f"{sum(row['outcome'] == 'one engine' for row in rows) / max(len(rows), 1):.1%}"
+
+
+def counts(ours, stock):
+    sides = [_counted(each) for each in (stock, ours)]
+    tallies = [Counter(row["outcome"] for row in side) for side in sides]
+    rows = [["Cases", *(str(len(side)) for side in sides)]]
+    rows += [
+        [each.replace(each[0], each[0].upper(), 1), *(str(tally[each]) for tally in tallies)]
+        for each in RIGHT + FAULTS
+    ]
+    shares = (_share([row for row in side if row["variant"] in HEADLINE]) for side in sides)
+    return table(["", "Stock", "trtparity"], [*rows, ["One engine, of the float32 and int64 cases", *shares]])
+
+
+def _by_variant(ours, stock):
+    def cells(rows, variant):
+        rows = [row for row in _counted(rows) if row["variant"] == variant]
+        return [str(len(rows)), str(sum(row["outcome"] in FAULTS for row in rows)), _share(rows)]
+
+    header = [
+        "Inputs",
+        "Cases",
+        "Faults on stock",
+        "One engine on stock",
+        "Faults with trtparity",
+        "One engine with trtparity",
+    ]
+    return table(header, ([f"`{each}`", *cells(stock, each), *cells(ours, each)[1:]] for each in VARIANTS))
+
+
+def repairs():
+    plugin.load_extensions()
+    functions = {
+        each.function.__name__: each.function for entries in registry.repairs.values() for each in entries
+    }
+    source = ast.parse(inspect.getsource(witnesses))
+    (calls,) = (each.value for each in source.body if ast.unparse(each).startswith("WITNESSES ="))
+    rows = []
+    for (name, witness), call in zip(witnesses.WITNESSES.items(), calls.values, strict=True):
+        x = witness.input
+        shown = (
+            f"`{ast.unparse(call.args[0].body)}` on {str(x.dtype)[6:]} `{x.tolist()}`{' *' * witness.dynamic}"
+        )
+        rows.append([f"`{name}`", _fault(functions[name]), shown.replace("|", r"\|")])
+    return REPAIRS.format(table=table(["Repair", "Fault", "Smallest input `x`"], rows))
+
+
+def _fault(function):
+    """A repair that only refuses says it in its reason."""
+    return (
+        inspect.getdoc(function) or re.search(r'Refusal\(\s*"([^;"]*)', inspect.getsource(function))[1] + "."
+    )
+
+
+def page(ours, stock):
+    outcomes = Counter(row["outcome"] for row in ours)
+    return TEMPLATE.format(
+        versions=", ".join(f"{name} {version}" for name, version in versions().items()),
+        counts=counts(ours, stock),
+        by_variant=_by_variant(ours, stock),
+        ops=len({row["op"] for row in ours}),
+        floats=VARIANTS["float32"].samples,
+        rare=", ".join(f"`{each.rstrip('.')}`" for each in RARE),
+        unexported=outcomes["does not export"],
+        constant=outcomes["constant"],
+        left_out=len(LEFT_OUT),
+        repairs=repairs(),
+    )

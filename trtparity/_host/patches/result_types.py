@@ -1,0 +1,86 @@
+"""Holds the results of Torch-TensorRT's own converters to the dtype and shape that PyTorch gives them.
+
+They return indices as int32, sums of bools as int32, and a vector for a 0-d tensor. Only an engine's
+outputs are cast, so the next node would get the wrong type.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtparity._host import seams
+from trtparity._host.loading import seam, tensorrt
+from trtparity._host.patching import replaced
+
+_TYPES = {
+    torch.bool: "BOOL",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+    torch.float16: "HALF",
+    torch.bfloat16: "BF16",
+    torch.float32: "FLOAT",
+}
+
+
+def typing_results() -> AbstractContextManager[None]:
+    interpreter, trt = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter"), tensorrt()
+    stock_call = interpreter.call_function
+
+    def call_function(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        node, network = self._cur_node, self.ctx.net
+        wanted = node.meta.get("val")
+        if isinstance(wanted, torch.SymFloat):  # as in `1 / x.shape[0]`, which it computes in integers
+            args = [_cast(network, x, "FLOAT") if isinstance(x, trt.ITensor) else x for x in args]
+        result = stock_call(self, target, tuple(args), kwargs)
+        if result is None and wanted is not None and node.users:  # such as a layer norm's mean
+            raise ValueError("it does not compute a result that the model uses")
+        if isinstance(result, trt.ITensor) and isinstance(wanted, torch.Tensor) and wanted.dtype in _TYPES:
+            result = _typed(network, node, result, wanted)
+        if isinstance(result, trt.ITensor) and any(user.op == "output" for user in node.users):
+            # A converter with nothing to do returns its argument, and an output must be a tensor of its own.
+            returned = vars(self).setdefault("_trtparity_returned", set())
+            if result.is_network_input or result.name in returned:
+                result = network.add_cast(result, result.dtype).get_output(0)
+            returned.add(result.name)
+        return result
+
+    return replaced(interpreter, "call_function", call_function)
+
+
+def _typed(network: Any, node: Node, result: Any, wanted: torch.Tensor) -> Any:
+    is_returned = [user.op == "output" for user in node.users]
+    try:
+        shape = tuple(result.shape)
+    except (RuntimeError, ValueError):
+        if any(is_returned):  # Torch-TensorRT would raise the same, once no node can be blamed
+            raise
+        return result
+    sizes = [each if isinstance(each, int) else -1 for each in wanted.shape]
+    fits = _agree(shape, sizes)
+    has_its_type = all(is_returned) or result.dtype.name == _TYPES[wanted.dtype]
+    if (fits and has_its_type) or seams.package_of_converter(node) != "torch_tensorrt":
+        return result
+    if not fits:
+        if (
+            not _agree(*([each for each in each if each != 1] for each in (shape, sizes)))
+            or sizes.count(-1) > 1
+        ):
+            raise ValueError(f"it returned the shape {shape} for {tuple(sizes)}")
+        layer = network.add_shuffle(result)
+        layer.reshape_dims, layer.zero_is_placeholder = sizes, False
+        result = layer.get_output(0)
+    return _cast(network, result, _TYPES[wanted.dtype])
+
+
+def _agree(shape: Any, sizes: Any) -> bool:
+    return len(shape) == len(sizes) and all(a == b or -1 in (a, b) for a, b in zip(shape, sizes, strict=True))
+
+
+def _cast(network: Any, x: Any, type_name: str) -> Any:
+    if x.dtype.name == type_name:
+        return x
+    return network.add_cast(x, getattr(tensorrt().DataType, type_name)).get_output(0)

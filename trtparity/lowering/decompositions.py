@@ -1,0 +1,44 @@
+"""What takes the place of those decompositions of Torch-TensorRT's that are wrong."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtparity.graph.nodes import is_integral
+
+aten = torch.ops.aten
+
+
+def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    """Torch-TensorRT's ends the slice of index -1 at 0. A KV cache is recognised by its `slice_scatter`."""
+    start = index + x.shape[dim] if index < 0 else index
+    return torch.slice_scatter(x, source.unsqueeze(dim), dim, start, start + 1, 1)
+
+
+def _var(x: Tensor, dims: list[int] | None, correction: float | None = 1, **_: Any) -> Tensor:
+    """Torch-TensorRT's fixes the count at the example's, and raises where eager gives NaN."""
+    dims = dims or list(range(x.dim()))
+    correction = 1 if correction is None else correction
+    deviations = x - x.mean(dims, keepdim=True)
+    count = math.prod(x.shape[dim] for dim in dims) - (correction if correction % 1 else int(correction))
+    return (deviations * deviations).sum(dims) / (max(count, 0) if isinstance(count, int | float) else count)
+
+
+def _linspace(start: Any, end: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """For an integer result, eager truncates the ends first."""
+    if is_integral(kwargs.get("dtype")):
+        start, end = (int(each) if isinstance(each, float) else each for each in (start, end))
+    return torch._decomp.decomposition_table[aten.linspace.default](start, end, *args, **kwargs)
+
+
+DECOMPOSITIONS = {
+    aten.linspace.default: _linspace,
+    aten.select_scatter.default: _select_scatter,
+    torch.ops.prims.var.default: _var,
+    # These stay whole, for a stand-in.
+    **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),
+}

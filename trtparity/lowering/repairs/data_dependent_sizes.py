@@ -1,0 +1,43 @@
+"""Keeps in PyTorch the nodes whose sizes depend on data, where no engine can work them out.
+
+An engine's input needs a range of sizes, which starts at 1. Torch-TensorRT makes one up.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from trtparity._host import releases, seams
+from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity.lowering.context import Lowering
+
+_REASON = "a size depends on data; use a fixed size, such as with torch.where, topk or output_size"
+
+
+def _data_dependent_sizes(node: Node) -> set[object]:
+    value = node.meta.get("val")
+    return set(free_unbacked_symbols(value)) if isinstance(value, torch.Tensor) else set()
+
+
+def has_a_data_dependent_size(node: Node) -> bool:
+    return torch.SymInt in map(type, getattr(node.meta.get("val"), "shape", ())) and bool(
+        _data_dependent_sizes(node)
+    )
+
+
+def keep_data_dependent_sizes_in_pytorch(graph: Lowering) -> None:
+    seen: set[object] = set()
+    from_pytorch: set[object] = set()
+    for node in (each for each in graph.gm.graph.nodes if each.op == "call_function"):
+        sizes = set().union(*map(_data_dependent_sizes, (node, *node.all_input_nodes)))
+        converts = (
+            HELD_BACK not in node.meta and graph.may_rewrite(node) and seams.accepts(node, graph.settings)
+        )
+        # Standard TensorRT computes such a size itself, as that of `nonzero`.
+        if releases.is_rtx() or not converts:
+            from_pytorch |= sizes - seen
+        seen |= sizes
+        if converts and sizes & from_pytorch:
+            hold_back(node, _REASON)

@@ -1,0 +1,97 @@
+"""Stand-ins that are one formula of ops which Torch-TensorRT converts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from trtparity.lowering.repairs.ordering import compare_all
+from trtparity.quant import HALVES
+from trtparity.registry import stand_in
+
+aten = torch.ops.aten
+
+
+def _floats(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) else float(x)
+
+
+def _is_negative(x: Any) -> Any:
+    """Also of -0."""
+    return (x < 0) | (1 / _floats(x) < 0) if isinstance(x, Tensor) else torch.tensor(math.copysign(1, x) < 0)
+
+
+def _ignoring_nan(pick: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: torch.where(a != a, b, torch.where(b != b, a, pick(a, b)))
+
+
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Without squaring either operand, which could overflow."""
+    large, small = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
+    ratio = torch.where(large == small, 1.0, small / large)
+    return large * (1 + ratio * ratio).sqrt()
+
+
+def _plus(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """With a `beta` of 0, not even a NaN in `x` counts."""
+    cast = float if product.is_floating_point() else int
+    return product * cast(alpha) + (x * cast(beta) if beta else 0)
+
+
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+def _isin(x: Tensor, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    found = compare_all(torch.eq, candidates.reshape(-1), x).any(-1)
+    return found.logical_not() if invert else found
+
+
+def _diagonal_scatter(x: Tensor, source: Tensor, *diagonal: Any, **named: Any) -> Tensor:
+    places = torch.arange(x.numel(), device=x.device).reshape(x.shape).diagonal(*diagonal, **named)
+    return x.reshape(-1).scatter(0, places.reshape(-1), source.reshape(-1).to(x.dtype)).reshape(x.shape)
+
+
+def _std_mean(x: Tensor, dim: Any = None, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = aten.var_mean.correction(x, dim, **options)
+    return variance.sqrt(), mean
+
+
+_FORMULAS: dict[Any, Callable[..., Any]] = {
+    aten.fmax.default: _ignoring_nan(torch.maximum),
+    aten.fmin.default: _ignoring_nan(torch.minimum),
+    aten.signbit.default: _is_negative,
+    aten.copysign.Tensor: lambda x, sign: _floats(x).abs() * (1 - 2 * _is_negative(sign).float()),
+    aten.hypot.default: _hypot,
+    aten.exp2.default: lambda x: 2.0 ** _floats(x),
+    aten.ldexp.Tensor: lambda x, exponent: x * 2.0 ** _floats(exponent),
+    aten.round.decimals: _round,
+    aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype == torch.bool else -1 - x,
+    aten.remainder.Scalar_Tensor: lambda a, b: (torch.zeros([], dtype=b.dtype, device=b.device) + a) % b,
+    aten.vdot.default: torch.dot,
+    aten.addmv.default: lambda x, a, b, beta=1, alpha=1: _plus(x, a @ b, beta, alpha),
+    aten.addbmm.default: lambda x, a, b, beta=1, alpha=1: _plus(x, torch.bmm(a, b).sum(0), beta, alpha),
+    aten.std_mean.correction: _std_mean,
+    aten.isin.Tensor_Tensor: _isin,
+    aten.take.default: lambda x, index: aten.index.Tensor(x.reshape(-1), [index]),
+    aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+
+
+@stand_in(*_FORMULAS)
+def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT has no converter for it, but has them for its parts."""
+    args = pytree.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALVES else x, args)
+    result = _FORMULAS[node.target](*args, **kwargs)
+    if isinstance(result, Tensor):
+        return result.to(node.meta["val"].dtype)
+    return [each.to(wanted.dtype) for each, wanted in zip(result, node.meta["val"], strict=True)]

@@ -1,0 +1,52 @@
+"""Stand-ins for common ops that Torch-TensorRT has no converter for, and that are a few ops which it has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtparity.graph.nodes import dtype_of, packet, value_of
+from trtparity.lowering.repairs.sizes import is_dynamic
+from trtparity.registry import stand_in
+
+aten = torch.ops.aten
+
+
+@stand_in(
+    *(aten.view_copy.default, aten.permute_copy, aten.t_copy, aten.transpose_copy, aten.expand_copy),
+    *(aten.squeeze_copy, aten.unsqueeze_copy, aten.narrow_copy, aten.slice_copy, aten.select_copy),
+    *(
+        aten.split_copy,
+        aten.split_with_sizes_copy,
+        aten.unbind_copy,
+        aten.diagonal_copy,
+        aten.as_strided_copy,
+    ),
+    *(aten.alias_copy, aten.detach_copy),
+)
+def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """An engine's tensors share no memory anyway."""
+    name = packet(node).__name__.removesuffix("_copy")
+    return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
+
+
+@stand_in(aten.squeeze.default, when=lambda node: not is_dynamic(*value_of(node).shape))
+def squeeze_each_axis(node: Node, x: Tensor) -> Tensor:
+    """Torch-TensorRT squeezes only the axes that are named."""
+    return x.reshape(value_of(node).shape)
+
+
+@stand_in(aten.all)
+def all_as_not_any(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT converts only `any`."""
+    return aten.any(x.logical_not(), *args, **kwargs).logical_not()
+
+
+@stand_in(aten._log_softmax.default)
+def log_softmax_from_the_maximum(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Torch-TensorRT takes the log of a softmax, which is -inf once that underflows."""
+    shifted = x.float() - x.float().amax(dim, keepdim=True)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(dtype_of(node))

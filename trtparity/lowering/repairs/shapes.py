@@ -1,0 +1,92 @@
+"""Tensors with fewer axes than TensorRT's layers need, and results that are not known until a run."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
+
+from trtparity.graph.nodes import argument, packet, schema, value_of
+from trtparity.registry import Refusal, general_repair
+
+aten = torch.ops.aten
+
+
+@general_repair(
+    *(
+        aten.sum,
+        torch.ops.prims.sum,
+        aten.prod,
+        aten.mean,
+        aten.amax,
+        aten.amin,
+        aten.max,
+        aten.min,
+        aten.any,
+    ),
+    *(aten.argmax, aten.argmin, aten.topk, aten.flip, aten.roll, aten.squeeze),
+    *(aten.gather, aten.scatter, aten.index_select, aten.index_copy),
+    when=lambda node: any(getattr(each.meta["val"], "ndim", 1) == 0 for each in node.all_input_nodes),
+)
+def give_0d_tensors_an_axis(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorRT has no layer that works along an axis of a 0-d tensor, as eager does."""
+    op: Any = node.target
+    result = op(*pytree.tree_map_only(Tensor, lambda x: x if x.dim() else x[None], args), **kwargs)
+    return pytree.tree_map(lambda x, wanted: x.reshape(wanted.shape), result, node.meta["val"])
+
+
+@general_repair(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() == 1)
+def sort_a_vector_as_a_row(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
+    """TensorRT's top-k layer needs two axes."""
+    if packet(node) is aten.sort:
+        values, indices = aten.sort.default(x[None], 1, argument(node, "descending"))
+    else:
+        values, indices = x[None].topk(argument(node, "k"), 1, argument(node, "largest"))
+    return values[0], indices[0]
+
+
+@general_repair(aten._softmax, when=lambda node: value_of(node).dim() < 2)
+def take_the_softmax_of_a_row(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """TensorRT's softmax layer needs two axes."""
+    return aten._softmax(x.reshape(1, -1), 1, half_to_float).reshape(x.shape)
+
+
+def _broadcasts(node: Node) -> bool:
+    wanted, given = value_of(node).shape, getattr(node.args[1], "meta", {}).get("val")
+    if not isinstance(given, Tensor):
+        return False
+    return given.dim() != len(wanted) or any(
+        map(statically_known_true, map(lambda a, b: a != b, given.shape, wanted))
+    )
+
+
+@general_repair(aten.copy.default, when=_broadcasts)
+def broadcast_a_copy(node: Node, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Torch-TensorRT's copy keeps the source's shape."""
+    return source.to(x.dtype).expand(x.shape)
+
+
+@general_repair(aten.native_group_norm, when=lambda node: value_of(node.args[0]).dim() == 2)
+def normalize_groups_of_one_position(node: Node, x: Tensor, /, *args: Any) -> Any:
+    """Torch-TensorRT's group norm needs an axis after the channels."""
+    result, *statistics = aten.native_group_norm(x.unsqueeze(-1), *args)
+    return result.squeeze(-1), *statistics
+
+
+def _is_random(node: Node) -> bool:
+    is_attention = any(each.name == "dropout_p" for each in schema(node).arguments)
+    return not is_attention or bool(argument(node, "dropout_p"))
+
+
+@general_repair(
+    *(aten.rand, aten.randn, aten.randperm, aten.scaled_dot_product_attention),
+    *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
+    aten._scaled_dot_product_cudnn_attention,
+    when=_is_random,
+)
+def refuse_random_numbers(node: Node, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Refusal("an engine draws no random numbers at run time; call .eval(), or pass them as an input")

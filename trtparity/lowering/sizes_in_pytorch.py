@@ -1,0 +1,50 @@
+"""A size leaves an engine as an int64 vector, which changes the dtype and shape of what PyTorch computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from trtparity._host import seams
+from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity.lowering.context import Lowering
+
+
+def _is_a_number(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(
+        node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool
+    )
+
+
+def takes_a_computed_number(node: Node) -> bool:
+    return node.op == "call_function" and any(map(_is_a_number, node.all_input_nodes))
+
+
+def compute_sizes_beside_their_users(graph: Lowering) -> None:
+    def is_in_pytorch(node: Node) -> bool:
+        return (
+            HELD_BACK in node.meta or not graph.may_rewrite(node) or not seams.accepts(node, graph.settings)
+        )
+
+    copy_sizes_into_pytorch(graph.gm.graph, is_in_pytorch)
+
+
+def copy_sizes_into_pytorch(graph: Graph, is_in_pytorch: Callable[[Node], bool]) -> None:
+    """Gives the nodes that stay in PyTorch their own copy of the nodes that compute their sizes."""
+    copies: dict[Node, Node] = {}
+
+    def in_pytorch(node: Node) -> Any:
+        if not _is_a_number(node) or is_in_pytorch(node):
+            return node
+        if node not in copies:
+            with graph.inserting_before(node):
+                copies[node] = graph.node_copy(node, in_pytorch)
+            hold_back(copies[node], "a node that stays in PyTorch takes this size")
+        return copies[node]
+
+    for node in list(filter(takes_a_computed_number, graph.nodes)):
+        for number in node.all_input_nodes if is_in_pytorch(node) else ():
+            node.replace_input_with(number, in_pytorch(number))
