@@ -43,10 +43,10 @@ from trtparity.lowering.repairs.data_dependent_sizes import (
     keep_data_dependent_sizes_in_pytorch,
 )
 from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
-from trtparity.lowering.repairs.writes import has_dynamic_bounds, mark_written_inputs
+from trtparity.lowering.repairs.writes import has_dynamic_bounds, keep_writes_to_inputs
 from trtparity.lowering.replacing import apply_frontends, has_frontend
-from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.lowering.sizes_in_pytorch import compute_sizes_beside_their_users, takes_a_computed_number
+from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
 
@@ -57,6 +57,8 @@ class Stage(enum.Enum):
     """Before it turns the buffers that a model writes into inputs, which it does from 2.14 on."""
     BEFORE_FOLDING = enum.auto()
     """Among its lowering passes, before constant folding would turn narrow weights into floats."""
+    BEFORE_PRUNING = enum.auto()
+    """Before it erases every node without a user, writes included."""
     LAST = enum.auto()
     """After all its lowering passes, right before it partitions."""
 
@@ -95,10 +97,9 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(torch.ops.aten._int_mm.default)),
     # From here on, no pass knows which library a node came from.
     Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
-    # A later pass of Torch-TensorRT's drops these writes.
-    Pass(Stage.BEFORE_FOLDING, mark_written_inputs, _calls(torch.ops.aten.copy_.default)),
     # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
     Pass(Stage.BEFORE_FOLDING, functools.partial(apply_repairs, only=has_dynamic_bounds), has_dynamic_bounds),
+    Pass(Stage.BEFORE_PRUNING, keep_writes_to_inputs, _calls(torch.ops.aten.copy_.default)),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
     Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
     # The next pass must see the weights that block activations will really meet.

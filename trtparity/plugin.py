@@ -26,8 +26,9 @@ from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
-from trtparity._host.patches.returned_buffers import writing_returned_buffers
 from trtparity._host.patches.uint8_results import allowing_uint8_from
+from trtparity._host.patches.written_buffers import writing_buffers
+from trtparity._host.patches.written_inputs import writing_inputs
 from trtparity.converters.cache_key import describe
 from trtparity.fallback import Fallback
 from trtparity.graph.marks import HELD_BACK
@@ -118,6 +119,9 @@ def _install(options: Options) -> ExitStack:
     def trtparity_before_folding(gm: GraphModule, settings: Any) -> GraphModule:
         return pipeline.run(Stage.BEFORE_FOLDING, options, gm, settings)
 
+    def trtparity_before_pruning(gm: GraphModule, settings: Any) -> GraphModule:
+        return pipeline.run(Stage.BEFORE_PRUNING, options, gm, settings)
+
     def trtparity_last(gm: GraphModule, settings: Any) -> GraphModule:
         return pipeline.run(Stage.LAST, options, gm, settings)
 
@@ -129,9 +133,12 @@ def _install(options: Options) -> ExitStack:
         for op in owned:
             stack.enter_context(converting(op, _choose_converter))
         stack.enter_context(decomposing(DECOMPOSITIONS))
-        stack.enter_context(writing_returned_buffers())
+        stack.enter_context(writing_buffers())
         stack.enter_context(before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options)))
         stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))
+        stack.enter_context(
+            seams.lowering_with(trtparity_before_pruning, before="remove_num_users_is_0_nodes")
+        )
         stack.enter_context(seams.lowering_with(trtparity_last))
         stack.enter_context(allowing_uint8_from(owned))
         stack.enter_context(constants_beside(owned))
@@ -143,6 +150,7 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(pinning_types())
         stack.enter_context(typing_results())
         stack.enter_context(recovering(lambda gm: Fallback(gm, _has_a_users_converter)))
+        stack.enter_context(writing_inputs())  # around the step above, which must see the final outputs
         registry.on_change.append(_reinstall)
         stack.callback(registry.on_change.remove, _reinstall)
         return stack.pop_all()

@@ -292,17 +292,27 @@ class Accumulating(torch.nn.Module):
     ("model", "advice"),
     [
         (torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Dropout()), "call .eval()"),
-        (Accumulating(), "never updates"),
         (lambda x: x + 1 + torch.compiler.is_exporting(), "already differs from the model"),
-        (lambda x: x.add_(1) * 2, "does not write to its inputs"),
         (lambda x: (x + 1, None), "outputs are all tensors"),
     ],
-    ids=["random", "stateful", "export", "written_input", "none"],
+    ids=["random", "export", "none"],
 )
 def test_what_no_converter_can_fix_gets_its_own_advice(model, advice):
     report = check(model, torch.randn(4))
     assert (report.ok, report.first_divergence) == (False, None)
     assert advice in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(
+    ("model", "advice"),
+    [(Accumulating(), "never updates"), (lambda x: x.add_(1) * 2, "does not write to its inputs")],
+    ids=["buffer", "input"],
+)
+def test_writes_that_stock_drops_are_reported(model, advice):
+    report = check(model, torch.randn(4), stock=True)
+    assert (report.ok, report.first_divergence) == (False, None)
+    assert advice in " ".join(str(report).split())
+    assert_parity(model, (torch.randn(4),))
 
 
 def test_rounding_that_adds_up_in_bf16_passes_but_a_wrong_node_does_not(register):

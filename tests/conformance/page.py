@@ -57,16 +57,15 @@ Each input fails on stock, or stays in PyTorch there, and a test holds it. A `*`
 
 {table}
 
-Four [patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `result_types`,
-`decomposition_table`, `returned_buffers` and `failed_conversions`. Their inputs are in
+[Patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `result_types`,
+`decomposition_table`, `written_buffers`, `written_inputs` and `failed_conversions`. Their inputs are in
 `tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
 
 ## Known limits
 
 - `%`, `fmod` and `//` of float32 go through a rounded quotient, as on stock. They are off where that rounds
   up to a whole number (`1.0 // 0.1`), past 2**24 (`1e10 % 3`), and for an infinite divisor.
-- Torch-TensorRT drops a model's writes to its inputs, and to the buffers that it does not return, except in
-  a KV cache. `check` reports both.
+- Before 2.14, Torch-TensorRT folds the buffers that a model writes. `check` reports it.
 - Scatters that accumulate, searches and integer matrix products compare or multiply all pairs. Large ones
   are refused.
 """

@@ -149,22 +149,56 @@ def test_a_stable_sort_does_not_rest_on_the_order_of_ties_in_top_k(monkeypatch):
 
 
 class Accumulating(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, result):
         super().__init__()
+        self.result, self.inner = result, torch.nn.Module()
         self.register_buffer("total", torch.zeros(3))
+        self.inner.register_buffer("calls", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x):
-        return self.total.add_(x.cumsum(0))
+        self.inner.calls += 1
+        return self.result(self.total.add_(x.cumsum(0) * self.inner.calls))
+
+
+def compiled(model, inputs, **settings):
+    program = export(model, tuple(each.clone() for each in inputs))
+    with trtparity.enabled(), without_gpu():
+        return host().dynamo.compile(program, arg_inputs=list(inputs), **settings)
 
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases fold the buffer")
-def test_a_returned_buffer_is_written_on_each_call():
-    model = Accumulating()
-    with trtparity.enabled(), without_gpu():
-        module = host().dynamo.compile(export(model, (HALVES,)), arg_inputs=[HALVES], min_block_size=1)
+@pytest.mark.parametrize("result", [lambda total: total, torch.sin], ids=["returned", "kept"])
+def test_buffers_are_written_on_each_call(result):
+    model, module = Accumulating(result), compiled(Accumulating(result), [HALVES], min_block_size=1)
+    for _ in range(3):
+        torch.testing.assert_close(module(HALVES), (model(HALVES),))
+    assert trtparity.check(Accumulating(result), (HALVES,), min_block_size=1).ok
+
+
+def write_unread_cache(cache, new):
+    cache[:, :, 1:2] = new[0]
+    return new + 1
+
+
+WRITES = {
+    "one": (lambda x, y: x.add_(y) * 2, HALVES, HALVES),
+    "returned": (lambda x, y: {"x": x.mul_(y), "y": y.copy_(x.cumsum(0)) + 1}, HALVES, HALVES),
+    "view": (lambda x, y: y[1:].sub_(x[0]).sum() + x, GRID, GRID),
+    "unread_cache": (write_unread_cache, CACHE, HALVES),
+}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"min_block_size": 1}, {"min_block_size": 1, "use_fast_partitioner": False}], ids=len
+)
+@pytest.mark.parametrize("name", WRITES)
+def test_inputs_are_written_on_each_call(name, settings):
+    model, *inputs = WRITES[name]
+    module = compiled(model, inputs, **settings)
+    ours, eagers = ([each.clone() for each in inputs] for _ in range(2))
     for _ in range(2):
-        torch.testing.assert_close(module(HALVES)[0], model(HALVES))
-    assert trtparity.check(Accumulating(), (HALVES,), min_block_size=1).ok
+        torch.testing.assert_close(module(*ours), model(*eagers))
+        torch.testing.assert_close(ours, eagers)
 
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases have no KV-cache layer")

@@ -5,6 +5,6 @@ from __future__ import annotations
 from torch.fx import GraphModule
 
 
-def never_updated(compiled: GraphModule) -> list[str]:
-    """The buffers whose new values the compiled module computes, as its last outputs, and then drops."""
+def among_the_outputs(compiled: GraphModule) -> list[str]:
+    """The buffers whose new values the compiled module computes, as its last outputs."""
     return list(getattr(compiled, "meta", {}).get("_copyback_mutation_buffers", ()))

@@ -192,7 +192,7 @@ class _Check:
         is_off = report.differences or any(not each.error <= _SLIGHT for each in report.runs)
         if is_off and not self._repeats(wanted):
             report.first_divergence, report.exemptions, report.failures = None, [], [Failure("run", _RANDOM)]
-        if not outcomes.has_observers(compiled) and (lost := buffers.never_updated(compiled.module)):
+        if plugin.current_options() is None and (lost := buffers.among_the_outputs(compiled.module)):
             report.failures.append(Failure("run", _STATE_IS_LOST.format(", ".join(lost))))
 
     def _say_what_was_not_compared(self, wanted: Call) -> None:

@@ -90,6 +90,6 @@ def run(module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, devi
         else:  # under require_full_compilation, newer releases return the engine itself
             outputs = module(*given, tap=tap) if isinstance(module, Partition) else module(*given)
     outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
-    outputs = outputs[: len(outputs) - len(buffers.never_updated(module))]
+    outputs = outputs[: len(outputs) - len(buffers.among_the_outputs(module))]
     given = [each.cpu() if isinstance(each, torch.Tensor) else each for each in given]
     return Call([private(each) for each in outputs], given)

@@ -28,7 +28,6 @@ from trtparity.graph.marks import (
     WIDE_CONSTANTS,
     Verdict,
 )
-from trtparity.lowering.patterns.idle_observers import FUSED_OBSERVER
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
 
@@ -86,11 +85,6 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
     listed = {each.name: each for each in nodes}
     maker = node.all_input_nodes[0] if is_bookkeeping(node) else node
     return listed.get(maker.name) or listed.get(node.name)
-
-
-def has_observers(compiled: Compiled) -> bool:
-    """Live ones write to buffers, but their refusal already says what to do."""
-    return any(step.target is FUSED_OBSERVER for step in compiled.source.steps)
 
 
 def is_bookkeeping(node: Node) -> bool:

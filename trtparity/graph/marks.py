@@ -23,7 +23,7 @@ PLAN = "trtparity_plan"
 REPAIRS = "trtparity_repairs"
 """Each `Repair` that the node came out of, the earliest first."""
 WRITTEN_BACK = "trtparity_written_back"
-"""Set on a node whose value the model writes to one of its inputs."""
+"""Set on a node that an engine is to compute in place, since the model writes it to that input."""
 WIDE_CONSTANTS = "trtparity_wide_constants"
 """On the output node: the `ORIGIN` of each dequantize that a frontend left to constant folding."""
 

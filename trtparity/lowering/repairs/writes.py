@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trtparity._host.patches import written_inputs
 from trtparity.graph.marks import WRITTEN_BACK
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.lowering.context import Lowering
@@ -24,10 +25,17 @@ def has_dynamic_bounds(node: Node) -> bool:
     return node.target is aten.slice_scatter.default and any(isinstance(each, Node) for each in node.args[3:])
 
 
-def mark_written_inputs(graph: Lowering) -> None:
+def keep_writes_to_inputs(graph: Lowering) -> None:
     for write in graph.nodes(aten.copy_.default):
-        for source in write.all_input_nodes[1:]:
-            source.meta[WRITTEN_BACK] = True
+        target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if target.op != "placeholder":
+            continue
+        write.replace_all_uses_with(value)
+        write.graph.erase_node(write)
+        if value.users and written_inputs.updates_in_place(value, graph.settings):
+            value.meta[WRITTEN_BACK] = True
+        else:
+            written_inputs.write_after_each_call(target, value)
 
 
 def _may_update_in_place(node: Node) -> bool:

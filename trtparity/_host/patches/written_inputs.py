@@ -1,0 +1,55 @@
+"""Torch-TensorRT drops a model's writes to its inputs, unless an engine updates a KV cache in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from trtparity._host.loading import optional_seam, seam
+from trtparity._host.patching import replaced_throughout
+
+
+def updates_in_place(value: Node, settings: Any) -> bool:
+    """Whether an engine computes it in the memory of its input, as a KV cache."""
+    will_alias = optional_seam("dynamo.lowering._buffer_lifting:_kv_write_will_alias")
+    return bool(will_alias and will_alias(value, tuple(value.meta["val"].shape), settings))
+
+
+def write_after_each_call(target: Node, value: Node) -> None:
+    """The output node holds the value. That keeps it alive, and no pass takes it for a result."""
+    output = target.graph.output_node()
+    output.kwargs = {**output.kwargs, target.name: value}
+
+
+def writing_inputs() -> AbstractContextManager[None]:
+    stock_compile = seam("dynamo._compiler:compile_module")
+
+    def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        output = gm.graph.output_node()
+        if not (writes := output.kwargs):
+            return stock_compile(gm, *args, **kwargs)
+        results: Any = output.args[0]
+        output.args, output.kwargs = ((*results, *writes.values()),), {}
+        inputs = [each.name for each in gm.graph.find_nodes(op="placeholder")]
+        module = stock_compile(gm, *args, **kwargs)
+        _write_last_results(module, [inputs.index(name) for name in writes])
+        return module
+
+    return replaced_throughout("torch_tensorrt", stock_compile, compile_module)
+
+
+def _write_last_results(module: GraphModule, positions: Sequence[int]) -> None:
+    graph, count = module.graph, len(positions)
+    output, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
+    results: Any = output.args[0]
+    results = results if isinstance(results, tuple | list) else [results]
+    with graph.inserting_before(output):
+        for position, value in zip(positions, results[-count:], strict=True):
+            write = graph.call_function(torch.ops.aten.copy_.default, (inputs[position], value))
+            write.meta["val"] = inputs[position].meta.get("val")
+    output.args = (tuple(results[:-count]),)
+    module.recompile()
