@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from trtparity import pipeline, registry
 from trtparity._host import seams
 from trtparity._host.patches.buffer_lifting import before_lifting
+from trtparity._host.patches.complex_numbers import keeping_complex_numbers
 from trtparity._host.patches.constant_folding import kept_out_of_folding
 from trtparity._host.patches.constant_placement import constants_beside
 from trtparity._host.patches.converter_takeover import Convert, converting
@@ -28,7 +29,7 @@ from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
 from trtparity._host.patches.uint8_results import allowing_uint8_from
 from trtparity._host.patches.written_buffers import writing_buffers
-from trtparity._host.patches.written_inputs import writing_inputs
+from trtparity._host.patches.written_inputs import writing_inputs, writing_inputs_under_torch_compile
 from trtparity.converters.cache_key import describe
 from trtparity.fallback import Fallback
 from trtparity.graph.marks import HELD_BACK
@@ -150,7 +151,9 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(pinning_types())
         stack.enter_context(typing_results())
         stack.enter_context(recovering(lambda gm: Fallback(gm, _has_a_users_converter)))
-        stack.enter_context(writing_inputs())  # around the step above, which must see the final outputs
+        stack.enter_context(keeping_complex_numbers())
+        stack.enter_context(writing_inputs())  # around `recovering`, which must see the final outputs
+        stack.enter_context(writing_inputs_under_torch_compile())
         registry.on_change.append(_reinstall)
         stack.callback(registry.on_change.remove, _reinstall)
         return stack.pop_all()

@@ -235,10 +235,10 @@ def test_the_fp8_softmax_is_allowed_for_and_nothing_else(register):
 
 def test_an_undefined_gather_does_not_pass(register):
     def plain(ctx, target, args, kwargs, name):
-        return trtparity.Net(ctx, name).add("gather", args[0], args[1][0], 0)
+        return trtparity.Net(ctx, name).add("gather", args[0], args[1], 0)
 
-    register(trtparity.converter(aten.index.Tensor), plain)
+    register(trtparity.converter(aten.take.default), plain)
     args = torch.randn(5), torch.tensor([-1, 0])
-    assert check(lambda x, i: x[i], *args)
-    (failure,) = check(lambda x, i: x[i], *args, dynamic_shapes=({0: Dim("n", max=9)}, None)).failures
-    assert (failure.node, "undefined" in failure.message) == ("index", True)
+    assert check(lambda x, i: x.take(i), *args)
+    (failure,) = check(lambda x, i: x.take(i), *args, dynamic_shapes=({0: Dim("n", max=9)}, None)).failures
+    assert (failure.node, "undefined" in failure.message) == ("take", True)

@@ -98,8 +98,8 @@ def _dynamic_axes(inputs):
 
 
 def _longer(program, inputs):
-    """The inputs with one more row, if the exported program takes them."""
-    longer = [torch.cat([x, x[:1]]) if _is_dynamic(x, inputs) else x for x in inputs]
+    """The inputs with their first row twice, which keeps them sorted, if the exported program takes them."""
+    longer = [torch.cat([x[:1], x]) if _is_dynamic(x, inputs) else x for x in inputs]
     with contextlib.suppress(Exception):
         program.module()(*_fresh(longer))
         yield longer

@@ -58,8 +58,8 @@ Each input fails on stock, or stays in PyTorch there, and a test holds it. A `*`
 {table}
 
 [Patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `result_types`,
-`decomposition_table`, `written_buffers`, `written_inputs` and `failed_conversions`. Their inputs are in
-`tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
+`decomposition_table`, `written_buffers`, `written_inputs`, `complex_numbers` and `failed_conversions`.
+Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
 
 ## Known limits
 

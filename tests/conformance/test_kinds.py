@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import trtparity
 from tests.conformance.cases import Case
-from tests.conformance.judging import judge
+from tests.conformance.judging import FAULTS, judge
 from tests.conformance.witnesses import CACHE, HALVES, IDS, NINE, ODD, PIXELS
 from tests.support import build, export, layers
 from trtparity._host import releases
@@ -50,6 +50,11 @@ STATIC = {
         ],
         CUBE,
         torch.tensor([0, -1]),
+    ),
+    "copies_to_indices": (
+        lambda x, i: [x.index_copy(2, i, x[:, :, :2] + 1), x.index_fill(-2, i, x.sum().long() + 3)],
+        CACHE,
+        torch.tensor([4, 1]),
     ),
     "scattered_numbers": (
         lambda x, i: [x.to(each).scatter(1, i, 1) for each in (torch.float32, torch.bfloat16, torch.bool)],
@@ -127,6 +132,23 @@ def test_a_node_in_pytorch_gets_its_size_as_a_number(model, x):
     assert result.outcome in ("in part", "in PyTorch"), result
 
 
+PAIRS, TURN = GRID.reshape(3, 2, 2), torch.polar(torch.ones(2), HALVES[:2])
+COMPLEX = {
+    "view": lambda x: [torch.view_as_complex(x)],
+    "beside_another_result": lambda x: [x.sin(), torch.view_as_complex(x + 1) * TURN],
+    "broadcast": lambda x: [torch.complex(x, x[0, 0]) * TURN],
+    "fft": lambda x: [(torch.fft.fft(x) * TURN).sum(-1), torch.fft.fft(x).imag + 1],
+}
+
+
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases return no complex tensor")
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_results_stay_complex(name):
+    assert result_of(COMPLEX[name], PAIRS).outcome not in FAULTS
+    assert result_of(COMPLEX[name], PAIRS, dynamic=True).outcome not in FAULTS
+    torch.testing.assert_close(compiled(COMPLEX[name], [PAIRS])(PAIRS), COMPLEX[name](PAIRS))
+
+
 def test_scatter_add_is_not_unrolled():
     def count(length):
         ids = torch.arange(length) % 4
@@ -199,6 +221,22 @@ def test_inputs_are_written_on_each_call(name, settings):
     for _ in range(2):
         torch.testing.assert_close(module(*ours), model(*eagers))
         torch.testing.assert_close(ours, eagers)
+
+
+def test_torch_compile_writes_inputs_and_buffers():
+    def step(model):
+        return lambda x, y: model(x.mul_(y))
+
+    used = HALVES.clone().add_(1)  # a write before the call is none of the model's
+    ours, eagers = HALVES.clone(), HALVES.clone()
+    options = {"min_block_size": 1, "pass_through_build_failures": True}
+    torch._dynamo.reset()
+    eager = step(Accumulating(torch.sin))
+    with trtparity.enabled(), without_gpu() as partitions:
+        module = torch.compile(step(Accumulating(torch.sin)), backend="tensorrt", options=options)
+        for _ in range(2):
+            torch.testing.assert_close((module(ours, used), ours), (eager(eagers, used), eagers))
+    assert (len(partitions), used._version) == (1, 1)
 
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases have no KV-cache layer")

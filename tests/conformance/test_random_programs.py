@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from tests.conformance.cases import Case
 from tests.conformance.judging import FAULTS, NOT_COUNTED, RIGHT, judge
+from tests.quantize.sources import qdq
 
 
 def written(x):
@@ -24,8 +25,8 @@ SCANS = {
     "cummin's indices": lambda x: x.cummin(0)[1],
 }
 QUANTIZE = {
-    "per tensor": lambda x: torch.fake_quantize_per_tensor_affine(x.float(), 0.5, 0, -128, 127),
-    "affine": lambda x: torch.fake_quantize_per_tensor_affine(x.float(), 2.0, 3, 0, 255),
+    "symmetric": lambda x: qdq(x.float(), 0.5),
+    "affine": lambda x: qdq(x.float(), 2.0, 3, torch.uint8),
 }
 ORDINARY = {
     "halve": lambda x: x * 0.5,

@@ -54,6 +54,10 @@ def test_the_repair_mends_it(name):
         assert (name in repairs_in(report)) != is_fixed(witness)
 
 
+def test_the_printed_report_names_the_repair():
+    assert "repaired by promote_operands" in str(assert_parity(lambda x: x / 3, (ODD,)))
+
+
 def test_random_numbers_are_drawn_on_each_call():
     """`check` takes no random model, so this witness has a test of its own."""
     model, x = WITNESSES[RANDOM][:2]

@@ -82,6 +82,13 @@ WITNESSES = {
     "average_uneven_windows": Witness(
         lambda x: functional.adaptive_avg_pool1d(x, 5), torch.arange(8.0)[None]
     ),
+    # activations.py
+    "apply_the_threshold": Witness(lambda x: functional.softplus(x, threshold=1), HALVES),
+    # causal_attention.py
+    "mask_from_the_first_key": Witness(
+        lambda x: functional.scaled_dot_product_attention(x[:, :, :1], x, x, is_causal=True),
+        SQUARE[None, None].float(),
+    ),
     # indexing.py
     "count_indices_from_the_start": Witness(lambda x: x[[1, 2], [-1, -2]], NINE),
     "select_from_the_start": Witness(lambda x: x[-1], ODD, dynamic=True),
@@ -90,6 +97,7 @@ WITNESSES = {
     # writes.py
     "write_out_of_place": Witness(lambda x: x.slice_scatter(x[:, :, :2] + 1, 2, 0, 2) - x, CACHE),
     "write_slice_by_position": Witness(lambda x: x.slice_scatter(x[:1] + 1, 0, 2, 2**63 - 1), ODD),
+    "copy_by_scattering": Witness(lambda x: x.index_copy(-1, x[0] % 2, x + 1), SQUARE),
     "scatter_in_the_shape_of_the_index": Witness(lambda x: x.scatter(0, x[:1], 2**40), ODD),
     "put_rows": Witness(lambda x: x.index_put([x[:1, :2] - 1], x[2]), NINE),
     # shapes.py

@@ -30,7 +30,9 @@ def assert_reads(model, x, format, *, dtype=None, layers=1, **options):
     ] * layers
     assert not report.warnings
     readers = [kernel for kernel in report.kernels if format in kernel.reads]
-    assert all(kernel.kind != "kgen" for kernel in readers)
+    # A generated kernel expands a weight, unless it is the matmul itself, as for a small one on one row.
+    names = {layer.name for layer in report.layers}
+    assert all(kernel.kind != "kgen" or names & set(kernel.nodes) for kernel in readers)
     return report
 
 

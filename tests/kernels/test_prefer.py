@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.nn.functional import linear
 
 import trtparity
-from tests.kernels.layers import BF16, HALF, warnings_in, weight
+from tests.kernels.layers import BF16, HALF, name_of, warnings_in, weight
 from tests.quantize.sources import dq_channels, qdq
 from tests.support import build, outcomes
 from tests.weights import models
@@ -139,3 +139,11 @@ def test_fp8_attention_without_a_kernel_still_builds(length, dtype):
     (layer,) = assert_parity(*attention(length, dtype), prefer="speed").layers
     assert layer.quantization == "emulated"
     assert "prefer" not in layer.advice
+
+
+@pytest.mark.parametrize("dtype", [HALF, BF16], ids=str)
+def test_scales_per_channel_do_not_make_a_16_bit_layer_write_fp32(dtype):
+    w, bias = weight("int8", 256, 256, dtype=dtype), torch.randn(256).to(dtype)
+    x = torch.full((64, 256), 3.8).to(dtype) * w()[:64].sign()  # the largest sums that codes can give
+    report = assert_parity(lambda x: linear(qdq(x, 0.03), w(), bias), (x,))
+    assert [kernel.writes for kernel in report.kernels if kernel.kind == "gemm"] == [[name_of(dtype)]]

@@ -33,7 +33,7 @@ def test_formats(format, options, shape, dtype):
 @pytest.mark.parametrize("rows", [1, 8])
 def test_fp8_weights_on_one_input(rows, int8_convolution):
     """TensorRT-RTX has this kernel from 1.7 on, as it has INT8 convolutions."""
-    first, second, x = weight("fp8"), weight("fp8"), torch.randn(1, rows, 128).half()
+    first, second, x = weight("fp8", 768, 768), weight("fp8", 768, 768), torch.randn(1, rows, 768).half()
 
     def model(x):
         return linear(x, first()) * linear(x, second())

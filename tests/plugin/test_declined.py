@@ -28,6 +28,6 @@ DECLINED = {
 @pytest.mark.parametrize("reason", DECLINED)
 def test_the_reason_names_the_argument(reason):
     model, shapes = DECLINED[reason]
-    report = trtparity.check(model, (X,), dynamic_shapes=shapes, min_block_size=1)
+    report = trtparity.check(model, (X,), dynamic_shapes=shapes, min_block_size=1, stock=True)
     (refused,) = (node for node in report.nodes if node.outcome == "refused")
     assert reason in refused.reason

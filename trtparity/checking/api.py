@@ -122,7 +122,7 @@ class _Check:
         for note in sizes.notes:
             self._note_unchecked(note)
         self._compile(program)
-        if report.failures and sizes.is_too_wide():
+        if (report.failures or not report.engines) and sizes.is_too_wide():
             report.failures.insert(0, Failure("compile", _TOO_WIDE))
         if report.failures or not report.engines:
             return report

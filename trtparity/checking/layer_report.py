@@ -99,8 +99,9 @@ def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list
     if kernel is None or not (types := [each.type for each in (*kernel.inputs, *kernel.constants)]):
         return []
     element = next((each for each in _NARROW if each in types), None)
-    floats = next((each for each in types if "float" in each), types[0])
-    if element is None or types.count(element) >= len(given):
+    own = [each.type for each in given if each.outcome == "float"]
+    floats = next((each for each in (*own, *types) if "float" in each and each in types), types[0])
+    if element is None or (types.count(element) >= len(given) and not own):
         return [element or floats] * len(given)
     is_narrow = [each.constant for each in given] if any(each.constant for each in given) else []
     return [element if each else floats for each in is_narrow or [one.outcome != "float" for one in given]]

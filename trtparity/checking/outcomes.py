@@ -30,6 +30,7 @@ from trtparity.graph.marks import (
 )
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
+from trtparity.report.findings import REPAIRED
 
 _TYPED_LAYERS = {"CUMULATIVE", "QUANTIZE", "DEQUANTIZE", "DYNAMIC_QUANTIZE"}
 
@@ -109,7 +110,7 @@ def _in_engine(partition: Partition, node: Node, layers: list[str], plugin_on: b
         verdict = Verdict(
             "stock", "a frontend or a pass added it" if REWRITTEN in node.meta and not repairs else ""
         )
-    reasons = [verdict.reason, repairs and f"repaired by {repairs}"]
+    reasons = [verdict.reason, repairs and f"{REPAIRED} {repairs}"]
     return verdict._replace(reason="; ".join(filter(None, reasons)))
 
 
@@ -144,7 +145,7 @@ def _folded(compiled: Compiled) -> Iterator[NodeReport]:
     for name, origin in source.origins.items():
         dequantizes = name in from_frontends or source.nodes[name].target is DEQUANTIZE
         if dequantizes and name not in present and source.constants.is_known(source.nodes[name]):
-            reason = "a constant with no narrow type in TensorRT is dequantized at compile time"
+            reason = "it is dequantized at compile time, for lack of a narrow type or a kernel that reads it"
             yield NodeReport(name, origin.op, "emulated", reason, "", origin.module, origin.line)
 
 

@@ -35,7 +35,21 @@ def _linspace(start: Any, end: Any, *args: Any, **kwargs: Any) -> Tensor:
     return torch._decomp.decomposition_table[aten.linspace.default](start, end, *args, **kwargs)
 
 
+def _complex(real: Tensor, imaginary: Tensor) -> Any:
+    """Torch-TensorRT stacks the two parts, and does not broadcast them."""
+    if str(real.shape) == str(imaginary.shape):
+        return NotImplemented
+    return torch.complex(*torch.broadcast_tensors(real, imaginary))
+
+
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """PyTorch's does not cast the value."""
+    return torch._decomp.decomposition_table[aten.index_fill.int_Tensor](x, dim, index, value.to(x.dtype))
+
+
 DECOMPOSITIONS = {
+    aten.complex.default: _complex,
+    aten.index_fill.int_Tensor: _index_fill,
     aten.linspace.default: _linspace,
     aten.select_scatter.default: _select_scatter,
     torch.ops.prims.var.default: _var,

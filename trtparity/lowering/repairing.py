@@ -128,6 +128,10 @@ def _repair(graph: Lowering, node: Node) -> list[Node]:
             if not (is_built_in and node.target in registry.converters):  # those have checks of their own
                 reason = reason or str(refusal) or f"the repair {_name(registration)!r} refuses it"
                 is_vetoed = not is_built_in
+        except RepairError as error:
+            if not is_built_in:  # its author must see it
+                raise
+            reason = reason or str(error)
     if reason:
         hold_back(node, reason)
     return []

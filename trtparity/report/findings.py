@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from trtparity.graph.marks import Outcome
 
+REPAIRED = "repaired by"
+"""How the reason of a node starts that a repair made."""
+
 
 @dataclass(frozen=True)
 class NodeReport:

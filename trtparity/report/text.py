@@ -10,7 +10,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from trtparity.report.findings import Difference, Exemption, Failure, Findings, LayerReport, NodeReport
+from trtparity.report.findings import (
+    REPAIRED,
+    Difference,
+    Exemption,
+    Failure,
+    Findings,
+    LayerReport,
+    NodeReport,
+)
 
 _WIDTH = 110
 _MOST_GROUPS = 4
@@ -183,6 +191,8 @@ def _nodes(report: Findings) -> Iterator[str]:
     yield from _groups(
         "Converted with a note", noted, lambda node: f"{node.outcome}: {node.reason}", lambda _: ""
     )
+    repaired = [node for node in report.nodes if node.outcome == "stock" and node.reason.startswith(REPAIRED)]
+    yield from _groups("Nodes that a repair made", repaired, lambda node: node.reason, place)
 
 
 def _limits(report: Findings) -> Iterator[str]:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from trtparity._host.loading import optional_seam, seam
-from trtparity._host.patching import replaced_throughout
+from trtparity._host.patching import replaced, replaced_throughout
 
 
 def updates_in_place(value: Node, settings: Any) -> bool:
@@ -53,3 +54,32 @@ def _write_last_results(module: GraphModule, positions: Sequence[int]) -> None:
             write.meta["val"] = inputs[position].meta.get("val")
     output.args = (tuple(results[:-count]),)
     module.recompile()
+
+
+def writing_inputs_under_torch_compile() -> AbstractContextManager[None]:
+    """There, buffers are inputs too, and Torch-TensorRT lets the model write to clones of them."""
+    stock_backend = seam("dynamo.backend.backends:_pretraced_backend")
+
+    def backend(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        inputs, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
+        # Each write that Dynamo traced has raised the version of its fake tensor.
+        written = [
+            at for at, each in enumerate(inputs) if getattr(each.meta.get("example_value"), "_version", 0)
+        ]
+        if not written:
+            return stock_backend(gm, *args, **kwargs)
+        results: Any = output.args[0]
+        output.args = ((*results, *(inputs[at] for at in written)),)
+        gm.recompile()
+        compiled = stock_backend(gm, *args, **kwargs)
+
+        def call(*given: Any) -> Any:
+            values = tree_leaves(compiled(*given))
+            with torch.no_grad():
+                for at, value in zip(written, values[len(results) :], strict=True):
+                    given[at].copy_(value)
+            return values[: len(results)]
+
+        return call
+
+    return replaced(seam("dynamo.backend.backends"), "_pretraced_backend", backend)

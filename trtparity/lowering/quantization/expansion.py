@@ -81,10 +81,14 @@ def warning(weights: Sequence[Weight]) -> str:
         sentences = [
             f"{len(expanded)} narrow weight(s) are expanded to floats on every call:",
             f"{obstacle}.",
-            f"That moves {moved / 1e6:,.3g} MB, {moved / floats:.1f} times as much as float weights.",
-            f'Pass prefer="speed" to store them as floats, for {(floats - stored) / 1e6:,.3g} MB more.',
+            f"That moves {_size(moved)}, {moved / floats:.1f} times as much as float weights.",
+            f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.',
         ]
     return " ".join([*sentences, *[_NO_CONVOLUTION] * bool(slower)])
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def _weights(graph: Lowering) -> Iterator[tuple[Node, Node, Weight]]:

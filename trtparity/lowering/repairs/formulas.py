@@ -71,7 +71,6 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.copysign.Tensor: lambda x, sign: _floats(x).abs() * (1 - 2 * _is_negative(sign).float()),
     aten.hypot.default: _hypot,
     aten.exp2.default: lambda x: 2.0 ** _floats(x),
-    aten.ldexp.Tensor: lambda x, exponent: x * 2.0 ** _floats(exponent),
     aten.round.decimals: _round,
     aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype == torch.bool else -1 - x,
     aten.remainder.Scalar_Tensor: lambda a, b: (torch.zeros([], dtype=b.dtype, device=b.device) + a) % b,

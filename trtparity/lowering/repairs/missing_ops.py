@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import dtype_of, packet, value_of
 from trtparity.lowering.repairs.sizes import is_dynamic
@@ -48,5 +49,7 @@ def all_as_not_any(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tenso
 @stand_in(aten._log_softmax.default)
 def log_softmax_from_the_maximum(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """Torch-TensorRT takes the log of a softmax, which is -inf once that underflows."""
+    if statically_known_true(x.numel() == 0):
+        return x
     shifted = x.float() - x.float().amax(dim, keepdim=True)
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(dtype_of(node))

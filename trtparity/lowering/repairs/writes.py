@@ -81,6 +81,18 @@ def write_slice_by_position(
     return x.scatter(dim, index.expand(source.shape), source.to(x.dtype))
 
 
+def _miscopies_to_indices(node: Node) -> bool:
+    return argument(node, "dim") < 0 or is_dynamic(*value_of(node.args[3]).shape)
+
+
+@general_repair(aten.index_copy.default, when=_miscopies_to_indices)
+def copy_by_scattering(node: Node, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Torch-TensorRT takes only the first index on a negative axis, and no dynamic source."""
+    whole, source = torch.atleast_1d(x, source)
+    places = index.reshape([-1 if axis == dim % whole.dim() else 1 for axis in range(whole.dim())])
+    return whole.scatter(dim, places.expand(source.shape), source).reshape(x.shape)
+
+
 def _scatters_another_shape(node: Node) -> bool:
     index, source = node.args[2:4]
     if not dtype_of(source):

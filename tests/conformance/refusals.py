@@ -1,9 +1,0 @@
-ROWS = []
-
-
-def row_of(op, reason):
-    return True
-
-
-def unused(rows):
-    return []
