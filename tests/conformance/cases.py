@@ -132,7 +132,8 @@ def _made(info, variant, sample):
     data = [at for at in places if leaves[at].dtype == variant.drawn_in]
     if any(leaves[at].layout != torch.strided for at in places):
         return None
-    if sample.kwargs.get("dropout_p"):  # random
+    is_multi_head = info.name == "nn.functional.multi_head_attention_forward"
+    if sample.kwargs.get("dropout_p") or (is_multi_head and args[9] and sample.kwargs["training"]):  # random
         return None
     if info.name == "topk":  # eager leaves the order of ties open
         leaves[0] = _without_ties(leaves[0])

@@ -75,6 +75,8 @@ def _judge_together(cases, stock):
         problem = next(filter(None, found), None)
         if problem and cases[index].variant in ("float16", "bfloat16"):  # eager may be the less exact
             problem = difference(outputs[0], _in_float32(cases[index])) and problem
+        if problem and cases[index].variant == "float32 with float16":
+            problem = None if _is_as_exact_as_eager(outputs[0], cases[index]) else problem
         results.append(Result("wrong", problem) if problem else placed(slice(start, end)))
     return results
 
@@ -83,6 +85,17 @@ def _in_float32(case):
     half = VARIANTS[case.variant].drawn_in
     results = case.function(*(x.float() if x.dtype == half else x.clone() for x in case.inputs))
     return [x.to(half) if x.dtype == torch.float32 else x for x in results]
+
+
+def _is_as_exact_as_eager(got, case):
+    """Eager rounds some steps to fp16, and some twice. Where it rounds none, this allows nothing."""
+    exact = case.function(*(x.float() if x.dtype == torch.float16 else x.clone() for x in case.inputs))
+    return all(
+        (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+        and ours.is_floating_point()
+        and (ours - wanted).abs().max() <= (eager - wanted).abs().max()
+        for ours, eager, wanted in zip(got, case.function(*_fresh(case.inputs)), exact, strict=True)
+    )
 
 
 def _fresh(inputs):

@@ -149,7 +149,7 @@ def test_weights_are_narrow_in_the_built_engine(dtype):
 def test_a_weight_quantized_in_the_graph_is_stored_as_codes():
     floats = torch.randn(8, 16)
     report = assert_parity(lambda x: functional.linear(x, qdq(floats, 0.02)), (torch.randn(2, 16),))
-    assert report.constants == {"INT8": floats.numel(), "FLOAT": 1}
+    assert report.constants == {"INT8": floats.numel(), "FLOAT": 2}  # its scale, and a sign
     assert "QUANTIZE" not in layers(build(lambda x: x @ qdq(floats, 0.02), (torch.randn(2, 8),))[1])
 
 

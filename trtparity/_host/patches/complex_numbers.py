@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from trtparity._host.loading import optional_seam, seam
 from trtparity._host.patching import replaced, replaced_throughout
@@ -18,8 +19,8 @@ aten = torch.ops.aten
 _KNOWN_SOURCES = (aten.view_as_complex.default, aten.polar.default, aten.scalar_tensor.default)
 
 
-def _is_complex(node: Node) -> bool:
-    values = node.meta.get("val")
+def _is_complex(node: Any) -> bool:
+    values = getattr(node, "meta", {}).get("val")
     values = values if isinstance(values, tuple | list) else [values]
     return any(isinstance(each, torch.Tensor) and each.is_complex() for each in values)
 
@@ -64,8 +65,14 @@ def keeping_complex_numbers() -> Iterator[None]:
     def retrace(gm: GraphModule, settings: Any) -> GraphModule:
         if gm.graph.output_node().kwargs:  # a retrace would lose the writes to inputs that it holds
             return passes.complex_graph_detection(gm, settings)
+        results = tree_leaves(gm.graph.output_node().args)
         with enable_python_dispatcher():  # C++ kernels would fix each dynamic size at the example's
-            return stock_retrace(gm, settings)
+            retraced = stock_retrace(gm, settings)
+        if retraced is not gm:  # it overlooks complex32
+            retraced.meta["complex_output_indices"] = [
+                at for at, each in enumerate(results) if _is_complex(each)
+            ]
+        return retraced
 
     passes = seam("dynamo.lowering.passes._aten_lowering_pass")
     stock_retrace = optional_seam(

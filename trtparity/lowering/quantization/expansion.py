@@ -114,7 +114,7 @@ def _weights(graph: Lowering) -> Iterator[tuple[Node, Node, Weight]]:
 
 
 def _dequantizes_behind(constants: Constants, operand: Node) -> list[Node]:
-    found, waiting = {}, [operand]
+    found, waiting = dict[Node, None](), [operand]
     while waiting:
         if (node := waiting.pop()).target is DEQUANTIZE:
             found[node] = None

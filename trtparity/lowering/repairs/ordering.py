@@ -1,4 +1,4 @@
-"""Stand-ins for the ops that sort, search and pick along an axis."""
+"""The ops that sort, search and pick along an axis."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.fx import Node
 from trtparity.graph.nodes import argument, packet, value_of
 from trtparity.lowering.repairs.accumulation import MOST_PAIRS
 from trtparity.lowering.repairs.sizes import is_dynamic, largest, positions
-from trtparity.registry import Refusal, stand_in
+from trtparity.registry import Refusal, general_repair, stand_in
 
 aten = torch.ops.aten
 
@@ -25,6 +25,12 @@ def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) 
     if packet(node) is aten.max:
         return numbers.amax(dim, keepdim).to(x.dtype), numbers.argmax(dim, keepdim)
     return numbers.amin(dim, keepdim).to(x.dtype), numbers.argmin(dim, keepdim)
+
+
+@general_repair(aten.argmin.default, when=lambda node: value_of(node.args[0]).is_floating_point())
+def find_the_largest_negative(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A NaN is both the largest and the smallest element in eager, and a top-k layer has one order."""
+    return (-x).argmax(*args, **kwargs)
 
 
 @stand_in(aten.sort.stable)
