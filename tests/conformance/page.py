@@ -66,8 +66,8 @@ Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fal
 
 - `%`, `fmod` and `//` of float32 go through a rounded quotient, as on stock. They are off where that rounds
   up to a whole number (`1.0 // 0.1`), past 2**24 (`1e10 % 3`), and for an infinite divisor.
-- `argmax`, `argmin`, `topk` and `sort` take a NaN for the extreme, as eager does, only if TensorRT's top-k layer
-  orders it above every number. TensorRT does not say.
+- `argmax`, `argmin`, `topk` and `sort` take a NaN for the extreme, as eager does, only if TensorRT's
+  top-k layer orders it above every number. TensorRT does not say.
 - Before 2.14, Torch-TensorRT folds the buffers that a model writes. `check` reports it.
 - Scatters that accumulate, searches and integer matrix products compare or multiply all pairs. Large ones
   are refused.

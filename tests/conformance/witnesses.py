@@ -116,6 +116,7 @@ WITNESSES = {
     # ordering.py
     "pick_with_its_index": Witness(lambda x: x.max(1), SQUARE, falls_back=True),
     "find_the_largest_negative": Witness(lambda x: x.argmin(1), torch.tensor([[1.0, torch.nan]])),
+    "search_along_axis_0": Witness(lambda x: x.argmax(-1), HALVES),
     "sort_ties_by_index": Witness(lambda x: x.sort(stable=True, descending=True), IDS, falls_back=True),
     "search_by_counting": Witness(lambda x: torch.bucketize(x, HALVES), HALVES, falls_back=True),
     "repeat_by_searching": Witness(lambda x: x.repeat_interleave(x, output_size=9), ODD, falls_back=True),

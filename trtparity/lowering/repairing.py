@@ -20,7 +20,7 @@ from trtparity.graph.marks import EQUALS, HELD_BACK, PLAN, REPAIRS, VERDICT, Rep
 from trtparity.graph.nodes import dtype_of, packet, schema
 from trtparity.graph.rewriting import Recorder, Rewriter
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.repairs.dtype_support import has_only_types_of_tensorrt
+from trtparity.lowering.repairs.dtype_support import lacking_dtype
 from trtparity.lowering.replacing import FrontendError, misfit
 from trtparity.lowering.size_guards import SizeGuard
 from trtparity.registry import BUILT_IN, Refusal, Registration
@@ -106,8 +106,7 @@ def apply_repairs(graph: Lowering, only: Callable[[Node], object] = bool) -> Non
 
 def _serves(registration: Registration, node: Node, settings: Any) -> bool:
     if registration.stands_in:
-        is_left = node.target not in registry.converters and not seams.accepts(node, settings)
-        return is_left and has_only_types_of_tensorrt(node, settings)
+        return node.target not in registry.converters and not seams.accepts(node, settings)
     has_type = dtype_of(node) != torch.float64 or settings.truncate_double
     return has_type and seams.accepts(node, settings)
 
@@ -121,6 +120,9 @@ def _repair(graph: Lowering, node: Node) -> list[Node]:
         if not graph.may_rewrite(node) or (is_built_in and is_vetoed):
             break
         if registration.is_general and not _serves(registration, node, graph.settings):
+            continue
+        if registration.stands_in and (lacking := lacking_dtype(node, graph.settings)):
+            reason = reason or lacking
             continue
         try:
             return _replace(graph, node, registration)

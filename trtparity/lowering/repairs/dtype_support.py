@@ -34,10 +34,11 @@ def has_a_lacking_dtype(node: Node) -> bool:
     return any(each in _LACKING for each in _dtypes(node))
 
 
-def has_only_types_of_tensorrt(node: Node, settings: Any) -> bool:
-    dtypes = {dtype for each in (node, *node.all_input_nodes) for dtype in _dtypes(each) if dtype}
-    dtypes -= {torch.float64} if settings.truncate_double else set()
-    return not any(each in _LACKING or each.is_complex for each in dtypes)
+def lacking_dtype(node: Node, settings: Any) -> str | None:
+    """The reason, if the node takes or gives a type that TensorRT lacks."""
+    dtypes = (dtype for each in (node, *node.all_input_nodes) for dtype in _dtypes(each) if dtype)
+    dtypes = (each for each in dtypes if each != torch.float64 or not settings.truncate_double)
+    return next((_reason(each) for each in dtypes if each in _LACKING or each.is_complex), None)
 
 
 def keep_lacking_dtypes_in_pytorch(graph: Lowering) -> None:
@@ -77,6 +78,8 @@ def _converts(node: Node, made: list[torch.dtype], read: list[Node], widened: se
 
 
 def _reason(dtype: torch.dtype) -> str:
+    if dtype.is_complex:
+        return "TensorRT has no complex numbers"
     if dtype == torch.float64:
         return "TensorRT has no float64; pass truncate_double=True to compute in float32"
     return f"TensorRT cannot compute on {dtype_name(dtype)}; use int32 there"

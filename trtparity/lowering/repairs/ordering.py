@@ -33,6 +33,16 @@ def find_the_largest_negative(node: Node, x: Tensor, /, *args: Any, **kwargs: An
     return (-x).argmax(*args, **kwargs)
 
 
+def _searches_a_vector_from_the_end(node: Node) -> bool:
+    return value_of(node.args[0]).dim() == 1 and argument(node, "dim") == -1
+
+
+@general_repair(aten.argmax.default, aten.argmin.default, when=_searches_a_vector_from_the_end)
+def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """Torch-TensorRT gives a vector a second axis, and then searches along that one."""
+    return packet(node)(x, 0, keepdim)
+
+
 @stand_in(aten.sort.stable)
 def sort_ties_by_index(
     node: Node, x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
