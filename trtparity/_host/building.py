@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trtparity._host import kernel_plan
+from trtparity._host import kernel_plan, targets
 from trtparity._host.kernel_plan import KernelPlan
-from trtparity._host.loading import TARGET_CAPABILITY, HostError, seam, tensorrt
+from trtparity._host.loading import HostError, seam, tensorrt
 from trtparity._host.patching import replaced
 
 _ERRORS = ("critical", "error")
@@ -42,16 +42,19 @@ def require_builder() -> None:
 
 
 class Built(NamedTuple):
-    engine_bytes: int
+    engine: Any
+    """Serialized, in TensorRT's own memory."""
     plan: KernelPlan | None
+
+    @property
+    def engine_bytes(self) -> int:
+        return int(self.engine.nbytes)
 
 
 def build(builder: Any, network: Any, config: Any) -> Built | None:
-    """Builds the engine, and keeps its size and its plan. None if the builder refuses the network."""
+    """Builds the engine for the current target. None if the builder refuses the network."""
     trt, messages = tensorrt(), list[str]()
-    if not torch.cuda.is_available():
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(getattr(trt.ComputeCapability, "SM{}{}".format(*TARGET_CAPABILITY)), 0)
+    targets.configure(config)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     kernel_plan.label_layers(network)
 
@@ -65,13 +68,20 @@ def build(builder: Any, network: Any, config: Any) -> Built | None:
     if engine is None:
         return None
     plan = kernel_plan.from_log(messages)
-    return Built(int(engine.nbytes), plan or (_inspected(engine) if torch.cuda.is_available() else None))
+    return Built(engine, plan or (_inspected(engine) if torch.cuda.is_available() else None))
+
+
+def deserialized(serialized: Any) -> Any:
+    """None if the engine was built for another GPU, or there is none."""
+    try:
+        return tensorrt().Runtime(seam("logging:TRT_LOGGER")).deserialize_cuda_engine(serialized)
+    except TypeError:  # the bindings' way to say that there is no runtime
+        return None
 
 
 def _inspected(serialized: Any) -> KernelPlan | None:
     trt = tensorrt()
-    runtime = trt.Runtime(seam("logging:TRT_LOGGER"))
-    if (engine := runtime.deserialize_cuda_engine(serialized)) is None:  # built for another GPU
+    if (engine := deserialized(serialized)) is None:
         return None
     information = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
     return kernel_plan.from_inspector(information, engine.device_memory_size_v2)

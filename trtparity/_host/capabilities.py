@@ -1,4 +1,4 @@
-"""What the installed TensorRT can do. Asked of the builder, never read from a version number."""
+"""What this TensorRT can do for the target GPU. Asked of the builder, never read from a version number."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
+from trtparity._host import targets
 from trtparity._host.building import collected_errors, require_builder
 from trtparity._host.loading import tensorrt
 from trtparity._host.probing import Probe, built
@@ -69,6 +70,11 @@ def _halves_with_fp32_scale(probe: Probe) -> Any:
     return probe.net.add_dequantize(codes.get_output(0), scale, half).get_output(0)
 
 
+def _float_matmul(probe: Probe, type_name: str) -> Any:
+    x = probe.net.add_input("x", probe.type(type_name), (16, 64))
+    return probe.linear(x, probe.constant(type_name, 64, 64))
+
+
 def _has_weak_typing() -> bool:
     require_builder()
     with collected_errors():
@@ -109,6 +115,7 @@ def _widens_fp8_weights() -> bool:
 # FP8 blocks with float scales are not probed, and never emitted: they crash TensorRT-RTX 1.6.
 _PROBES: dict[str, Callable[[], bool]] = {
     "cumulative": lambda: hasattr(tensorrt().INetworkDefinition, "add_cumulative"),
+    "bf16": _builds(_float_matmul, "BF16"),
     "int8_convolution": _builds(_convolution, "INT8"),
     "fp8_convolution": _builds(_convolution, "FP8"),
     "per_axis_activations": _builds(_matmul, "INT8", True),
@@ -135,13 +142,13 @@ _assumed: Mapping[str, bool] = MappingProxyType({})
 
 
 @functools.cache
-def _probed(name: str) -> bool:
+def _probed(name: str, target: targets.Target) -> bool:
     return _PROBES[name]()
 
 
 def has(name: str) -> bool:
-    """Each capability is probed once, and only when a model needs the answer."""
-    return _assumed[name] if name in _assumed else _probed(name)
+    """Each capability is probed once for a target, and only when a model needs the answer."""
+    return _assumed[name] if name in _assumed else _probed(name, targets.current())
 
 
 def probe_all() -> dict[str, bool]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+from trtparity._host import targets
 from trtparity._host.loading import optional_seam
 from trtparity._host.probing import Probe, built
 
@@ -18,9 +19,13 @@ class Input(NamedTuple):
     """The smallest and the largest size of each axis."""
 
 
-@functools.cache
 def builds(operands: tuple[Input, ...], mask: Input | None, is_causal: bool) -> bool:
     """Whether there is a kernel for such a query, key and value. That depends on their sizes too."""
+    return _builds(operands, mask, is_causal, targets.current())
+
+
+@functools.cache
+def _builds(operands: tuple[Input, ...], mask: Input | None, is_causal: bool, target: targets.Target) -> bool:
     if optional_seam("dynamo.conversion.impl.attention:_maybe_set_fp8_softmax") is None:
         return False
 

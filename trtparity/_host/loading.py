@@ -14,8 +14,8 @@ import torch
 
 from trtparity._host.patching import replaced
 
-TARGET_CAPABILITY = (12, 0)
-"""The GPU that engines are built for when there is none."""
+DEFAULT_CAPABILITY = (12, 0)
+"""The GPU that engines are built for when there is none, and none is named."""
 
 _INSTALL = (
     "Install it with `pip install torch-tensorrt tensorrt`, or with `pip install torch-tensorrt-rtx` "
@@ -31,7 +31,7 @@ class HostError(ImportError):
 def answering_cuda_queries() -> Iterator[None]:
     """Torch-TensorRT asks about the GPU even where it does not need one."""
     answers = {
-        "get_device_capability": TARGET_CAPABILITY,
+        "get_device_capability": DEFAULT_CAPABILITY,
         "current_device": 0,
         "mem_get_info": (2**40, 2**40),
     }

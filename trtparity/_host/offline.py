@@ -77,7 +77,7 @@ class Partition(torch.nn.Module):
             elif errors:
                 self.failed_node = self._refused_node(errors)
             raise RuntimeError(f"the builder refused the network: {' '.join(dict.fromkeys(errors))}")
-        self.engine_bytes, self.plan = built
+        self.engine_bytes, self.plan = built.engine_bytes, built.plan
         self.aliased_io = dict(vars(interpreter).get("_aliased_io", {}))
         self._evaluator = reference.Evaluator(self.network, notes)
 

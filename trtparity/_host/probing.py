@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trtparity._host import targets
 from trtparity._host.building import Built, build, collected_errors, require_builder
 from trtparity._host.loading import seam, tensorrt
 from trtparity._host.silence import STDERR, diverted
@@ -66,7 +67,8 @@ class Probe:
 
 def built(network: Callable[[Probe], Any]) -> Built | None:
     require_builder()
-    with collected_errors(), diverted(STDERR):  # a refusal is an answer here, not an error
+    # A refusal is an answer here, not an error.
+    with collected_errors(), diverted(STDERR), targets.current().on_its_device():
         probe = Probe()
         try:
             probe.net.mark_output(network(probe))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from trtparity import registry
-from trtparity._host import capabilities
+from trtparity._host import capabilities, targets
 from trtparity._version import __version__
 from trtparity.graph.marks import PLAN, REPAIRS
 from trtparity.quant import DEQUANTIZE, QUANTIZE
@@ -22,7 +22,10 @@ from trtparity.quant import DEQUANTIZE, QUANTIZE
 def describe(gm: GraphModule, options: object) -> str:
     """Names all that shapes our layers. Weights stay out, since Torch-TensorRT refits them on a cache hit."""
     layout, numbers = _layout(gm)
-    lines = [f"trtparity {__version__} {options} {capabilities.has('cumulative')}", layout]
+    lines = [
+        f"trtparity {__version__} {options} {targets.current()} {capabilities.has('cumulative')}",
+        layout,
+    ]
     repairs = {each.number: each.function for entries in registry.repairs.values() for each in entries}
     for node in gm.graph.nodes:
         # What a repair computes from numbers is a constant, and the layout holds no constant's value.

@@ -1,0 +1,110 @@
+"""The GPU that engines are built for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from trtparity._host.loading import DEFAULT_CAPABILITY, seam, tensorrt
+from trtparity._host.patching import replaced
+
+Capability = tuple[int, int]
+
+
+class Target(NamedTuple):
+    capabilities: tuple[Capability, ...]
+    """Torch-TensorRT 2.15 can build one engine for several."""
+    device: int | None
+    """The index of the GPU that the compile is on, if there is one. It need not be among the targets."""
+
+    def __str__(self) -> str:
+        return _names(self.capabilities)
+
+    def on_its_device(self) -> AbstractContextManager[Any]:
+        """TensorRT builds and runs on CUDA's current device."""
+        return torch.cuda.device(self.device) if torch.cuda.is_available() else nullcontext()
+
+
+_state = SimpleNamespace(gpu=None, of_compile=None)
+
+
+def _names(capabilities: Sequence[Capability]) -> str:
+    return ", ".join(f"{major}.{minor}" for major, minor in capabilities)
+
+
+def device_capability(index: int) -> Capability | None:
+    if not torch.cuda.is_available():
+        return None
+    properties = torch.cuda.get_device_properties(index)
+    return properties.major, properties.minor
+
+
+def _named() -> dict[Capability, Any]:
+    """The targets that TensorRT-RTX has a name for. Standard TensorRT has none."""
+    members = getattr(getattr(tensorrt(), "ComputeCapability", None), "__members__", {})
+    matches = ((re.fullmatch(r"SM(\d+)(\d)", name), value) for name, value in members.items())
+    return {(int(match[1]), int(match[2])): value for match, value in matches if match}
+
+
+def _checked(name: str, present: Capability | None) -> Capability:
+    known = sorted(_named()) or list(filter(None, [present]))
+    if found := next((each for each in known if _names([each]) == name), None):
+        return found
+    if _named():
+        raise ValueError(
+            f"TensorRT-RTX has no target {name!r}; use one of the compute capabilities {_names(known)}. "
+            "For any other GPU, such as a Jetson, build on that device with standard TensorRT"
+        )
+    raise ValueError(
+        f"standard TensorRT builds only for the GPU present ({_names(known) or 'none'}), not for {name!r}; "
+        "leave out gpu, or use TensorRT-RTX"
+    )
+
+
+def choose(gpu: str | None, device: Any = None, declared: Sequence[Capability] | None = None) -> Target:
+    """From `gpu=`, and Torch-TensorRT's `device` and `target_compute_capabilities`."""
+    is_given = torch.cuda.is_available() and device is not None
+    index = seam("dynamo.utils:to_torch_tensorrt_device")(device).gpu_id if is_given else None
+    if index is None or index < 0:
+        index = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    present = device_capability(index)
+    asked = () if gpu is None else (_checked(str(gpu), present),)
+    wanted = tuple(_checked(_names([each]), present) for each in declared or ())
+    if asked and wanted and asked != wanted:
+        raise ValueError(f"gpu is {gpu}, but target_compute_capabilities is {_names(wanted)}; pass only one")
+    return Target(asked or wanted or (present or DEFAULT_CAPABILITY,), index if present else None)
+
+
+@contextmanager
+def building_for(
+    gpu: str | None, device: Any = None, declared: Sequence[Capability] | None = None
+) -> Iterator[None]:
+    """A `gpu` of None leaves the choice to an enclosing context, and then to each compile's settings."""
+    gpu = _state.gpu if gpu is None else gpu
+    with replaced(_state, "gpu", gpu), replaced(_state, "of_compile", choose(gpu, device, declared)):
+        yield
+
+
+def follow(settings: Any) -> None:
+    """A compile with these `CompilationSettings` has begun. Like them, its target holds until the next."""
+    declared = getattr(settings, "target_compute_capabilities", None)
+    _state.of_compile = choose(_state.gpu, settings.device, declared)
+
+
+def current() -> Target:
+    target: Target = _state.of_compile or choose(None)
+    return target
+
+
+def configure(config: Any) -> None:
+    """Left without a target, TensorRT-RTX accepts every type, whichever GPU is present."""
+    if named := _named():
+        values = [named[each] for each in current().capabilities if each in named]
+        config.num_compute_capabilities = len(values)
+        for index, value in enumerate(values):
+            config.set_compute_capability(value, index)
