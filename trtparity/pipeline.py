@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.context import Lowering, Options
+from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
 from trtparity.lowering.patterns.bit_arithmetic import keep_bit_arithmetic_in_pytorch, reinterprets_bits
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
@@ -46,6 +47,7 @@ from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_l
 from trtparity.lowering.repairs.writes import has_dynamic_bounds, keep_writes_to_inputs
 from trtparity.lowering.replacing import apply_frontends, has_frontend
 from trtparity.lowering.sizes_in_pytorch import compute_sizes_beside_their_users, takes_a_computed_number
+from trtparity.lowering.target_types import keep_bf16_in_pytorch, touches_bf16
 from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
@@ -88,6 +90,8 @@ PASSES = [
     Pass(Stage.BEFORE_LIFTING, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # Again, for releases that lift nothing: a buffer that is written is no constant.
     Pass(Stage.BEFORE_FOLDING, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    # The patterns and frontends below know the matmul only by its own op.
+    Pass(Stage.BEFORE_FOLDING, unwrap_out_dtype, _calls(OUT_DTYPE)),
     # Before the two patterns that take nodes out of such arithmetic, and would hide what it is.
     Pass(Stage.BEFORE_FOLDING, keep_bit_arithmetic_in_pytorch, reinterprets_bits),
     Pass(Stage.BEFORE_FOLDING, recognise_decoded_weights, may_hold_codes),
@@ -125,6 +129,8 @@ PASSES = [
     Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
     Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
     Pass(Stage.LAST, mark_twin_scans, _calls(torch.ops.aten.cumsum.default)),
+    # After the last pass that adds nodes to an engine, so that theirs stay out too.
+    Pass(Stage.LAST, keep_bf16_in_pytorch, touches_bf16),
     # These two ask which converters accept their nodes, and those read the plan.
     Pass(Stage.LAST, keep_data_dependent_sizes_in_pytorch, has_a_data_dependent_size),
     Pass(Stage.LAST, keep_lacking_dtypes_in_pytorch, has_a_lacking_dtype),

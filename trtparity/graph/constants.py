@@ -58,10 +58,12 @@ def _is_large(node: Node) -> bool:
 class Constants:
     """Values are computed on demand and not kept, so that no more than one weight is ever in float."""
 
-    def __init__(self, nodes: Iterable[Node], stored: Callable[[Node], Any]) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], stored: Callable[[Node], Any], device: str | None = None
+    ) -> None:
         """`stored` gives the tensor that the model holds for an attribute or a placeholder, if any."""
         nodes = list(nodes)
-        self._stored, self._written = stored, set(written_nodes(nodes))
+        self._stored, self._device, self._written = stored, device, set(written_nodes(nodes))
         self._known: set[Node] = set()
         self._narrow: set[Node] = set()
         for node in nodes:
@@ -69,10 +71,12 @@ class Constants:
 
     @staticmethod
     def of(gm: GraphModule) -> Constants:
+        """Its values are on the CPU, wherever the module's tensors are."""
+
         def attribute(node: Any) -> Any:
             return operator.attrgetter(node.target)(gm) if node.op == "get_attr" else None
 
-        return Constants(gm.graph.nodes, attribute)
+        return Constants(gm.graph.nodes, attribute, device="cpu")
 
     def classify(self, node: Node) -> None:
         """Call it for each new node, after its inputs."""
@@ -121,6 +125,7 @@ class Constants:
     def _compute(self, node: Node, values: dict[Node, Any]) -> Any:
         if node.op != "call_function":
             value = self._stored(node)
-            return value.detach() if isinstance(value, torch.Tensor) else value
+            value = value.detach() if isinstance(value, torch.Tensor) else value
+            return value.to(self._device) if self._device and isinstance(value, torch.Tensor) else value
         target: Any = node.target
         return target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
