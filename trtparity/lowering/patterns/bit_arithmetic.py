@@ -1,6 +1,6 @@
 """Block formats on activations that `prepare` has not seen, and so arrive as arithmetic on bits.
 
-The host fails on parts of it, so all of it stays in PyTorch, with the way out as its reason.
+Torch-TensorRT fails on parts of it, so all of it stays in PyTorch, with the way out as its reason.
 """
 
 from __future__ import annotations

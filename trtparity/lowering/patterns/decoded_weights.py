@@ -76,7 +76,7 @@ class _Decoding:
         return isinstance(node.meta.get("val"), Tensor) and value_of(node).numel() > 0
 
     def _is_weight(self, node: Node) -> bool:
-        """The host's converters want biases and the like as plain constants."""
+        """Torch-TensorRT's converters want biases and the like as plain constants."""
         readers = [user for user in node.users if not self._graph.constants.is_known(user)]
         value = value_of(node)
         if not readers or not value.is_floating_point() or value.itemsize not in (2, 4) or value.dim() < 2:

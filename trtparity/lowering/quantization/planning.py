@@ -150,7 +150,7 @@ def _weight_layout_obstacle(
 
 
 def takes_e8m0(scale: Any, element: Format, block: int, refittable: bool) -> bool:
-    """Whether a weight's E8M0 scales stay bytes. The host cannot refit such constants."""
+    """Whether a weight's E8M0 scales stay bytes. Torch-TensorRT cannot refit such constants."""
     is_e8m0 = scale.dtype == torch.float8_e8m0fnu
     return is_e8m0 and not element.is_integer and block == 32 and not refittable and capabilities.has("e8m0")
 
