@@ -184,7 +184,7 @@ class Compile:
 def compile_program(
     program: ExportedProgram, args: Sequence[Any], *, plugin: bool, prefer: str = "size", **settings: Any
 ) -> Compile:
-    """Through the real Torch-TensorRT and builder. With a CUDA device, the engines are also loaded and timed."""
+    """Through the real builder. With a CUDA device, the engines are also loaded and timed."""
     module, own, build, readings = None, copy_program(program), offline.build, []
 
     def read_and_build(*arguments: Any) -> Any:

@@ -221,17 +221,19 @@ def test_refit_before_a_scan():
         torch.testing.assert_close(module(x), new(x))
 
 
-def test_a_scan_feeds_a_slice_size():
+@pytest.mark.parametrize("fewest", [1, 0])
+def test_a_scan_feeds_a_slice_size(fewest):
+    """An engine takes no empty input, so the second scan converts only if the slice cannot be empty."""
+
     def model(x, mask):
         count = mask.cumsum(0)[-1].item()
-        torch._check(count >= 0)
+        torch._check(count >= fewest)
         torch._check(count <= 4)
         return x[:count].cumsum(0)
 
-    report = assert_parity(
-        model, (torch.arange(4.0), torch.tensor([True, False, True, True])), allow_fallback=True
-    )
-    assert "refused" not in outcomes(report, "cumsum")
+    x, mask = torch.arange(4.0), torch.tensor([True, False, True, True])
+    report = assert_parity(model, (x, mask), more_inputs=[(x, x < fewest)], allow_fallback=True)
+    assert ("refused" in outcomes(report, "cumsum")) == (not fewest)
 
 
 def test_torch_compile():

@@ -85,10 +85,8 @@ def test_a_fully_masked_row():
     assert_parity(positions, (torch.tensor([[True, True, False], [False] * 3]),))
 
 
-def test_an_integer_matmul_stays_in_pytorch():
-    report = assert_parity(lambda x: x.cumsum(0)[:, None] @ x.cumsum(0)[None], (X,), allow_fallback=True)
-    (refused,) = (node for node in report.nodes if node.outcome == "refused")
-    assert "integer matrices" in refused.reason
+def test_an_integer_matmul_is_exact():
+    assert_parity(lambda x: x.cumsum(0)[:, None] @ x.cumsum(0)[None], (X,))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16], ids=name)

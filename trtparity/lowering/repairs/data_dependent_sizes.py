@@ -11,14 +11,22 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import releases, seams
 from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity.graph.nodes import size_range
 from trtparity.lowering.context import Lowering
 
-_REASON = "a size depends on data; use a fixed size, such as with torch.where, topk or output_size"
+_REASON = "a size depends on data; use torch.where or output_size, or torch._check that it is from 1 to N"
 
 
 def _data_dependent_sizes(node: Node) -> set[object]:
     value = node.meta.get("val")
-    return set(free_unbacked_symbols(value)) if isinstance(value, torch.Tensor) else set()
+    sizes = value.shape if isinstance(value, torch.Tensor) else ()
+    return {each for size in sizes if not _is_bounded(size) for each in free_unbacked_symbols(size)}
+
+
+def _is_bounded(size: int | torch.SymInt) -> bool:
+    """As `torch._check` leaves it, with a range that an engine's input can have."""
+    lowest, highest = size_range(size)
+    return lowest >= 1 and highest is not None
 
 
 def has_a_data_dependent_size(node: Node) -> bool:
