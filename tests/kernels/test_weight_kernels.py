@@ -183,6 +183,7 @@ def test_a_users_converter_still_gets_its_linear_layer():
     assert len(converted) == 1
 
 
+@pytest.mark.convolution
 def test_the_probes_tell_the_kernels_from_the_types():
     assert capabilities.has("dynamic_mxfp8")
     assert not capabilities.has("mxfp8_kernel")

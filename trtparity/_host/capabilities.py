@@ -18,15 +18,15 @@ def _builds(network: Callable[..., Any], *args: Any) -> Callable[[], bool]:
     return lambda: built(lambda probe: network(probe, *args)) is not None
 
 
-def _reads(type_name: str, network: Callable[..., Any], *args: Any) -> Callable[[], bool]:
-    """Whether the matmul's own kernel reads that type. Where the plan is unknown, TensorRT is trusted."""
+def _reads(type_name: str, network: Callable[..., Any], *args: Any, count: int = 1) -> Callable[[], bool]:
+    """Whether the matmul's own kernel reads `count` operands in that type. An unknown plan is trusted."""
 
     def answer() -> bool:
         result = built(lambda probe: network(probe, *args))
         if result is None or result.plan is None:
             return result is not None
         multiplying = (kernel for kernel in result.plan.kernels if kernel.multiplies)
-        return any(each.type == type_name for kernel in multiplying for each in kernel.operands)
+        return sum(each.type == type_name for kernel in multiplying for each in kernel.operands) >= count
 
     return answer
 
@@ -131,9 +131,9 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "int8_weight_kernel": _reads("int8", _weight_only, "INT8"),
     "fp8_weight_kernel": _reads("fp8", _weight_only, "FP8"),
     "int4_weight_kernel": _reads("int4", _blocks, "INT4", "FLOAT", 64),
-    "nvfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "FP8", 16),
-    "mxfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "E8M0", 32),
-    "mxfp8_kernel": _reads("fp8", _both_in_blocks, "FP8", "E8M0", 32),
+    "nvfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "FP8", 16, count=2),
+    "mxfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "E8M0", 32, count=2),
+    "mxfp8_kernel": _reads("fp8", _both_in_blocks, "FP8", "E8M0", 32, count=2),
     "mixed_scale_types": _builds(_halves_with_fp32_scale),
     "weak_typing": _has_weak_typing,
     "widens_fp8_weights": _widens_fp8_weights,
