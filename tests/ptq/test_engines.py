@@ -54,3 +54,17 @@ def test_a_completed_group():
     model = Net(forward, conv=nn.Conv2d(16, 16, 3), scale=nn.Buffer(torch.full((1, 1, 1, 1), 0.03)))
     x = torch.randn(2, 16, 8, 8)
     assert_one_engine(ptq.complete_groups(torch.export.export(model, (x,))), x)
+
+
+@pytest.mark.parametrize("is_tied", [False, True], ids=["alone", "tied"])
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_an_embedding_table_stays_narrow(format, is_tied):
+    model = nn.Sequential(nn.Embedding(8192, 128), nn.Linear(128, 8192 if is_tied else 8, bias=False))
+    if is_tied:
+        model[1].weight = model[0].weight
+    ids, table = torch.randint(8192, (2, 5)), model[0].weight
+    report = assert_one_engine(ptq.quantize(model, [ids], format=format, embeddings=True), ids)
+    assert report.constants["FLOAT"] < table.numel() / 16
+    assert report.bytes_moved < (0.8 if is_tied else 0.3) * table.nbytes
+    assert not report.warnings
+    assert report.constants["INT8"] < 1.1 * table.numel()

@@ -169,3 +169,38 @@ def test_a_first_layer_that_works_in_place():
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8)), torch.randn(16, 8)
     got = ptq.quantize(model, [x]).module()(x.clone())
     torch.testing.assert_close(got, model(x), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["auto", "max"])
+def test_averages_of_zero_mean_values_take_their_own_scale(method):
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 8, bias=False))
+    x = torch.randn(8, 16, 32, 32)
+    program = ptq.quantize(model, [x], method=method)
+    pooled, averages = activation_scales(program)
+    assert pooled > 16 * averages
+    assert decibels(program.module()(x), model(x)) > 35
+
+
+def test_saved_histograms_serve_when_the_main_branch_of_a_projection_is_excluded():
+    parts = {name: nn.Conv2d(4, 4, 1) for name in ("short", "first", "second")}
+    model, x = Net(lambda m, x: m.short(x) + m.second(m.first(x)), **parts), torch.randn(2, 4, 6, 6)
+    program = ptq.quantize(model, ptq.calibrate(model, [x]), exclude="second")
+    assert [scale_of(program, node) for node in calls(program, "add")[0].args] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "dtypes"),
+    [
+        ({}, [torch.float32]),
+        ({"embeddings": True}, [torch.int8]),
+        ({"embeddings": True, "format": "fp8"}, [torch.int8]),
+        ({"embeddings": True, "exclude": "0"}, [torch.float32]),
+    ],
+    ids=["default", "int8", "fp8", "excluded"],
+)
+def test_embedding_tables_are_quantized_on_request(options, dtypes):
+    model, ids = nn.Sequential(nn.Embedding(50, 16, padding_idx=0), nn.Linear(16, 4)), torch.arange(50)
+    model[0].weight.data[7] *= 0.01
+    program = ptq.quantize(model, [ids], **options)
+    assert [each.dtype for each in program.state_dict.values() if each.shape == (50, 16)] == dtypes
+    assert decibels(program.module()(ids), model(ids)) > 24

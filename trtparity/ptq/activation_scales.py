@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -20,6 +20,7 @@ DEFAULT_PERCENTILE = 99.99
 E4M3_STD = 100.0577260866  # of the 254 finite values
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # kernels multiply by 1 / scale, which must be finite
 TOLERATED_CLIPPING = 0.01
+_MOST_SHARED_RATIO = 4  # two of the eight bits
 
 
 class ClippingWarning(UserWarning):
@@ -74,19 +75,34 @@ class ScaleRule:
 
 def choose_amaxes(
     shared_scales: Sequence[Sequence[str]],
+    averages: Iterable[tuple[str, str]],
     only_pooled: Collection[str],
     max_pool_inputs: Collection[str],
     histograms: Mapping[str, Histogram],
     rule: ScaleRule,
-) -> dict[str, float]:
-    """Each tensor's amax. Tensors that share a scale take the largest one; max-pool inputs do not count."""
+) -> tuple[dict[str, float], set[str]]:
+    """Each tensor's amax, and the tensors that share theirs with no other.
+
+    Tensors that share a scale take the largest one; max-pool inputs do not count.
+    """
     amaxes: dict[str, float] = {}
+    group_of = {name: list(names) for names in shared_scales for name in names}
     for names in shared_scales:
         amax = max(
             rule.amax(histograms[name], name in only_pooled) for name in names if name not in max_pool_inputs
         )
-        amaxes.update(dict.fromkeys(names, amax or 1.0))
-    return amaxes
+        amaxes.update(dict.fromkeys(names, amax))
+    for source, average in averages:
+        # Averages of zero-mean values are so small that their input's scale would leave them few codes.
+        low, high = sorted((amaxes[source], amaxes[average]))
+        if average not in group_of[source] and (
+            high <= _MOST_SHARED_RATIO * low or not rule.format.is_integer
+        ):
+            names = group_of[source] + group_of[average]
+            group_of.update(dict.fromkeys(names, names))
+            amaxes.update(dict.fromkeys(names, high))
+    unshared = {name for name, names in group_of.items() if len(names) == 1}
+    return {name: amax or 1.0 for name, amax in amaxes.items()}, unshared
 
 
 def scale_for(amax: float, format: Format) -> float:

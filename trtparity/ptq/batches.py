@@ -25,7 +25,7 @@ class Call(NamedTuple):
         return self.map(lambda tensor: tensor.detach().clone())
 
 
-def calls(batches: Iterable[Any]) -> Iterator[Call]:
+def calls(batches: Iterable[Any], *, progress: bool = True) -> Iterator[Call]:
     """Copies each batch: a model may write to its input, and a slice would keep a whole data set alive."""
     if isinstance(batches, torch.Tensor | Mapping | str) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -34,7 +34,7 @@ def calls(batches: Iterable[Any]) -> Iterator[Call]:
             f"batches is a {type(batches).__name__}, not an iterable of batches; pass [batch] for a single "
             "batch, tensor.split(size) for many, or Histograms.load(path) for saved histograms"
         )
-    for index, batch in enumerate(_with_progress(batches)):
+    for index, batch in enumerate(with_progress(batches) if progress else batches):
         if isinstance(batch, torch.Tensor):
             yield Call((batch,), {}).copy()
         elif isinstance(batch, tuple | list):
@@ -56,14 +56,14 @@ def resized(call: Call, size: int) -> Iterator[Call]:
         yield call.map(lambda t, chosen=chosen: t[chosen] if t.dim() and len(t) == rows else t)
 
 
-def _with_progress(batches: Iterable[Any]) -> Iterable[Any]:
+def with_progress(batches: Iterable[Any], label: str = "Calibrating", unit: str = "batch") -> Iterable[Any]:
     if sys.stderr is None or not sys.stderr.isatty():
         return batches
     try:
         from tqdm import tqdm
     except ImportError:
         return _with_counter(batches)
-    bar: Iterable[Any] = tqdm(batches, desc="Calibrating", unit="batch")
+    bar: Iterable[Any] = tqdm(batches, desc=label, unit=unit)
     return bar
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from trtparity.ptq.batches import Call, calls, resized
+from trtparity.ptq.batches import Call, calls, resized, with_progress
 from trtparity.ptq.channel_statistics import ChannelStatistics
 from trtparity.ptq.exclusions import Exclusions
 from trtparity.ptq.exporting import Model, check_model, export_functional
@@ -19,6 +20,11 @@ from trtparity.ptq.observers import add_observers
 from trtparity.ptq.placement import place
 from trtparity.ptq.program_editor import ProgramEditor
 from trtparity.ptq.saved_histograms import Histograms, describe
+
+_NO_BATCHES = (
+    "there are no batches to calibrate on; pass at least one batch, "
+    "and a fresh generator if this one has been used"
+)
 
 
 def calibrate(model: Model, batches: Iterable[Any], *, exclude: str | Iterable[str] = ()) -> Histograms:
@@ -34,10 +40,7 @@ def collect(
     stream = calls(batches)
     first = next(stream, None)
     if first is None:
-        raise ValueError(
-            "there are no batches to calibrate on; pass at least one batch, "
-            "and a fresh generator if this one has been used"
-        )
+        raise ValueError(_NO_BATCHES)
     program = export_functional(model, first.copy(), dynamic_shapes)
     exclusions.check(program)
     calibrator = _Calibrator(model, program, first, exclusions)
@@ -45,6 +48,55 @@ def collect(
         for index, call in enumerate(itertools.chain([first], stream)):
             calibrator.run(index, call)
     return program, Histograms(calibrator.histograms, calibrator.channels, describe(first))
+
+
+def collect_on_one_graph(
+    model: Model, batches: list[Call], exclusions: Exclusions
+) -> tuple[ExportedProgram, Histograms, list[Call]]:
+    """As `collect`, with a program for all the batches' shapes. Also gives the calls that it takes."""
+    if not batches:
+        raise ValueError(_NO_BATCHES)
+    largest = max(batches, key=lambda call: sum(tensor.numel() for tensor in call.tensors()))
+    varying = set().union(*(_varying_axes(call, largest) for call in batches))
+    program = _export_varying(model, largest.copy(), varying)
+    exclusions.check(program)
+    calibrator = _Calibrator(model, program, largest, exclusions)
+    with torch.no_grad():
+        taken = [calibrator.run(index, call) for index, call in enumerate(with_progress(batches))]
+    if missed := taken.count([]):
+        warnings.warn(
+            f"the model does not export for the shapes of all batches at once, so {missed} of {len(batches)} "
+            "only calibrate it and are not measured; give the batches one shape",
+            stacklevel=3,
+        )
+    histograms = Histograms(calibrator.histograms, calibrator.channels, describe(largest))
+    return program, histograms, list(itertools.chain.from_iterable(taken))
+
+
+def _varying_axes(call: Call, other: Call) -> set[tuple[int, int]]:
+    """Each as the position of its tensor, and the axis."""
+    return {
+        (position, axis)
+        for position, pair in enumerate(zip(call.tensors(), other.tensors(), strict=False))
+        for axis, (size, other_size) in enumerate(zip(pair[0].shape, pair[1].shape, strict=False))
+        if size != other_size
+    }
+
+
+def _export_varying(model: Model, call: Call, varying: set[tuple[int, int]]) -> ExportedProgram:
+    if not varying:
+        return export_functional(model, call)
+    shapes = ShapesCollection()
+    for position, tensor in enumerate(call.tensors()):
+        shapes[tensor] = {
+            axis: Dim.AUTO
+            for axis, size in enumerate(tensor.shape)
+            if (position, axis) in varying and size > 1  # export fixes the others, and logs it
+        }
+    try:
+        return export_functional(model, call, shapes)
+    except Exception:  # some models export with fixed shapes only; a real fault shows again below
+        return export_functional(model, call)
 
 
 class _NotFiniteError(ValueError):
@@ -63,10 +115,11 @@ class _Calibrator:
         self._main = self._observed(program, first)
         self._for_other_shapes: torch.nn.Module | None = None
 
-    def run(self, index: int, call: Call) -> None:
+    def run(self, index: int, call: Call) -> list[Call]:
+        """Gives the batch as the first program takes it; nothing if it needed another export."""
         self._batch = index
         try:
-            self._run(call)
+            return self._run(call)
         except (_NotFiniteError, torch.OutOfMemoryError):
             raise
         except (AssertionError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -76,18 +129,22 @@ class _Calibrator:
                 "Give every batch the arguments, dtypes and device that the model takes"
             ) from error
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: Call) -> list[Call]:
         if call.tensors() and not any(tensor.numel() for tensor in call.tensors()):
             raise ValueError("it is empty")
-        if _runs(self._main, call):
-            return
+        if _runs(self._main, call.copy()):
+            return [call]
         if isinstance(self._model, ExportedProgram):
-            for part in resized(call, self._fixed_batch_size()):
+            parts = list(resized(call, self._fixed_batch_size()))
+            for part in map(Call.copy, parts):
                 self._main(*part.args, **part.kwargs)
-        elif self._for_other_shapes is None or not _runs(self._for_other_shapes, call):
+            return parts
+        if self._for_other_shapes is None or not _runs(self._for_other_shapes, call):
             # One more graph at a time, however many shapes the batches have.
-            self._for_other_shapes = self._observed(self._export_for(call), call)
+            self._varying |= _varying_axes(call, self._first)
+            self._for_other_shapes = self._observed(_export_varying(self._model, call, self._varying), call)
             self._for_other_shapes(*call.args, **call.kwargs)
+        return []
 
     def _fixed_batch_size(self) -> int:
         inputs = self._program.graph_signature.user_inputs
@@ -98,22 +155,6 @@ class _Calibrator:
         if size is None:
             raise ValueError("it lies outside the dynamic shapes that the program was exported with")
         return size
-
-    def _export_for(self, call: Call) -> ExportedProgram:
-        """Exports again, with every axis dynamic on which the batches have differed so far."""
-        shapes = ShapesCollection()
-        for position, (tensor, first) in enumerate(zip(call.tensors(), self._first.tensors(), strict=False)):
-            sizes = enumerate(zip(tensor.shape, first.shape, strict=False))
-            self._varying |= {(position, axis) for axis, (size, other) in sizes if size != other}
-            shapes[tensor] = {
-                axis: Dim.AUTO
-                for axis, size in enumerate(tensor.shape)
-                if (position, axis) in self._varying and size > 1  # export fixes the others, and logs it
-            }
-        try:
-            return export_functional(self._model, call, shapes)
-        except Exception:  # some models export with fixed shapes only; a real fault shows again below
-            return export_functional(self._model, call)
 
     def _observed(self, program: ExportedProgram, example: Call) -> torch.nn.Module:
         editor = ProgramEditor(program)

@@ -18,15 +18,15 @@ class Exclusions:
     """Names as in `named_modules()`, or shell patterns. A name covers all that is inside it."""
 
     def __init__(self, patterns: str | Iterable[str]) -> None:
-        self._patterns = [patterns] if isinstance(patterns, str) else list(patterns)
-        for pattern in self._patterns:
+        self.patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+        for pattern in self.patterns:
             if not isinstance(pattern, str):
                 raise TypeError(
                     f"exclude holds a {type(pattern).__name__}; pass names from model.named_modules()"
                 )
         # Plain names are looked up, so that a long list of them is not slow.
-        self._wildcards = [pattern for pattern in self._patterns if re.search(r"[*?[]", pattern)]
-        self._names = set(self._patterns).difference(self._wildcards)
+        self._wildcards = [pattern for pattern in self.patterns if re.search(r"[*?[]", pattern)]
+        self._names = set(self.patterns).difference(self._wildcards)
 
     def cover(self, paths: Iterable[str]) -> bool:
         return any(
@@ -39,7 +39,7 @@ class Exclusions:
         called = (path for node in program.graph.nodes for path in module_paths(node))
         declared = (entry.fqn for entry in program.module_call_graph if entry.fqn)
         known = set(_with_parents([*called, *declared, *program.state_dict]))
-        for pattern in self._patterns:
+        for pattern in self.patterns:
             candidates = known & {pattern} if pattern in self._names else known
             if not any(fnmatchcase(name, pattern) for name in candidates):
                 near = ", ".join(map(repr, difflib.get_close_matches(pattern, known, cutoff=0)))

@@ -93,6 +93,13 @@ def find_layers(editor: ProgramEditor) -> list[Layer]:
     return [layer for layer in layers if layer is not None]
 
 
+def find_tables(editor: ProgramEditor) -> list[Layer]:
+    """Embeddings that are looked up at run time. Each row is a channel."""
+    lookups = editor.graph.find_nodes(op="call_function", target=aten.embedding.default)
+    tables = (Layer(node, Argument(node, "indices"), Argument(node, "weight"), None, 0) for node in lookups)
+    return [table for table in tables if not editor.is_constant(table.input.get())]
+
+
 def why_not_float_constant(editor: ProgramEditor, node: Node) -> str | None:
     if not editor.is_constant(node):
         return "is not a plain constant"

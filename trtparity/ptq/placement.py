@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from trtparity.graph.layers import is_convolution
 from trtparity.graph.nodes import argument, packet, value_of
 from trtparity.ptq.batch_norm import fold_batch_norms
 from trtparity.ptq.exclusions import Exclusions
-from trtparity.ptq.layers import Layer, find_layers, why_not_float_constant
+from trtparity.ptq.layers import Layer, find_layers, find_tables, why_not_float_constant
 from trtparity.ptq.node_queries import (
     is_float,
     module_paths,
@@ -58,6 +59,14 @@ class Placement:
     names: dict[Node, str]
     shared_scales: list[list[str]]
     """The names of the tensors that share each scale."""
+    averages: list[tuple[str, str]]
+    """The input and the output of each average pool, which share a scale only if their ranges are alike."""
+    tables: list[Layer]
+    """The embeddings to quantize."""
+    exclusion_names: dict[Node, str]
+    """For each layer and table, what leaves it out, and as little else as possible."""
+    without: Callable[[Iterable[Layer]], Placement]
+    """Plans again with more layers left out. Only until the Q/DQ nodes are inserted."""
 
     @property
     def only_pooled(self) -> set[str]:
@@ -82,10 +91,13 @@ class Placement:
         }
 
 
-def place(editor: ProgramEditor, exclusions: Exclusions) -> Placement:
+def place(editor: ProgramEditor, exclusions: Exclusions, *, embeddings: bool = False) -> Placement:
     """Folds the batch norms of `editor`, and plans its Q/DQ pairs."""
     # First, because folding replaces the weights whose names say which module owns a layer.
-    left_out = {layer.node for layer in find_layers(editor) if exclusions.cover(_weight_names(editor, layer))}
+    weights = {
+        each.node: _weight_names(editor, each) for each in (*find_layers(editor), *find_tables(editor))
+    }
+    left_out = {node for node, names in weights.items() if exclusions.cover(names)}
     left_out |= {node for node in editor.graph.nodes if exclusions.cover(module_paths(node))}
     fold_batch_norms(editor)
     candidates = [
@@ -94,29 +106,40 @@ def place(editor: ProgramEditor, exclusions: Exclusions) -> Placement:
         if not why_not_float_constant(editor, layer.weight.get())
         and _is_activation(editor, layer.input.get())
     ]
-    layers = [layer for layer in candidates if layer.node not in left_out]
+    tables = find_tables(editor) if embeddings else []
+    tables = [table for table in tables if not why_not_float_constant(editor, table.weight.get())]
+    names, exclusion_names = _tensor_names(editor, candidates), _exclusion_names(weights)
 
-    planner = _Planner(editor, layers)
-    # Backwards: whether a node's inputs are quantized depends on what happens to its output.
-    for node in reversed(editor.graph.nodes):
-        if node not in left_out:
-            planner.visit(node)
-    names = _tensor_names(editor, candidates)
-    consumers = {
-        node: list(planner.consumers[node])[::-1] for node in editor.graph.nodes if node in planner.consumers
-    }
-    by_owner: dict[Node, list[str]] = {}
-    for tensor in consumers:
-        by_owner.setdefault(planner.scale_owner(tensor), []).append(names[tensor])
-    return Placement(
-        layers, consumers, {tensor: names[tensor] for tensor in consumers}, list(by_owner.values())
-    )
+    def plan(left_out: set[Node]) -> Placement:
+        planner = _Planner(editor, candidates, left_out)
+        consumers = {
+            node: list(planner.consumers[node])[::-1]
+            for node in editor.graph.nodes
+            if node in planner.consumers
+        }
+        by_owner: dict[Node, list[str]] = {}
+        for tensor in consumers:
+            by_owner.setdefault(planner.scale_owner(tensor), []).append(names[tensor])
+        return Placement(
+            [layer for layer in candidates if layer.node not in left_out],
+            consumers,
+            {tensor: names[tensor] for tensor in consumers},
+            list(by_owner.values()),
+            [(names[source], names[average]) for source, average in planner.averages],
+            [table for table in tables if table.node not in left_out],
+            exclusion_names,
+            without=lambda layers: plan(left_out | {layer.node for layer in layers}),
+        )
+
+    return plan(left_out)
 
 
 class _Planner:
-    def __init__(self, editor: ProgramEditor, layers: list[Layer]) -> None:
+    def __init__(self, editor: ProgramEditor, layers: list[Layer], left_out: set[Node]) -> None:
+        """Leaving out more only ever removes Q/DQ pairs, so the same histograms still serve."""
         self.consumers: dict[Node, dict[Node, None]] = {}  # as ordered sets
-        self._draft = editor
+        self.averages: list[tuple[Node, Node]] = []
+        self._draft, self._left_out = editor, left_out
         self._by_node = {layer.node: layer for layer in layers}
         self._by_output = {layer.output: layer for layer in layers}
         self._shares_with: dict[Node, Node] = {}
@@ -124,8 +147,12 @@ class _Planner:
         for node in editor.graph.nodes:
             deepest = max((self._depth[source] for source in node.all_input_nodes), default=0)
             self._depth[node] = deepest + (node in self._by_node)
+        # Backwards: whether a node's inputs are quantized depends on what happens to its output.
+        for node in reversed(editor.graph.nodes):
+            if node not in left_out:
+                self._visit(node)
 
-    def visit(self, node: Node) -> None:
+    def _visit(self, node: Node) -> None:
         if node in self._by_node:
             self._quantize(self._by_node[node].input.get(), node)
         elif _role(node) == "add":
@@ -150,6 +177,9 @@ class _Planner:
             return
         for source in inputs:
             self._quantize(source, node)
+        if not commutes_with_rounding(node):
+            self.averages += [(source, outputs[0]) for source in inputs]
+            inputs = []
         owner, *others = dict.fromkeys(self.scale_owner(tensor) for tensor in (*outputs, *inputs))
         self._shares_with.update(dict.fromkeys(others, owner))
 
@@ -177,7 +207,8 @@ class _Planner:
             layer, main = max(fusable, key=lambda pair: self._depth[pair[1]])
             # A transformer normalises the sum in float, so a Q on its residual would only add noise.
             skip = summands[1 - summands.index(main)]
-            if (is_convolution(layer.node) or self._is_quantized_next(add)) and packet(skip) not in _MASKS:
+            is_fused = is_convolution(layer.node) or self._is_quantized_next(add)
+            if is_fused and layer.node not in self._left_out and packet(skip) not in _MASKS:
                 self._quantize(skip, add)
 
     def _layer_feeding_only(self, node: Node) -> Layer | None:
@@ -205,6 +236,10 @@ def _role(node: Node) -> str | None:
     return "add" if op is aten.add and is_float(node) else None
 
 
+def commutes_with_rounding(node: Node) -> bool:
+    return op_name(node) in _MAX_POOLS or packet(node) in _CONCATENATIONS
+
+
 def _averages_over_space(mean: Node) -> bool:
     """Global average pooling, as written by hand or decomposed."""
     rank = value_of(mean.all_input_nodes[0]).dim()
@@ -230,6 +265,16 @@ def _weight_names(editor: ProgramEditor, layer: Layer) -> list[str]:
         return []
     names = (editor.state_name(node) for node in with_ancestors(layer.weight.get()))
     return [name for name in names if name and name.startswith("".join(module_paths(layer.node)[-1:]))]
+
+
+def _exclusion_names(weights: dict[Node, list[str]]) -> dict[Node, str]:
+    """A layer goes by its module, or by its weight where that module is the model or holds other layers."""
+    parents = {path for node in weights for path in module_paths(node)[:-1] if path != module_paths(node)[-1]}
+    names = {}
+    for node, own in weights.items():
+        module = "".join(module_paths(node)[-1:])
+        names[node] = own[0] if own and (not module or module in parents) else module or node.name
+    return names
 
 
 def _tensor_names(editor: ProgramEditor, layers: list[Layer]) -> dict[Node, str]:

@@ -1,6 +1,6 @@
 """An editable copy of an `ExportedProgram`.
 
-Edits go straight into the graph and its signature. Nothing is value_of again, so symbolic shapes,
+Edits go straight into the graph and its signature. Nothing is traced again, so symbolic shapes,
 their ranges and the calling convention stay as they were.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import copy
 import dataclasses
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -19,11 +20,13 @@ from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
+from torch.fx._pytree import tree_flatten_spec
 from torch.fx.node import map_arg
 
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.nodes import packet, value_of
+from trtparity.ptq.batches import Call
 
 aten = torch.ops.aten
 
@@ -66,6 +69,20 @@ class ProgramEditor:
 
     def state_name(self, node: Node) -> str | None:
         return self._specs[node].target if node in self._state else None
+
+    def input_values(self, call: Call) -> dict[Node, Any]:
+        """The value of each node that the graph does not compute."""
+        given = tree_flatten_spec((call.args, call.kwargs), self._program.call_spec.in_spec)
+        inputs = (node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT)
+        module, attributes = self._program.graph_module, self.graph.find_nodes(op="get_attr")
+        subgraphs = {node: operator.attrgetter(node.target)(module) for node in attributes}
+        return {**self._state, **subgraphs, **dict(zip(inputs, given, strict=True))}
+
+    def user_outputs(self) -> list[Node]:
+        results = zip(self._outputs, self.graph.find_nodes(op="output")[0].args[0], strict=True)
+        return [
+            node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node)
+        ]
 
     def add_buffer(self, name: str, tensor: torch.Tensor) -> Node:
         name = self._unused_name(re.sub(r"[^\w.]", "_", name).lstrip("."))

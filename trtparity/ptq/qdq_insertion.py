@@ -20,18 +20,22 @@ from trtparity.ptq.placement import Placement
 from trtparity.ptq.program_editor import ProgramEditor
 from trtparity.ptq.saved_histograms import Histograms
 from trtparity.ptq.weight_codes import WeightWriter
-from trtparity.quant import DEQUANTIZE, QUANTIZE, Format, Rounding
+from trtparity.quant import DEQUANTIZE, FORMATS, QUANTIZE, Format, Rounding
 
 
 def insert_qdq(editor: ProgramEditor, placement: Placement, histograms: Histograms, rule: ScaleRule) -> None:
     _check(editor, placement, histograms)
     names, is_auto = placement.names, rule.method == "auto"
     max_pool_inputs = placement.only_max_pooled
-    amaxes = choose_amaxes(placement.shared_scales, placement.only_pooled, max_pool_inputs, histograms, rule)
+    amaxes, unshared = choose_amaxes(
+        placement.shared_scales, placement.averages, placement.only_pooled, max_pool_inputs, histograms, rule
+    )
     channels = {
         layer: _channels(layer, placement, histograms) if is_auto else None for layer in placement.layers
     }
-    smoothed = _plan_smoothing(editor, placement, channels, amaxes) if rule.format.is_integer else {}
+    smoothed = (
+        _plan_smoothing(editor, placement, channels, amaxes, unshared) if rule.format.is_integer else {}
+    )
     unsmoothed = {
         name: amaxes[name]
         for tensor, name in names.items()
@@ -40,8 +44,14 @@ def insert_qdq(editor: ProgramEditor, placement: Placement, histograms: Histogra
     warn_about_clipping(unsmoothed, histograms, rule.method)
 
     writer = WeightWriter(editor)
-    for layer in placement.layers:
-        _quantize_weight(editor, writer, layer, rule.format, channels[layer], smoothed.get(layer.input.get()))
+    by_node = {layer.node: layer for layer in (*placement.layers, *placement.tables)}
+    # In the graph's order, since a table may share its codes with a layer.
+    for layer in [by_node[node] for node in editor.graph.nodes if node in by_node]:
+        if layer in channels:
+            smoothing = smoothed.get(layer.input.get())
+            _quantize_weight(editor, writer, layer, rule.format, channels[layer], smoothing)
+        else:  # a lookup needs no FP8 kernel, and INT8 is finer
+            writer.quantize_weight(layer, FORMATS["int8"])
     for tensor, consumers in placement.consumers.items():
         source, amax = tensor, amaxes[names[tensor]]
         if tensor in smoothed:
@@ -58,11 +68,12 @@ def insert_qdq(editor: ProgramEditor, placement: Placement, histograms: Histogra
 
 def _check(editor: ProgramEditor, placement: Placement, histograms: Histograms) -> None:
     unmatched = [name for name in placement.names.values() if name not in histograms]
-    for layer in placement.layers:
+    for layer in (*placement.layers, *placement.tables):
         if not editor.value(layer.weight.get()).isfinite().all():
             raise ValueError(
                 f"the weight of {layer.name!r} holds NaN or infinity; repair or exclude that layer"
             )
+    for layer in placement.layers:
         channels = _channels(layer, placement, histograms)
         if channels and len(channels.sums) != layer.input_channels:
             unmatched.append(placement.names[layer.input.get()])
@@ -83,6 +94,7 @@ def _plan_smoothing(
     placement: Placement,
     channels: dict[Layer, ChannelStatistics | None],
     amaxes: dict[str, float],
+    unshared: set[str],
 ) -> dict[Node, Smoothing]:
     """Only for a tensor with its own scale, read by linear layers whose weights nothing else uses."""
     uses = Counter(_weight_source(layer) for layer in placement.layers)
@@ -91,7 +103,6 @@ def _plan_smoothing(
         for layer in placement.layers
         if layer.input_axis == -1 and uses[_weight_source(layer)] == 1
     }
-    unshared = {names[0] for names in placement.shared_scales if len(names) == 1}
     plans = {}
     for tensor, consumers in placement.consumers.items():
         name = placement.names[tensor]

@@ -32,6 +32,7 @@ def quantize(
     method: str | None = "auto",
     dynamic_shapes: Any = None,
     exclude: str | Iterable[str] = (),
+    embeddings: bool = False,
     percentile: float | None = None,
     scenario: str | None = None,
 ) -> ExportedProgram:
@@ -46,6 +47,7 @@ def quantize(
             The default, "auto", is "mse" with corrections for outlier channels and for weight rounding.
         dynamic_shapes: As for `torch.export.export`. Without it, the program has the first batch's shapes.
         exclude: Names of modules, or shell patterns, that stay in float.
+        embeddings: Whether to store embedding tables as INT8 too, with a scale for each row.
         percentile: For "percentile", the fraction of magnitudes to keep, in percent; 99.99 by default.
         scenario: For "distribution", "same" (the default) or "p3".
     """
@@ -58,8 +60,8 @@ def quantize(
         program, histograms = collect(model, batches, exclusions, dynamic_shapes)
 
     editor = ProgramEditor(program)
-    placement = place(editor, exclusions)
-    if not placement.layers:
+    placement = place(editor, exclusions, embeddings=embeddings)
+    if not placement.layers and not placement.tables:
         warnings.warn(
             "nothing was quantized: the model has no float convolution or linear layer outside exclude",
             stacklevel=2,

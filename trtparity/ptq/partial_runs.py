@@ -1,0 +1,73 @@
+"""Runs one graph with any of its nodes quantized, and the others in float."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node, map_arg
+
+from trtparity.ptq.batches import Call
+from trtparity.ptq.program_editor import ProgramEditor
+
+Values = dict[Node, Any]
+
+
+class Plan(NamedTuple):
+    quantized: Collection[Node]
+    steps: list[Node]
+    """Those nodes, and all that follows from them."""
+    reused: set[Node]
+    """What the steps read of the float run."""
+
+
+class PartialRuns:
+    """Make it before the Q/DQ nodes are inserted: it notes the arguments that each node has in float."""
+
+    def __init__(self, editor: ProgramEditor) -> None:
+        self._editor, self._outputs = editor, editor.user_outputs()
+        calls = (node for node in editor.graph.nodes if node.op == "call_function")
+        self._float_arguments = {node: (node.args, node.kwargs) for node in calls}
+        self._inputs = {node: node.all_input_nodes for node in self._float_arguments}
+
+    def plan(self, quantized: Collection[Node]) -> Plan:
+        steps: dict[Node, None] = {}
+        for node, inputs in self._inputs.items():
+            if node in quantized or any(each in steps for each in inputs):
+                steps[node] = None
+        reused = {each for node in steps for each in self._inputs[node] if each not in steps}
+        return Plan(quantized, list(steps), reused)
+
+    def in_float(self, call: Call, plans: Iterable[Plan]) -> Values:
+        values = self._editor.input_values(call)
+        kept = set(values).union(*(plan.reused for plan in plans))
+        return self._run(values, Plan((), list(self._inputs), kept))
+
+    def quantized(self, floats: Values, plan: Plan) -> Values:
+        return self._run(dict(floats), plan)
+
+    def outputs(self, values: Values) -> list[torch.Tensor]:
+        results = (values[node] for node in self._outputs)
+        return [each for each in results if isinstance(each, torch.Tensor) and each.is_floating_point()]
+
+    def _run(self, values: Values, plan: Plan) -> Values:
+        def call(node: Any, arguments: Any) -> Any:
+            args, kwargs = map_arg(arguments, value)
+            return node.target(*args, **kwargs)
+
+        def value(node: Node) -> Any:
+            """Inserted nodes are computed as they are needed."""
+            return values[node] if node in values else call(node, (node.args, node.kwargs))
+
+        kept = plan.reused.union(self._outputs)
+        last_user = {each: node for node in plan.steps for each in self._inputs[node] if each not in kept}
+        for node in plan.steps:
+            is_quantized = node in plan.quantized
+            values[node] = call(
+                node, (node.args, node.kwargs) if is_quantized else self._float_arguments[node]
+            )
+            for each in self._inputs[node]:
+                if last_user.get(each) is node:
+                    del values[each]
+        return values
