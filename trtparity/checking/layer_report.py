@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,15 @@ from trtparity._host.fp8_attention import SOFTMAX_SCALE
 from trtparity._host.kernel_plan import PlannedKernel
 from trtparity.checking.outcomes import origin_of
 from trtparity.graph.constants import Constants
-from trtparity.graph.layers import layer_kind, operands
+from trtparity.graph.layers import is_convolution, layer_kind, operands
 from trtparity.graph.marks import PLAN
 from trtparity.graph.nodes import value_of
+from trtparity.graph.views import users_behind_views
 from trtparity.lowering.quantization.attention import HAS_FP8_KERNEL
 from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS, READS_NARROW
 from trtparity.lowering.quantization.expansion import WEIGHT, Weight, warning
 from trtparity.lowering.quantization.fusion import is_seen_through
-from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
+from trtparity.quant import DEQUANTIZE, QUANTIZE, ROUND_TO_BLOCKS
 from trtparity.report import LayerReport, NodeReport
 
 _NARROW = ("fp4", "int4", "int8", "fp8")
@@ -89,7 +91,21 @@ def layer_reports(
 def _is_residual(node: Node, constants: Constants, quantized_results: set[Node]) -> bool:
     inputs = node.all_input_nodes
     is_sum = len(inputs) == 2 and not any(map(constants.is_known, inputs))
-    return is_sum and not quantized_results.isdisjoint(inputs)
+    if not is_sum or not (layers := quantized_results.intersection(inputs)):
+        return False
+    is_broadcast = len({str(value_of(each).shape) for each in inputs}) > 1
+    if is_broadcast or any(each.target is torch.ops.aten.where.self for each in inputs):
+        return False
+    # A transformer's residual stream stays in float: no kernel would take its Q/DQ.
+    users = users_behind_views(node)
+    users += [each for user in users if len(user.all_input_nodes) == 1 for each in users_behind_views(user)]
+    return any(map(is_convolution, layers)) or any(user.target is QUANTIZE for user in users)
+
+
+def _is_usually_quantized(node: Node, given: list[_Operand]) -> bool:
+    """Calibration leaves products of activations, `einsum` and recurrent layers in float."""
+    function = str(node.meta.get("torch_fn", ""))
+    return sum(each.constant for each in given) == 1 and not re.search(r"einsum|lstm|gru|rnn_", function)
 
 
 def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list[str]:
@@ -132,7 +148,8 @@ def _judge(
     if weight and has_float_input:
         return "weights only", ""
     if len(floats) == len(given):
-        return "float", "not fed by Q/DQ; quantize its operands to run it on a narrow kernel" * is_quantized
+        advice = "not fed by Q/DQ; quantize its operands to run it on a narrow kernel"
+        return "float", advice * (is_quantized and _is_usually_quantized(node, given))
     if any(each.constant for each in floats):
         return "partial", "its weight is float; trtparity.ptq.complete_groups quantizes it"
     if floats:
