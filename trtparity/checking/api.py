@@ -31,7 +31,7 @@ from trtparity.checking.spread import results_of
 from trtparity.checking.subject import InputError, Subject
 from trtparity.checking.verdict import Engines, judge
 from trtparity.graph.copying import copy_program
-from trtparity.preparing import needs_preparing
+from trtparity.preparing import advice_after_failure
 from trtparity.report import Failure, Report, text
 
 _RANDOM = "two eager runs on the same inputs differ; call .eval(), and pass random values and state as inputs"
@@ -93,9 +93,8 @@ def check(
             report = _Check(subject, {"disable_tf32": True, **settings}).run(more)
         if report.failures and not report.nodes:
             first = report.failures[0]
-            if needs_preparing(subject.submodules(), first.message):
-                advice = f"Check trtparity.prepare(model) instead. {first.message}"
-                report.failures[0] = replace(first, message=advice)
+            if advice := advice_after_failure(subject.submodules(), first.message):
+                report.failures[0] = replace(first, message=f"{advice} {first.message}")
         return report
 
 

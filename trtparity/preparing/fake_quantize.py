@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from trtparity.preparing.origins import forward_owner
+
 _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric, torch.per_channel_affine_float_qparams)
 _SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
 
@@ -35,8 +37,8 @@ class FrozenFakeQuantize(torch.nn.Module):
 
 
 def applies_to(module: torch.nn.Module) -> bool:
-    """By name, so that neither library is imported. A subclass with its own forward is left alone."""
-    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    """A subclass with its own forward is left alone."""
+    owner = forward_owner(module)
     names = (
         "FakeQuantize",
         "FusedMovingAvgObsFakeQuantize",

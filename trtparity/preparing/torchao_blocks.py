@@ -81,10 +81,10 @@ def prepared(module: Any) -> torch.nn.Module:
         outer = torch.ones(1, 1, device=codes.device) if outer is None else outer.reshape(1, 1)
     module.weight_format, module.weight_dtype = format, weight.dtype
     module.measures_outer_scale = getattr(inputs, "use_dynamic_per_tensor_scale", False)
-    module.register_buffer("codes", codes.view(torch.uint8))
-    module.register_buffer("scales", _unswizzled_scales(weight))
-    module.register_buffer("outer_scale", outer)
-    module.register_buffer("input_outer_scale", input_outer)
+    module.register_buffer("codes", codes.view(torch.uint8).clone())
+    module.register_buffer("scales", _unswizzled_scales(weight).clone())
+    module.register_buffer("outer_scale", None if outer is None else outer.clone())
+    module.register_buffer("input_outer_scale", None if input_outer is None else input_outer.clone())
     return module
 
 

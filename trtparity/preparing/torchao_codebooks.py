@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trtparity.preparing.linear_subclass import take_weight
+from trtparity.preparing.origins import is_from
 
 
 class CodebookLinear(torch.nn.Linear):
@@ -22,14 +23,11 @@ class CodebookLinear(torch.nn.Linear):
         return scaled.reshape(self.out_features, self.in_features).to(self.weight_dtype)
 
 
-def weights_of(module: torch.nn.Module) -> list[Any]:
-    """By name, so that torchao is not imported."""
-    named = (each for each in module._parameters.values() if type(each).__name__ == "CodebookQuantizedTensor")
-    return [each for each in named if "scales" in vars(each)]
-
-
 def applies_to(module: torch.nn.Module) -> bool:
-    return bool(weights_of(module))
+    return any(
+        is_from(each, "torchao", "CodebookQuantizedTensor") and "scales" in vars(each)
+        for each in module._parameters.values()
+    )
 
 
 def prepared(module: Any) -> torch.nn.Module:

@@ -16,8 +16,9 @@ from trtparity.quant.formats import FORMATS, Format, format_named
 from trtparity.quant.ops import define, dequantize, quantize
 from trtparity.quant.rounding import Rounding
 
-FP8_RULES = ("tensorrt_fp8", "torchao_fp8")
-"""FP8 scales under one outer scale, as in NVFP4. The rules for E8M0 scales are `exponents.RULES`."""
+FP8_RULES = ("tensorrt_fp8", "torchao_fp8", "compressed_tensors_fp8")
+"""FP8 scales under one outer scale, as in NVFP4; that of compressed-tensors divides them.
+The rules for E8M0 scales are `exponents.RULES`."""
 
 
 class BlockScaling(NamedTuple):
@@ -43,7 +44,7 @@ class BlockScaling(NamedTuple):
 
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """For a matrix with a block in each row, the codes and each row's scale: FP8, or a power of two."""
-        blocks = blocks.float()
+        dtype, blocks = blocks.dtype, blocks.float()
         if self.rule not in FP8_RULES:
             byte = exponents.exponent_bytes(blocks, exponents.RULES[self.rule], self.format)
             return self.codes_under(blocks, byte), exponents.powers(byte)
@@ -53,6 +54,11 @@ class BlockScaling(NamedTuple):
             scales = quantize(ideal_scales, outer, format="fp8", qmin=fp8.smallest_normal)
             multiplier = outer.reciprocal() / dequantize(scales, torch.ones_like(outer))
             return self._codes(blocks, multiplier, Rounding(scaling="multiply")), scales
+        if self.rule == "compressed_tensors_fp8":
+            wanted, one = ideal_scales.to(dtype).float() * outer, torch.ones_like(outer)
+            # A scale that would round to 0 becomes FP8's epsilon.
+            scales = quantize(wanted.masked_fill(wanted <= 2.0**-10, 0.125), one, format="fp8")
+            return self._codes(blocks, dequantize(scales, one) / outer, Rounding()), scales
         scales = quantize(ideal_scales, outer, format="fp8")
         divisor = dequantize(scales, outer)
         return self._codes(blocks, divisor.masked_fill(divisor == 0.0, 1.0), Rounding()), scales
@@ -66,7 +72,9 @@ class BlockScaling(NamedTuple):
         return quantize(blocks, scale, format=self.format.name, qmin=-self.format.highest, rounding=rounding)
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        scales = dequantize(scales, self.outer(codes)) if self.rule in FP8_RULES else scales
+        if self.rule in FP8_RULES:
+            outer = self.outer(codes).reshape([1] * scales.dim())
+            scales = dequantize(scales, outer, divide=self.rule == "compressed_tensors_fp8")
         return dequantize(codes, scales, format=self.format.name, dtype=dtype)
 
     def rounded(self, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trtparity.quant.formats import Format
+from trtparity.quant.formats import FORMATS, Format
 
 BIAS = 127
 NAN_BYTE = 255
@@ -60,6 +60,9 @@ RULES = {
     ),
     "torchao_ceil": Rule(
         lambda x, f: _floor_log2(x, 2**_FRACTION_BITS - 1) - _max_exponent(f), lowest_multiplier=2.0**126
+    ),
+    "compressed_tensors": Rule(
+        lambda x, f: _floor_log2(x, _half_step(f if f.bits == 6 else FORMATS["fp4"])) - _max_exponent(f)
     ),
     "fbgemm_nearest": Rule(lambda x, f: (x.log2() + 0.5).floor() - _max_exponent(f), highest=125),
     "fbgemm_floor": Rule(lambda x, f: x.log2().floor() - _max_exponent(f), highest=125),

@@ -16,7 +16,7 @@ from trtparity.graph.rewriting import Rewriter
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import NVFP4_ACTIVATION, Plan, is_sound
-from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS, dequantize
+from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
 from trtparity.quant.block_scaling import FP8_RULES, BlockScaling, in_whole_blocks
 
 _LAYERS = {
@@ -110,8 +110,7 @@ def _for_the_fp4_kernel(x: Tensor, *arguments: Any) -> Tensor:
     scaling = BlockScaling.of(*arguments)
     codes, scales = scaling.encode(x.reshape(-1, scaling.block))
     scales = scales.reshape(*x.shape[:-1], x.shape[-1] // scaling.block)
-    scales = dequantize(scales, scaling.outer(x).reshape([1] * x.dim()))
-    return dequantize(codes.reshape(x.shape), scales, format="fp4", dtype=x.dtype)
+    return scaling.decode(codes.reshape(x.shape), scales, x.dtype)
 
 
 def _emulated(x: Tensor, *arguments: Any) -> Tensor:
