@@ -46,9 +46,11 @@ from trtparity.lowering.repairs.data_dependent_sizes import (
 from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
 from trtparity.lowering.repairs.writes import has_dynamic_bounds, keep_writes_to_inputs
 from trtparity.lowering.replacing import apply_frontends, has_frontend
+from trtparity.lowering.size_arithmetic import is_an_unconverted_size, recompute_sizes
 from trtparity.lowering.sizes_in_pytorch import compute_sizes_beside_their_users, takes_a_computed_number
 from trtparity.lowering.target_types import keep_bf16_in_pytorch, touches_bf16
 from trtparity.lowering.twin_scans import mark_twin_scans
+from trtparity.lowering.user_scans import expand_user_scans, is_users_scan
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
 
@@ -90,6 +92,8 @@ PASSES = [
     Pass(Stage.BEFORE_LIFTING, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # Again, for releases that lift nothing: a buffer that is written is no constant.
     Pass(Stage.BEFORE_FOLDING, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    # First, so that every pass sees the ops of the combine.
+    Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
     # The patterns and frontends below know the matmul only by its own op.
     Pass(Stage.BEFORE_FOLDING, unwrap_out_dtype, _calls(OUT_DTYPE)),
     # Before the two patterns that take nodes out of such arithmetic, and would hide what it is.
@@ -123,6 +127,8 @@ PASSES = [
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
+    # After the repairs, which leave some sizes unused.
+    Pass(Stage.LAST, recompute_sizes, is_an_unconverted_size),
     # Again, since a plan depends on a node's neighbours, and those are final now.
     Pass(Stage.LAST, plan_conversion, _is_quantized),
     # These three only mark nodes, by the final graph and its plans.

@@ -19,7 +19,8 @@ from trtparity._host.patches.complex_numbers import keeping_complex_numbers
 from trtparity._host.patches.constant_folding import kept_out_of_folding
 from trtparity._host.patches.constant_placement import constants_beside
 from trtparity._host.patches.converter_takeover import Convert, converting
-from trtparity._host.patches.decomposition_table import decomposing
+from trtparity._host.patches.decomposition_table import decomposing, decomposing_through
+from trtparity._host.patches.dynamic_shape_support import taking_dynamic_shapes
 from trtparity._host.patches.engine_cache import keying_engines_by
 from trtparity._host.patches.failed_conversions import recovering
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
@@ -34,7 +35,8 @@ from trtparity.converters.cache_key import describe
 from trtparity.fallback import Fallback
 from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering.context import Options
-from trtparity.lowering.decompositions import DECOMPOSITIONS
+from trtparity.lowering.decompositions import DECOMPOSITIONS, decompose_attention
+from trtparity.lowering.repairs.attention import ATTENTION
 from trtparity.pipeline import Stage
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
@@ -131,9 +133,11 @@ def _install(options: Options) -> ExitStack:
     load_extensions()
     owned = dict.fromkeys([*registry.converters, *(op for op in stock if str(op) in registry.frontends)])
     with ExitStack() as stack:  # undoes the steps so far if one fails
+        stack.enter_context(taking_dynamic_shapes())
         for op in owned:
             stack.enter_context(converting(op, _choose_converter))
         stack.enter_context(decomposing(DECOMPOSITIONS))
+        stack.enter_context(decomposing_through(ATTENTION, decompose_attention))
         stack.enter_context(writing_buffers())
         stack.enter_context(before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options)))
         stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))

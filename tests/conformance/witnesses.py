@@ -34,6 +34,9 @@ KERNEL = torch.ones(1, 1, 2, 2, dtype=torch.bfloat16)
 NINE = torch.arange(1, 10).reshape(3, 3)
 CACHE = torch.zeros(1, 1, 6, 1)
 IDS = torch.tensor([0, 1, 1, 3])
+WEIGHT = torch.arange(192.0).reshape(8, 24)
+HEAD = SQUARE[None, None].float()
+attend = functional.scaled_dot_product_attention
 
 WITNESSES = {
     # promotion.py
@@ -89,6 +92,26 @@ WITNESSES = {
         lambda x: functional.scaled_dot_product_attention(x[:, :, :1], x, x, is_causal=True),
         SQUARE[None, None].float(),
     ),
+    "average_over_padding": Witness(
+        lambda x: functional.avg_pool2d(x, 2, ceil_mode=True), NINE[None, None].float(), falls_back=True
+    ),
+    "take_the_maximum_over_padding": Witness(
+        lambda x: functional.max_pool2d(x, 2, ceil_mode=True), -NINE[None, None].float(), falls_back=True
+    ),
+    # attention.py
+    "zero_rows_that_see_no_key": Witness(lambda x: attend(x, x, x, x > 2), HEAD),
+    "attend_by_matmuls": Witness(lambda x: attend(x, x, x[..., :1]), HEAD, falls_back=True),
+    # dynamic_sizes.py
+    "split_into_slices": Witness(lambda x: x.split([1, x.shape[0] - 1]), IDS, dynamic=True, falls_back=True),
+    "repeat_by_broadcasting": Witness(lambda x: HALVES.repeat(x.shape[0], 2) + x[:, None], ODD, dynamic=True),
+    "gather_the_diagonal": Witness(
+        lambda x: x.diagonal(0, 1, 2), HEAD[0].repeat(2, 1, 1), dynamic=True, falls_back=True
+    ),
+    "gather_windows": Witness(lambda x: x.unfold(1, 2, 1), NINE, dynamic=True, falls_back=True),
+    # resizing.py
+    "resize_by_gathering": Witness(
+        lambda x: functional.interpolate(x[:, None], size=x.shape[0] + 2), NINE.float(), dynamic=True
+    ),
     # indexing.py
     "count_indices_from_the_start": Witness(lambda x: x[[1, 2], [-1, -2]], NINE),
     "select_from_the_start": Witness(lambda x: x[-1], ODD, dynamic=True),
@@ -106,6 +129,13 @@ WITNESSES = {
     "take_the_softmax_of_a_row": Witness(lambda x: x.softmax(0), HALVES),
     "normalize_groups_of_one_position": Witness(lambda x: functional.group_norm(x, 1), HALVES[None]),
     "broadcast_a_copy": Witness(lambda x: x.clone().copy_(x[0]), SQUARE),
+    "give_the_bias_every_axis": Witness(
+        lambda x: [
+            each.reshape(2, 4, 2, 4).transpose(1, 2)
+            for each in torch.addmm(WEIGHT[0], x, WEIGHT).reshape(2, 4, 24).split(8, 2)
+        ],
+        torch.eye(8),
+    ),
     "refuse_random_numbers": Witness(lambda x: x + torch.randn(3), HALVES, "no random numbers"),
     # accumulation.py
     "scatter_by_comparing": Witness(
@@ -120,11 +150,18 @@ WITNESSES = {
     "sort_ties_by_index": Witness(lambda x: x.sort(stable=True, descending=True), IDS, falls_back=True),
     "search_by_counting": Witness(lambda x: torch.bucketize(x, HALVES), HALVES, falls_back=True),
     "repeat_by_searching": Witness(lambda x: x.repeat_interleave(x, output_size=9), ODD, falls_back=True),
+    "sort_a_dynamic_count": Witness(lambda x: (-x).sort(), ODD, dynamic=True, falls_back=True),
+    "count_by_comparing": Witness(lambda x: x.histc(2, 0, 2), HALVES, falls_back=True),
     # formulas.py
     "compute_by_formula": Witness(lambda x: x.hypot(x), HALVES, falls_back=True),
     # missing_ops.py
     "view_without_copying": Witness(lambda x: torch.permute_copy(x, [1, 0]), SQUARE, falls_back=True),
     "squeeze_each_axis": Witness(lambda x: x.squeeze(), PIXELS.int(), falls_back=True),
+    "fill_with_zeros": Witness(
+        lambda x: x.new_empty(x.shape[0], 1).scatter(1, x[:, None] * 0, 2), ODD, dynamic=True, falls_back=True
+    ),
+    "copy_without_a_cast": Witness(lambda x: (x + 1).to("cpu", copy=True), ODD, falls_back=True),
+    "join_without_empty_vectors": Witness(lambda x: torch.cat([x, ODD[:0]]), SQUARE, falls_back=True),
     "all_as_not_any": Witness(lambda x: x.all(1), SQUARE - 1, falls_back=True),
     "log_softmax_from_the_maximum": Witness(lambda x: x.log_softmax(1), torch.tensor([[0.0, 200.0]])),
 }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trtparity.graph.nodes import is_integral
+from trtparity.lowering.repairs.attention import sees_a_key
 
 aten = torch.ops.aten
 
@@ -45,6 +46,14 @@ def _complex(real: Tensor, imaginary: Tensor) -> Any:
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     """PyTorch's does not cast the value."""
     return torch._decomp.decomposition_table[aten.index_fill.int_Tensor](x, dim, index, value.to(x.dtype))
+
+
+def decompose_attention(
+    stock: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Torch-TensorRT's gives NaN for a query that sees no key."""
+    result = stock(query, key, value, attn_mask, *args, **kwargs)
+    return result if attn_mask is None else torch.where(sees_a_key(attn_mask), result, 0.0)
 
 
 DECOMPOSITIONS = {

@@ -1,6 +1,7 @@
 """Holds the results of Torch-TensorRT's own converters to the dtype and shape that PyTorch gives them.
 
-They return indices as int32, sums of bools as int32, and a vector for a 0-d tensor. Only an engine's
+They return indices as int32, sums of bools as int32, a vector for a 0-d tensor, and static sizes
+as unknown ones. Only an engine's
 outputs are cast, so the next node would get the wrong type.
 """
 
@@ -62,8 +63,14 @@ def _typed(network: Any, node: Node, result: Any, wanted: torch.Tensor) -> Any:
     sizes = [each if isinstance(each, int) else -1 for each in wanted.shape]
     fits = _agree(shape, sizes)
     has_its_type = all(is_returned) or result.dtype.name == _TYPES[wanted.dtype]
-    if (fits and has_its_type) or seams.package_of_converter(node) != "torch_tensorrt":
+    # A dynamic reshape leaves its `-1` unknown, and a split, a squeeze or an attention needs that size.
+    lacks_a_size = fits and not all(is_returned) and any(a < 0 < b for a, b in zip(shape, sizes, strict=True))
+    if (fits and has_its_type and not lacks_a_size) or seams.package_of_converter(node) != "torch_tensorrt":
         return result
+    if lacks_a_size and 0 not in sizes:
+        layer = network.add_shuffle(result)
+        layer.reshape_dims = [max(each, 0) for each in sizes]  # 0 keeps the input's size
+        result = layer.get_output(0)
     if not fits:
         if (
             not _agree(*([each for each in each if each != 1] for each in (shape, sizes)))

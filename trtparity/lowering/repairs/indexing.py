@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, value_of
+from trtparity.lowering.repairs.operands import stored_value
 from trtparity.lowering.repairs.sizes import is_dynamic
-from trtparity.registry import Refusal, general_repair
+from trtparity.registry import Refusal, general_repair, stand_in
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ def _may_be_negative(index: Node) -> bool:
     if index.op != "get_attr":
         return dtype_of(index) != torch.bool
     with unset_fake_temporarily():
-        return bool((operator.attrgetter(str(index.target))(index.graph.owning_module) < 0).any())
+        return bool((stored_value(index) < 0).any())
 
 
 def _misreads_negative_indices(node: Node) -> bool:
@@ -103,10 +103,31 @@ def _addresses(sizes: Any, strides: Any, device: torch.device) -> Tensor:
     return addresses
 
 
+def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, if they leave no gap and do not overlap."""
+    order = [axis for axis, size in enumerate(sizes) if statically_known_true(size == 1)]
+    step = 1
+    while rest := [axis for axis in range(len(sizes)) if axis not in order]:
+        inner = next((axis for axis in rest if statically_known_true(strides[axis] == step)), None)
+        if inner is None:
+            return None
+        order, step = [inner, *order], step * sizes[inner]
+    return order
+
+
 @general_repair(aten.as_strided.default, when=_reads_another_layout)
+@stand_in(aten.as_strided.default, when=lambda node: not statically_known_true(value_of(node).numel() == 0))
 def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
-    """Torch-TensorRT applies strides to a contiguous copy of the tensor, not to its storage."""
+    """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and only to a static one."""
     layout = value_of(node.args[0])
+    stored = _dense_order(layout.shape, layout.stride())
+    if stored is not None and statically_known_true(layout.storage_offset() == 0):
+        x, order = x.permute(stored), _dense_order(size, stride)
+        if order is not None and statically_known_true(value_of(node).numel() == layout.numel()):
+            return x.reshape([size[axis] for axis in order]).permute([*map(order.index, range(len(order)))])
+        return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
+    if is_dynamic(*layout.shape, *size, *stride, offset):
+        raise Refusal("it reads a dynamic view with gaps; call contiguous() first")
     held = _addresses(layout.shape, layout.stride(), x.device) + layout.storage_offset()
     wanted = _addresses(size, stride, x.device) + (layout.storage_offset() if offset is None else offset)
     elements = torch.full([int(max(held.max(), wanted.max())) + 1], -1, device=x.device)

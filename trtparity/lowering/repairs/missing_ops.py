@@ -53,3 +53,26 @@ def log_softmax_from_the_maximum(node: Node, x: Tensor, dim: int, half_to_float:
         return x
     shifted = x.float() - x.float().amax(dim, keepdim=True)
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(dtype_of(node))
+
+
+@stand_in(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+def fill_with_zeros(node: Node, /, *_: Any, **__: Any) -> Tensor:
+    """Torch-TensorRT makes an empty tensor only of a static shape and without a device."""
+    wanted = value_of(node)
+    return torch.zeros(wanted.shape, dtype=wanted.dtype, device=wanted.device)
+
+
+def _stays_on_its_device(node: Node) -> bool:
+    return "dtype" not in node.kwargs and value_of(node).device == value_of(node.args[0]).device
+
+
+@stand_in(aten._to_copy.default, when=_stays_on_its_device)
+def copy_without_a_cast(node: Node, x: Tensor, /, **_: Any) -> Tensor:
+    """Torch-TensorRT converts a copy only if it names a dtype."""
+    return x
+
+
+@stand_in(aten.cat.default)
+def join_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Eager skips an empty vector among tensors of another rank. A dynamic KV cache starts as one."""
+    return torch.cat([each.to(dtype_of(node)) for each in parts if each.dim() == value_of(node).dim()], dim)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -44,6 +45,10 @@ def numbers(node: Node) -> list[int | float]:
 def is_stored(operand: Any) -> bool:
     """Whether a converter makes a constant layer of it."""
     return not isinstance(operand, Node) or operand.op == "get_attr"
+
+
+def stored_value(constant: Node) -> torch.Tensor:
+    return operator.attrgetter(str(constant.target))(constant.graph.owning_module)
 
 
 def truncates(node: Node) -> bool:

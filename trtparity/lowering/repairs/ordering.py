@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.nodes import argument, packet, value_of
+from trtparity.graph.nodes import argument, packet, size_range, value_of
 from trtparity.lowering.repairs.accumulation import MOST_PAIRS
 from trtparity.lowering.repairs.sizes import is_dynamic, largest, positions
 from trtparity.registry import Refusal, general_repair, stand_in
@@ -43,6 +44,42 @@ def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) 
     return packet(node)(x, 0, keepdim)
 
 
+@torch.library.custom_op("trtparity::top_k", mutates_args=())
+def top_k(x: Tensor, count: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """`topk`, under a name for which we have the converter."""
+    values, indices = x.topk(count, dim, largest)
+    return values.contiguous(), indices.contiguous()
+
+
+@top_k.register_fake
+def _(x: Tensor, count: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
+    shape = [count if axis == dim else size for axis, size in enumerate(x.shape)]
+    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+
+
+def _require_a_short_sort(count: Any) -> None:
+    most = size_range(count)[1]
+    if most is not None and most <= _LONGEST_TOP_K:
+        return
+    limit = f"TensorRT sorts at most {_LONGEST_TOP_K} elements"
+    instead = f"take topk(k) with k <= {_LONGEST_TOP_K}, whose results are sorted"
+    if is_dynamic(count):
+        raise Refusal(f"{limit}; to stay in the engine, give this axis a smaller Dim max, or {instead}")
+    raise Refusal(f"{limit}, not {most}; to stay in the engine, {instead}, and do top-p sampling on those")
+
+
+@stand_in(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() > 0)
+def sort_a_dynamic_count(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    """Torch-TensorRT gives TensorRT's top-k layer only a constant count."""
+    dim = argument(node, "dim") % x.dim()
+    count = node.meta["val"][0].shape[dim]
+    _require_a_short_sort(count)
+    is_descending = argument(node, "descending" if packet(node) is aten.sort else "largest")
+    rows = x.float() if x.dtype in (torch.bool, torch.int8) else x
+    values, indices = top_k(rows[None], count, dim + 1, is_descending)  # the layer needs two axes
+    return values[0].to(x.dtype), indices[0]
+
+
 @stand_in(aten.sort.stable)
 def sort_ties_by_index(
     node: Node, x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
@@ -51,10 +88,9 @@ def sort_ties_by_index(
     if not x.dim():
         return x.clone(), torch.tensor(0, device=x.device)
     length = x.shape[dim]
-    if is_dynamic(length) or length > _LONGEST_TOP_K:
-        raise Refusal(f"TensorRT sorts only a static axis of at most {_LONGEST_TOP_K} elements")
+    _require_a_short_sort(length)
     values, indices = aten.sort.default(x, dim, descending)
-    if not stable or length < 2:
+    if not stable or statically_known_true(length < 2):
         return values, indices
     before = values.index_select(dim, (torch.arange(length, device=x.device) - 1).clamp(min=0))
     rises = (values != before) & ((values == values) | (before == before))  # NaNs count as equal
@@ -88,3 +124,13 @@ def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -
 def repeat_by_searching(node: Node, repeats: Tensor, *, output_size: Any) -> Tensor:
     """Each place gets the number of the first run that ends after it."""
     return _count_before(repeats.cumsum(0), positions(repeats, 0, output_size), right=True).to(repeats.dtype)
+
+
+@stand_in(aten.histc.default, when=lambda node: argument(node, "min") < argument(node, "max"))
+def count_by_comparing(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    """TensorRT has no histogram layer. A mixture of experts counts its tokens with one."""
+    bins, low, high = (argument(node, name) for name in ("bins", "min", "max"))
+    values = x.reshape(-1).float()
+    places = ((values - low) * bins / (high - low)).floor().clamp(max=bins - 1)
+    places = torch.where((values >= low) & (values <= high), places, -1.0)
+    return compare_all(torch.eq, torch.arange(bins, device=x.device).float(), places).sum(0).to(x.dtype)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import value_of
+from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
+from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.repairs.sizes import is_dynamic
-from trtparity.registry import Refusal, general_repair
+from trtparity.lowering.repairs.writes import cropped
+from trtparity.registry import Refusal, general_repair, stand_in
 
 aten = torch.ops.aten
 
@@ -59,3 +62,54 @@ def average_uneven_windows(node: Node, x: Tensor, counts: list[int]) -> Tensor:
         sizes = torch.tensor([len(each) for each in windows], dtype=torch.float32, device=x.device)
         result = sums / sizes.reshape([-1, *[1] * (x.dim() - 1 - axis)])
     return result.to(x.dtype)
+
+
+def _per_axis(node: Node, name: str) -> list[int]:
+    axes = int(packet(node).__name__[-2])
+    given = argument(node, name) or (argument(node, "kernel_size") if name == "stride" else 0)
+    given = [given] if isinstance(given, int) else list(given)
+    return given * (axes // len(given))
+
+
+def _padded_to_whole_windows(node: Node, x: Tensor, spans: list[int], before: list[int], value: float) -> Any:
+    """Behind each axis comes what its last window overhangs, or, if dynamic, the most that it can."""
+    amounts: list[int] = []
+    for axis in range(-1, -len(spans) - 1, -1):
+        stride, size, count = _per_axis(node, "stride")[axis], x.shape[axis], value_of(node).shape[axis]
+        overhang = (count - 1) * stride + spans[axis] - before[axis] - size
+        amounts += [before[axis], before[axis] + stride - 1 if is_dynamic(overhang) else max(overhang, 0)]
+    return aten.constant_pad_nd(x, amounts, value) if any(amounts) else x
+
+
+def _has_floats(node: Node) -> bool:
+    return not is_integral(dtype_of(node))
+
+
+@stand_in(aten.avg_pool2d.default, aten.avg_pool3d.default, when=_has_floats)
+def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    """Torch-TensorRT takes neither `ceil_mode` nor `divisor_override`."""
+    kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
+
+    def averaged(x: Tensor, before: list[int]) -> Tensor:
+        pooled = packet(node)(_padded_to_whole_windows(node, x, kernel, before, 0.0), kernel, stride)
+        return cropped(pooled, [*pooled.shape[: -len(kernel)], *value_of(node).shape[-len(kernel) :]])
+
+    result = averaged(x, padding)
+    if divisor := argument(node, "divisor_override"):
+        return result * (math.prod(kernel) / divisor)
+    counted = padding if argument(node, "count_include_pad") else [0] * len(padding)
+    sizes = [size + 2 * each for size, each in zip(x.shape[-len(kernel) :], counted, strict=True)]
+    ones = torch.ones([1] * (x.dim() - len(kernel)) + sizes, device=x.device)
+    share = averaged(ones, [a - b for a, b in zip(padding, counted, strict=True)])
+    return result if is_constant(share) and bool((share == 1).all()) else (result / share).to(x.dtype)
+
+
+@stand_in(
+    *(aten.max_pool2d.default, aten.max_pool3d.default),
+    when=lambda node: _has_floats(node) and set(_per_axis(node, "dilation")) == {1},
+)
+def take_the_maximum_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    """Torch-TensorRT takes no `ceil_mode`."""
+    kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
+    padded = _padded_to_whole_windows(node, x, kernel, padding, -math.inf)
+    return cropped(packet(node)(padded, kernel, stride), value_of(node).shape)

@@ -10,7 +10,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.nodes import argument, packet, schema, value_of
+from trtparity.graph.nodes import argument, dtype_of, packet, schema, value_of
+from trtparity.graph.rewriting import is_constant
+from trtparity.graph.views import users_behind_views
+from trtparity.lowering.repairs.operands import is_stored
+from trtparity.lowering.repairs.sizes import is_dynamic
 from trtparity.registry import Refusal, general_repair
 
 aten = torch.ops.aten
@@ -90,3 +94,31 @@ def _is_random(node: Node) -> bool:
 )
 def refuse_random_numbers(node: Node, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise Refusal("an engine draws no random numbers at run time; call .eval(), or pass them as an input")
+
+
+def _is_a_short_constant(operand: Any, node: Node) -> bool:
+    return (
+        dtype_of(operand) is not None
+        and is_stored(operand)
+        and 0 < value_of(operand).dim() < value_of(node).dim()
+    )
+
+
+def _is_cut_up_with_a_bias(node: Node) -> bool:
+    has_bias = any(
+        _is_a_short_constant(each, node) for each in node.args[: 1 + (packet(node) is not aten.addmm)]
+    )
+    cuts = (aten.split, aten.split_with_sizes, aten.slice, aten.select)
+    return (
+        has_bias
+        and not is_dynamic(*value_of(node).shape)
+        and any(packet(each) in cuts for each in users_behind_views(node))
+    )
+
+
+@general_repair(aten.addmm, aten.add.Tensor, when=_is_cut_up_with_a_bias)
+def give_the_bias_every_axis(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT expands a bias with fewer axes, and the builder fails when it splits that."""
+    op: Any = node.target
+    rank = value_of(node).dim()
+    return op(*(x[(None,) * (rank - x.dim())] if is_constant(x) else x for x in args), **kwargs)

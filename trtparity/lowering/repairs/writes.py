@@ -15,7 +15,7 @@ from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
 from trtparity.lowering.repairs.sizes import is_dynamic, positions
-from trtparity.registry import general_repair
+from trtparity.registry import general_repair, stand_in
 
 aten = torch.ops.aten
 
@@ -86,6 +86,7 @@ def _miscopies_to_indices(node: Node) -> bool:
 
 
 @general_repair(aten.index_copy.default, when=_miscopies_to_indices)
+@stand_in(aten.index_copy.default)
 def copy_by_scattering(node: Node, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Torch-TensorRT takes only the first index on a negative axis, and no dynamic source."""
     whole, source = torch.atleast_1d(x, source)

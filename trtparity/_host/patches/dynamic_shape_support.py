@@ -1,0 +1,33 @@
+"""Gives dynamic shapes to the converters of Torch-TensorRT's that handle them, and only do not say so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trtparity._host.seams import stock_converters
+
+aten = torch.ops.aten
+
+# A copy that lands between an engine's input and its output gets a converter of its own after partitioning.
+_OPS = (aten.gather.default, aten.log1p.default, aten.clone.default, aten._to_copy.default)
+
+
+@contextmanager
+def taking_dynamic_shapes() -> Iterator[None]:
+    entries = [
+        vars(each)  # they are frozen
+        for op in _OPS
+        for each in stock_converters().get(op, ())
+        if each.converter_implementation.__module__.startswith("torch_tensorrt.")
+        and not each.supports_dynamic_shapes
+    ]
+    for each in entries:
+        each["supports_dynamic_shapes"] = True
+    try:
+        yield
+    finally:
+        for each in entries:
+            each["supports_dynamic_shapes"] = False

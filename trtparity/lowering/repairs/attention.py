@@ -1,0 +1,66 @@
+"""Attention that TensorRT's layer computes otherwise than eager, or does not take."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtparity.graph.nodes import argument, value_of
+from trtparity.lowering.repairs.operands import is_stored, stored_value
+from trtparity.lowering.repairs.sizes import positions
+from trtparity.registry import general_repair, stand_in
+
+aten = torch.ops.aten
+
+ATTENTION = aten.scaled_dot_product_attention.default
+
+
+def sees_a_key(mask: Tensor) -> Tensor:
+    return (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
+
+
+def _may_hide_a_whole_row(node: Node) -> bool:
+    mask = argument(node, "attn_mask")
+    return mask is not None and (mask.op != "get_attr" or not sees_a_key(stored_value(mask)).all())
+
+
+def _is_inference(node: Node) -> bool:
+    return not argument(node, "dropout_p")
+
+
+@general_repair(ATTENTION, when=lambda node: _is_inference(node) and _may_hide_a_whole_row(node))
+def zero_rows_that_see_no_key(
+    node: Node, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """A softmax over nothing is NaN, where eager gives zeros. Left padding makes such rows."""
+    return torch.where(sees_a_key(attn_mask), ATTENTION(query, key, value, attn_mask, *args, **kwargs), 0.0)
+
+
+def _causal_mask(query: Tensor, key: Tensor) -> Tensor:
+    return positions(query, -2) >= positions(key, -2).transpose(-1, -2)
+
+
+def _has_no_layer(node: Node) -> bool:
+    return _is_inference(node) and (value_of(node).dim() != 4 or any(map(is_stored, node.args[:3])))
+
+
+@general_repair(ATTENTION, when=_has_no_layer)
+@stand_in(ATTENTION, when=_is_inference)
+def attend_by_matmuls(node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **_: Any) -> Tensor:
+    """Torch-TensorRT takes only four axes, one batch size, one head size, and no constant operand."""
+    dtype, scale = query.dtype, argument(node, "scale")
+    query, key, value = query.float(), key.float(), value.float()
+    if argument(node, "enable_gqa"):
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    mask = args[0] if args else None
+    if mask is not None:
+        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if argument(node, "is_causal"):
+        scores = torch.where(_causal_mask(query, key), scores, -math.inf)
+    result = scores.softmax(-1) @ value
+    return (result if mask is None else torch.where(sees_a_key(scores), result, 0.0)).to(dtype)

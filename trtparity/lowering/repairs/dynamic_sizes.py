@@ -1,0 +1,72 @@
+"""Ops that Torch-TensorRT converts only where the sizes that they meet are static."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from trtparity.graph.nodes import argument, value_of
+from trtparity.lowering.repairs.sizes import is_dynamic, positions
+from trtparity.registry import general_repair, stand_in
+
+aten = torch.ops.aten
+
+_SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default)
+
+
+def _splits_a_dynamic_axis(node: Node) -> bool:
+    return is_dynamic(value_of(node.args[0]).shape[argument(node, "dim")])
+
+
+@general_repair(*_SPLITS, when=_splits_a_dynamic_axis)
+@stand_in(*_SPLITS)
+def split_into_slices(node: Node, x: Tensor, /, *_: Any, **__: Any) -> list[Tensor]:
+    """Torch-TensorRT splits only a static axis."""
+    dim = argument(node, "dim")
+    ends = itertools.accumulate((each.shape[dim] for each in node.meta["val"]), initial=0)
+    return [aten.slice.Tensor(x, dim, start, end) for start, end in itertools.pairwise(ends)]
+
+
+def _repeats_by_a_size(node: Node) -> bool:
+    counts: Any = node.args[1]
+    shape = value_of(node.args[0]).shape
+    return len(counts) > len(shape) if is_dynamic(*shape) else any(isinstance(each, Node) for each in counts)
+
+
+@general_repair(aten.repeat.default, when=_repeats_by_a_size)
+def repeat_by_broadcasting(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
+    """Torch-TensorRT repeats no static tensor by a dynamic count, and adds no axis to a dynamic one."""
+    x = x[(None,) * (len(counts) - x.dim())]
+    for dim, count in enumerate(counts):
+        before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+        if statically_known_true(size == 1):
+            x = x.expand([*before, count, *after])
+        elif not statically_known_true(count == 1):
+            x = (
+                x.unsqueeze(dim)
+                .expand([*before, count, size, *after])
+                .reshape([*before, count * size, *after])
+            )
+    return x
+
+
+@stand_in(aten.diagonal.default)
+def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Torch-TensorRT's `diagonal` takes no dynamic shape."""
+    steps = torch.arange(value_of(node).shape[-1], device=x.device)
+    x = x.movedim([dim1, dim2], [-2, -1])
+    places = (steps + max(-offset, 0)) * x.shape[-1] + steps + max(offset, 0)
+    return x.flatten(-2).index_select(-1, places)
+
+
+@stand_in(aten.unfold.default, when=lambda node: value_of(node.args[0]).dim() > 0)
+def gather_windows(node: Node, x: Tensor, dim: int, size: Any, step: Any) -> Tensor:
+    """Torch-TensorRT has no converter for it."""
+    dim %= x.dim()
+    starts = torch.arange(value_of(node).shape[dim], device=x.device)[:, None] * step
+    return aten.index.Tensor(x, [*[None] * dim, starts + positions(starts, 1, size)]).movedim(dim + 1, -1)
