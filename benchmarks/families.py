@@ -1,137 +1,196 @@
-"""`check` on pretrained models of eight families, and on cases where Torch-TensorRT itself is at fault."""
+"""Compiles each architecture with static and with dynamic shapes, beside stock, and compares it with eager.
+
+Each result is stored as it comes, so a second run computes only what is missing or outdated.
+"""
 
 from __future__ import annotations
 
+import argparse
+import gc
+import hashlib
+import json
+import multiprocessing
+import os
+import resource
+import signal
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
+
+# Each compile runs in a fork, which CUDA does not survive. The values come from the evaluator.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import torch
 import transformers
-from torch.export import Dim
+from torch.export import ExportedProgram
 
 import trtparity
-from benchmarks import models
-from benchmarks.measure import hardware, print_table, quiet, step
+from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
+from benchmarks.measure import hardware, print_table, quiet
+from trtparity._host.loading import host, versions
+from trtparity.graph.nodes import size_range
+from trtparity.storage.atomic import replacing
+from trtparity.testing import without_gpu
 
-Case = tuple[torch.nn.Module, dict[str, Any], dict[str, Any]]
-"""The model, its keyword arguments, and options for `check`."""
+SETTINGS, SIDES = ("static", "dynamic"), ("stock", "trtparity")
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 2e-2
+"""Of the largest output. A quantized model gets more, since one code may flip at a tie."""
+CPU_SECONDS = 150
+RESULTS = Path(".families")
 
-
-def loaded(name: str, kind: str = "AutoModel") -> Any:
-    return getattr(transformers, kind).from_pretrained(name).eval()
-
-
-def photo() -> torch.Tensor:
-    return models.photos("test", 1)[0][0]
-
-
-def words(name: str) -> dict[str, Any]:
-    return dict(zip(("input_ids", "attention_mask"), models.tokens(name, "test", length=32), strict=True))
+Result = dict[str, Any]
 
 
-def gpt2(dynamic: bool) -> Case:
-    name = "openai-community/gpt2"
-    ids = transformers.AutoTokenizer.from_pretrained(name)(models.sentences(1), return_tensors="pt")[
-        "input_ids"
-    ]
-    shapes = {"input_ids": {1: Dim("length", min=2, max=64)}, "use_cache": None} if dynamic else None
-    return loaded(name), {"input_ids": ids, "use_cache": False}, {"dynamic_shapes": shapes}
+def path_of(name: str, setting: str, side: str) -> Path:
+    return RESULTS / f"{name} {setting} {side}.json"
 
 
-def t5() -> Case:
-    name = "google-t5/t5-small"
-    given = words(name)
-    return (
-        loaded(name),
-        {**given, "decoder_input_ids": given["input_ids"][:, :8].contiguous(), "use_cache": False},
-        {},
-    )
+def stamp(side: str) -> str:
+    """What a stored result depends on."""
+    sources = sorted(Path(trtparity.__file__).parent.rglob("*.py")) if side == "trtparity" else []
+    stack = {**versions(), "trtparity": "", "transformers": transformers.__version__}
+    return hashlib.sha256(repr([stack, *(each.read_bytes() for each in sources)]).encode()).hexdigest()
 
 
-def whisper() -> Case:
-    name = "openai/whisper-tiny"
-    chirp = torch.sin(torch.linspace(0, 150, 48000) ** 2).numpy()
-    features = transformers.AutoFeatureExtractor.from_pretrained(name)(
-        chirp, sampling_rate=16000, return_tensors="pt"
-    )
-    return loaded(name).encoder, dict(features), {}
+def stored(name: str, setting: str, side: str) -> Result:
+    path = path_of(name, setting, side)
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
-def detr(**settings: Any) -> Case:
-    return (
-        loaded("facebook/detr-resnet-50", "AutoModelForObjectDetection"),
-        {"pixel_values": photo()},
-        settings,
-    )
+def store(name: str, setting: str, side: str, result: Result) -> None:
+    print(f"{name}, {setting}, {side}: {result}", file=sys.stderr, flush=True)
+    with replacing(path_of(name, setting, side)) as file:
+        file.write(json.dumps({**result, "stamp": stamp(side)}).encode())
 
 
-def roberta_dynamic() -> Case:
-    name = "FacebookAI/roberta-base"
-    axes = {1: Dim("length", min=2, max=64)}
-    return loaded(name), words(name), {"dynamic_shapes": {"input_ids": axes, "attention_mask": axes}}
+def in_a_fork(work: Callable[[], None], seconds: int) -> str | None:
+    """How the process ended, unless it returned."""
+
+    def limited() -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (seconds, resource.RLIM_INFINITY))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        work()
+
+    gc.freeze()  # Torch-TensorRT collects garbage in each compile
+    process = multiprocessing.get_context("fork").Process(target=limited)
+    process.start()
+    process.join(10 * seconds)
+    is_hung = process.exitcode in (None, -signal.SIGXCPU)
+    process.kill()
+    return "hangs" if is_hung else "aborts" if process.exitcode else None
 
 
-def mobilenet() -> Case:
-    """torchvision's architecture. Random weights need batch statistics, or the output vanishes."""
-    model = models.mobilenet_v2()
-    for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
-        norm.momentum = 1.0
-    with torch.no_grad():
-        model.train()(models.photo_crops(4))
-    return model.eval(), {"x": photo()}, {}
+def ranges(architecture: Architecture, program: ExportedProgram) -> list[tuple[int, int]]:
+    """Those of the batch size and the length that export has left."""
+    length = architecture.lengths[1]
+    name = program.graph_signature.user_inputs[0]
+    (shape,) = (node.meta["val"].shape for node in program.graph.nodes if node.name == name)
+    declared = {
+        str(size): (int(each.lower), int(each.upper)) for size, each in program.range_constraints.items()
+    }
+    sizes = [shape[0], next((size for size in shape[1:] if not isinstance(size, int)), length)]
+    return [declared.get(str(size)) or size_range(size) for size in sizes]
 
 
-CASES: dict[str, Callable[[], Case]] = {
-    "ResNet-18": lambda: (models.resnet18(), {"x": photo()}, {}),
-    "MobileNetV2, random weights": mobilenet,
-    "ViT-base": lambda: (
-        loaded("google/vit-base-patch16-224", "AutoModelForImageClassification"),
-        {"pixel_values": photo()},
-        {},
-    ),
-    "BERT-base": lambda: (loaded(name := "google-bert/bert-base-uncased"), words(name), {}),
-    "GPT-2, dynamic length": lambda: gpt2(dynamic=True),
-    "T5-small": t5,
-    "Whisper-tiny's encoder": whisper,
-    "DETR, decompose_attention=True": lambda: detr(decompose_attention=True),
-    "DETR": detr,
-    "GPT-2, static shapes": lambda: gpt2(dynamic=False),
-    "RoBERTa, dynamic length": roberta_dynamic,
-}
+def samples(architecture: Architecture, program: ExportedProgram) -> list[Inputs]:
+    """At the example's size, and at a smaller and a larger one that the program's own guards allow."""
+    length, guarded = architecture.lengths[1], program.module()
+    (fewest, most), (shortest, longest) = ranges(architecture, program)
+    torch.manual_seed(1)
+    found = {(2, length): architecture.inputs(2, length)}
+    for batch, first in ((fewest, max(shortest, length - 5)), (min(most, 3), min(longest, 2 * length + 9))):
+        for size in ((batch, each) for each in [*range(first, min(first + 16, longest + 1)), length]):
+            with suppress(AssertionError, RuntimeError):
+                guarded(inputs := found.get(size) or architecture.inputs(*size))
+                found[size] = inputs
+                break
+    return list(found.values())
 
 
-def finding(report: trtparity.Report) -> str:
-    if report.ok:
-        return f"matches; error {max(run.error for run in report.runs):.0e}"
-    if report.failures:
-        failure = report.failures[0]
-        return (
-            f"fails to {failure.stage} {failure.node or failure.partition}: {failure.message.split(':')[0]}"
-        )
-    return f"differs at {report.first_divergence.op}" if report.first_divergence else "differs"
+def judge(
+    architecture: Architecture,
+    model: torch.nn.Module,
+    program: ExportedProgram,
+    inputs: list[Inputs],
+    side: str,
+) -> Result:
+    start = time.process_time()
+    try:
+        with trtparity.enabled() if side == "trtparity" else nullcontext(), without_gpu() as engines:
+            module = host().dynamo.compile(program, arg_inputs=[inputs[0]])
+        pairs = [(module(each), model(each)) for each in inputs]
+        errors = torch.stack([(got - wanted).abs().max() / wanted.abs().max() for got, wanted in pairs])
+    except Exception as error:
+        return {"outcome": "crashes", "cause": f"{type(error).__name__}: {error}"[:600]}
+    parts = [each for name, each in module.named_children() if name.startswith("_run_on_gpu")]
+    nodes = [node for part in parts or [module] * (not engines) for node in part.graph.nodes]
+    in_pytorch = Counter(str(node.target) for node in nodes if node.op == "call_function")
+    is_right = errors.max() <= (QUANTIZED_TOLERANCE if architecture.quantize else TOLERANCE)
+    is_whole = len(engines) == 1 and not in_pytorch
+    return {
+        "outcome": "wrong" if not is_right else "one engine" if is_whole else "splits",
+        "engines": len(engines),
+        "in_pytorch": dict(in_pytorch),
+        "error": float(errors.max()),
+        "shapes": [list(next(iter(each.values())).shape) for each in inputs],
+        "seconds": round(time.process_time() - start, 1),
+    }
 
 
-def rows(selected: list[str]) -> Iterator[list[Any]]:
-    for name, make in CASES.items():
-        if selected and not any(word in name for word in selected):
-            continue
-        with step(name):
-            model, kwargs, options = make()
-            report = trtparity.check(model, (), kwargs=kwargs, **options)
-        if not report.ok:
-            print(report, file=sys.stderr)
-        in_torch = sum(node.outcome == "refused" for node in report.nodes)
-        yield [name, report.engines, len(report.nodes), in_torch, finding(report)]
+def measure(name: str, setting: str, sides: list[str]) -> None:
+    """Exports once. Each side compiles in a fork of its own, which takes an abort or a hang with it."""
+    architecture = ARCHITECTURES[name]
+    model, program = architecture.export(dynamic=setting == "dynamic")
+    inputs = samples(architecture, program)
+    for side in sides:
+
+        def work(side: str = side) -> None:
+            store(name, setting, side, judge(architecture, model, program, inputs, side))
+
+        if ending := in_a_fork(work, CPU_SECONDS):
+            store(name, setting, side, {"outcome": ending})
 
 
-def main() -> None:
+def cell(result: Result) -> str:
+    outcome = result.get("outcome", "not run")
+    return f"{result['engines']} and PyTorch" if outcome == "splits" else outcome
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="NAME", help="architectures; default: all")
+    parser.add_argument("--setting", choices=SETTINGS, help="default: both")
+    parser.add_argument("--side", choices=SIDES, help="default: both")
+    options = parser.parse_args()
+    if unknown := set(options.only) - set(ARCHITECTURES):
+        parser.error(f"no architecture {', '.join(sorted(unknown))}; choose from {'; '.join(ARCHITECTURES)}")
+    names = options.only or list(ARCHITECTURES)
+    settings = [options.setting] if options.setting else SETTINGS
+    sides = [options.side] if options.side else SIDES
     quiet()
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    header = ["Model", "Engines", "Nodes", "In PyTorch", "Result"]
-    print_table(f"check on whole models ({hardware()})", header, rows(sys.argv[1:]))
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    RESULTS.mkdir(exist_ok=True)
+    for name in names:
+        for setting in settings:
+            due = [side for side in sides if stored(name, setting, side).get("stamp") != stamp(side)]
+            if due and in_a_fork(lambda: measure(name, setting, due), 3 * CPU_SECONDS):  # noqa: B023
+                for side in due:
+                    path_of(name, setting, side).unlink(missing_ok=True)
+
+    columns = [(setting, side) for setting in settings for side in sides]
+    rows = [[name, *(cell(stored(name, *each)) for each in columns)] for name in names]
+    totals = ["One engine", *(column.count("one engine") for column in list(zip(*rows, strict=True))[1:])]
+    header = ["Architecture", *(f"{setting.capitalize()}, {side}" for setting, side in columns)]
+    print_table(f"Whole models ({hardware()})", header, [*rows, totals])
+    ours = (stored(name, *each).get("outcome") for name in names for each in columns if each[1] != "stock")
+    return int(not set(ours) <= {"one engine", "splits"})
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
