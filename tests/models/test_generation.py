@@ -39,4 +39,4 @@ def test_the_report_says_how_to_sort_a_vocabulary_in_the_engine(stable):
 
     report = trtparity.check(nucleus, (torch.randn(1, 5000),), min_block_size=1)
     assert report.ok
-    assert "to stay in the engine, take topk(k) with k <= 3840" in str(report).replace("\n", " ")
+    assert "to stay in the engine, take topk(k) with k <= 3840" in " ".join(str(report).split())

@@ -1,4 +1,4 @@
-"""Shape rules for PyTorch's fake-quantize ops. Without them, export runs the real kernel, on static sizes only."""
+"""Shape rules for PyTorch's fake-quantize ops. Without them, export takes only static sizes."""
 
 from __future__ import annotations
 

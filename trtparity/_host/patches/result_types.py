@@ -1,8 +1,7 @@
 """Holds the results of Torch-TensorRT's own converters to the dtype and shape that PyTorch gives them.
 
 They return indices as int32, sums of bools as int32, a vector for a 0-d tensor, and static sizes
-as unknown ones. Only an engine's
-outputs are cast, so the next node would get the wrong type.
+as unknown ones. Only an engine's outputs are cast, so the next node would get the wrong type.
 """
 
 from __future__ import annotations
