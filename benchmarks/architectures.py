@@ -78,6 +78,15 @@ def padded_images(batch: int, width: int) -> Inputs:
     return {"pixel_values": torch.randn(batch, 3, 32, width), "pixel_mask": mask}
 
 
+def photos(batch: int, width: int) -> Inputs:
+    return {"pixel_values": torch.randn(batch, 3, 32, width)}
+
+
+def clicks(batch: int, count: int) -> Inputs:
+    points = {"input_points": 32 * torch.rand(batch, 1, count, 2)}
+    return {**points, "input_labels": 2 * padding(batch, count)[:, None] - 1, **photos(batch, 32)}
+
+
 def images(batch: int, width: int) -> Inputs:
     return {"x": torch.randn(batch, 3, 64, 64)}
 
@@ -159,11 +168,27 @@ def speech(kind: str, **settings: Any) -> Architecture:
     return of(kind, waves, (100, 200, 800), **convolutions, **settings)
 
 
-def detector(kind: str, **settings: Any) -> Architecture:
+def detector(kind: str, stages: tuple[int, ...] = (2,), **settings: Any) -> Architecture:
+    widths = [16, *[32] * (stages[-1] - 1)]
     backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic", out_indices=[2]
+        embedding_size=8,
+        hidden_sizes=widths,
+        depths=[1] * len(widths),
+        layer_type="basic",
+        out_indices=stages,
     )
     return of(kind, padded_images, (32, 48, 128), backbone_config=backbone, **settings)
+
+
+def sam() -> torch.nn.Module:
+    image = {"image_size": 32, "patch_size": 8}
+    vision = {"output_channels": 32, "num_pos_feats": 16, "window_size": 3, "global_attn_indexes": [1]}
+    config = transformers.SamConfig(
+        vision_config=configured("sam_vision_model", num_hidden_layers=2, **vision, **image),
+        prompt_encoder_config={"hidden_size": 32, **image},
+        mask_decoder_config={"hidden_size": 32, "mlp_dim": 48, "num_hidden_layers": 1},
+    )
+    return transformers.SamModel(config)
 
 
 def with_ptq(model: torch.nn.Module, example: Inputs, shapes: Any) -> torch.nn.Module:
@@ -198,6 +223,11 @@ ARCHITECTURES: dict[str, Architecture] = {
     "BERT": of("bert"),
     "RoBERTa": of("roberta"),
     "XLM-RoBERTa-XL": of("xlm-roberta-xl"),
+    "CamemBERT": of("camembert"),
+    "RoBERTa-PreLayerNorm": of("roberta-prelayernorm"),
+    "data2vec-text": of("data2vec-text"),
+    "X-MOD": of("xmod", default_language="en_XX"),
+    "LayoutLMv3": of("layoutlmv3", hidden_size=48, coordinate_size=8, shape_size=8, visual_embed=False),
     "MPNet": of("mpnet"),
     "ESM": of("esm", position_embedding_type="rotary", token_dropout=True, mask_token_id=3),
     "I-BERT": of("ibert"),
@@ -230,6 +260,8 @@ ARCHITECTURES: dict[str, Architecture] = {
     "HuBERT": speech("hubert"),
     "WavLM": speech("wavlm"),
     "SEW": speech("sew"),
+    "SEW-D": speech("sew-d", position_buckets=8),
+    "UniSpeech": speech("unispeech"),
     "data2vec-audio": speech("data2vec-audio", num_conv_pos_embeddings=1),
     "wav2vec2-Conformer": speech("wav2vec2-conformer"),
     "wav2vec2-BERT": of("wav2vec2-bert", spectra, feature_projection_input_dim=16),
@@ -241,12 +273,30 @@ ARCHITECTURES: dict[str, Architecture] = {
     "Conditional DETR": detector("conditional_detr"),
     "DAB-DETR": detector("dab-detr", decoder_layers=2),
     "Deformable DETR": detector("deformable_detr", num_feature_levels=2),
+    "RT-DETR": detector(
+        "rt_detr",
+        (1, 2),
+        **dict.fromkeys(("encoder_in_channels", "decoder_in_channels"), (32, 32)),
+        encoder_hidden_dim=32,
+        feat_strides=(4, 8),
+        encode_proj_layers=(1,),
+        num_feature_levels=2,
+    ),
+    "Mask2Former": detector(
+        "mask2former",
+        (1, 2, 3, 4),
+        **dict.fromkeys(("feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim"), 32),
+        decoder_layers=2,
+    ),
+    "SAM": Architecture(sam, clicks),
     "ConvNeXt, ptq.quantize": Architecture(convnext, images, quantize=with_ptq),
     "ConvNeXt, PT2E": Architecture(convnext, images, quantize=with_pt2e),
     "NFNet, ptq.quantize": Architecture(nfnet, images, quantize=with_ptq),
     "NFNet, PT2E": Architecture(nfnet, images, quantize=with_pt2e),
     "Mixtral": of("mixtral", prompts),
     "Qwen3-MoE": of("qwen3_moe", prompts),
+    "Switch Transformers": of("switch_transformers", translation, expert_capacity=4),
+    "NLLB-MoE": of("nllb-moe", translation, encoder_sparse_step=1),
     "Jamba": of("jamba", prompts, num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1),
     "DeepSeek-V3.2": of(
         "deepseek_v32",
