@@ -102,12 +102,13 @@ WITNESSES = {
     "zero_rows_that_see_no_key": Witness(lambda x: attend(x, x, x, x > 2), HEAD),
     "attend_by_matmuls": Witness(lambda x: attend(x, x, x[..., :1]), HEAD, falls_back=True),
     # dynamic_sizes.py
-    "split_into_slices": Witness(lambda x: x.split([1, x.shape[0] - 1]), IDS, dynamic=True, falls_back=True),
+    "split_into_slices": Witness(
+        lambda x: x.repeat(2).split([x.shape[0]] * 2), IDS, dynamic=True, falls_back=True
+    ),
     "repeat_by_broadcasting": Witness(lambda x: HALVES.repeat(x.shape[0], 2) + x[:, None], ODD, dynamic=True),
     "gather_the_diagonal": Witness(
         lambda x: x.diagonal(0, 1, 2), HEAD[0].repeat(2, 1, 1), dynamic=True, falls_back=True
     ),
-    "gather_windows": Witness(lambda x: x.unfold(1, 2, 1), NINE, dynamic=True, falls_back=True),
     # resizing.py
     "resize_by_gathering": Witness(
         lambda x: functional.interpolate(x[:, None], size=x.shape[0] + 2), NINE.float(), dynamic=True
@@ -160,7 +161,7 @@ WITNESSES = {
     "fill_with_zeros": Witness(
         lambda x: x.new_empty(x.shape[0], 1).scatter(1, x[:, None] * 0, 2), ODD, dynamic=True, falls_back=True
     ),
-    "copy_without_a_cast": Witness(lambda x: (x + 1).to("cpu", copy=True), ODD, falls_back=True),
+    "copy_without_a_cast": Witness(lambda x: torch.ops.aten._to_copy(x + 1), ODD, falls_back=True),
     "join_without_empty_vectors": Witness(lambda x: torch.cat([x, ODD[:0]]), SQUARE, falls_back=True),
     "all_as_not_any": Witness(lambda x: x.all(1), SQUARE - 1, falls_back=True),
     "log_softmax_from_the_maximum": Witness(lambda x: x.log_softmax(1), torch.tensor([[0.0, 200.0]])),

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, value_of
-from trtparity.lowering.repairs.sizes import is_dynamic, positions
+from trtparity.lowering.repairs.sizes import is_dynamic
 from trtparity.registry import general_repair, stand_in
 
 aten = torch.ops.aten
@@ -62,11 +62,3 @@ def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, d
     x = x.movedim([dim1, dim2], [-2, -1])
     places = (steps + max(-offset, 0)) * x.shape[-1] + steps + max(offset, 0)
     return x.flatten(-2).index_select(-1, places)
-
-
-@stand_in(aten.unfold.default, when=lambda node: value_of(node.args[0]).dim() > 0)
-def gather_windows(node: Node, x: Tensor, dim: int, size: Any, step: Any) -> Tensor:
-    """Torch-TensorRT has no converter for it."""
-    dim %= x.dim()
-    starts = torch.arange(value_of(node).shape[dim], device=x.device)[:, None] * step
-    return aten.index.Tensor(x, [*[None] * dim, starts + positions(starts, 1, size)]).movedim(dim + 1, -1)
