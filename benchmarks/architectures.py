@@ -175,7 +175,7 @@ def detector(kind: str, stages: tuple[int, ...] = (2,), **settings: Any) -> Arch
         hidden_sizes=widths,
         depths=[1] * len(widths),
         layer_type="basic",
-        out_indices=stages,
+        out_indices=list(stages),
     )
     return of(kind, padded_images, (32, 48, 128), backbone_config=backbone, **settings)
 

@@ -102,9 +102,7 @@ WITNESSES = {
     "zero_rows_that_see_no_key": Witness(lambda x: attend(x, x, x, x > 2), HEAD),
     "attend_by_matmuls": Witness(lambda x: attend(x, x, x[..., :1]), HEAD, falls_back=True),
     # dynamic_sizes.py
-    "split_into_slices": Witness(
-        lambda x: x.repeat(2).split([x.shape[0]] * 2), IDS, dynamic=True, falls_back=True
-    ),
+    "split_into_slices": Witness(lambda x: x.repeat(2).split([x.shape[0]] * 2), IDS, dynamic=True),
     "repeat_by_broadcasting": Witness(lambda x: HALVES.repeat(x.shape[0], 2) + x[:, None], ODD, dynamic=True),
     "gather_the_diagonal": Witness(
         lambda x: x.diagonal(0, 1, 2), HEAD[0].repeat(2, 1, 1), dynamic=True, falls_back=True
