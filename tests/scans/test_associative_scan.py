@@ -47,10 +47,11 @@ def test_every_length_up_to_the_maximum():
         assert_same(any_rows(torch.cumprod, torch.int64)(x), x.cumprod(-1))
 
 
-def test_an_axis_that_is_empty_at_run_time():
-    shapes = ({0: Dim("length", min=0, max=6)},)
-    module, _ = build(on(torch.cummax), (torch.ones(3),), dynamic_shapes=shapes)
-    assert_same(tuple(module(torch.ones(0))), tuple(torch.ones(0).cummax(0)))
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 6), (torch.int64, 6), (torch.int64, 4)], ids=str)
+def test_an_axis_that_is_empty_at_run_time(dtype, most):
+    x, shapes = torch.ones(3, dtype=dtype), ({0: Dim("length", min=0, max=most)},)
+    module, _ = build(on(torch.cummax), (x,), dynamic_shapes=shapes)
+    assert_same(tuple(module(x[:0])), tuple(x[:0].cummax(0)))
 
 
 def test_a_derived_axis_unrolls_to_its_own_maximum():

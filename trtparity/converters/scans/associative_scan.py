@@ -22,7 +22,7 @@ class Operation:
     combine: Callable[[State, State], State]
     """Of an earlier stretch and the one right after it. It must broadcast."""
     identity: tuple[float, ...]
-    """The state of an empty stretch. Combined with a later one, it leaves that as it is."""
+    """The state of an empty stretch. Combined with another, it changes no later result."""
     normalize: Callable[[State], State] = lambda state: state
     """Makes room for more combines. The input must be normal, and at most `BLOCK` combines follow."""
 
@@ -62,20 +62,24 @@ def scan_in_blocks(rows: Rows, operation: Operation, state: State, longest: int,
             for x, outside in zip(state, padding, strict=True)
         )
 
-    def level(state: State, length: Size, longest: int) -> State:
-        """The rows that it returns are padded to whole blocks."""
+    def level(state: State, length: Size, longest: int, exclusive: bool) -> State:
+        """Its rows are padded to whole blocks. If `exclusive`, a result leaves out its own element."""
         width = min(block, longest)
-        count = 1 if longest == width else rows.blocks(length, width)
+        # An empty row has no element to repeat, so it must get no block.
+        count = 1 if longest == width and not any(map(rows.wraps, state)) else rows.blocks(length, width)
         in_last_block = (length - 1) % width + 1 if isinstance(length, int) else 0
         columns = [take(state, start, count, width, start < in_last_block) for start in range(width)]
         columns = list(itertools.accumulate(columns, operation.combine))
+        totals = columns[-1]
+        if exclusive:
+            columns = [tuple(rows.repeated(each, count) for each in padding), *columns[:-1]]
         state = tuple(net.add("concatenation", list(parts), axis=2) for parts in zip(*columns, strict=True))
         if longest > width:
-            totals = level(operation.normalize(columns[-1]), count, rows.blocks(longest, width))
-            state = operation.combine(operation.normalize(take(totals, -1, count, 1, False)), state)
+            before = level(operation.normalize(totals), count, rows.blocks(longest, width), exclusive=True)
+            state = operation.combine(operation.normalize(take(before, 0, count, 1, True)), state)
         return tuple(rows.flatten(x, count, width) for x in state)
 
-    state = level(state, rows.length, longest)
+    state = level(state, rows.length, longest, exclusive=False)
     is_padded = not isinstance(rows.length, int) or rows.length % min(block, longest)
     return take(state, 0, rows.length, 1, True) if is_padded else state
 
@@ -86,7 +90,8 @@ def _scan_in_a_loop(rows: Rows, operation: Operation, state: State) -> State:
     # Each row gets the identity in front, which stands for everything before the row.
     length = rows.calculate("SUM", rows.length, 1)
     padding = identities(rows, operation, state)
-    starts = [rows.take(x, -1, length, outside=each) for x, each in zip(state, padding, strict=True)]
+    pairs = zip(padding, state, strict=True)
+    starts = [net.add("concatenation", [rows.repeated(each, 1), x], axis=1) for each, x in pairs]
     positions = rows.count_up(length, torch.int64)
 
     loop = net.network.add_loop()

@@ -62,9 +62,23 @@ class Rows:
         return self.net.reshape(x, self._sizes)
 
     def take(self, x: Tensor, start: int, count: Size, step: int = 1, outside: Tensor = None) -> Tensor:
-        """`count` elements of each row. Positions outside the row need `outside`, a 0-d tensor, as value."""
-        mode = self.net.trt.SampleMode.STRICT_BOUNDS if outside is None else self.net.trt.SampleMode.FILL
-        return self._slice(x, (0, start, 0, 0), count, (1, step, 1, 1), mode, outside)
+        """`count` elements of each row. Positions past its end need `outside`, a 0-d tensor.
+
+        Their values must not matter: standard TensorRT fills no int64, so there the row repeats instead.
+        """
+        modes = self.net.trt.SampleMode
+        mode = modes.STRICT_BOUNDS if outside is None else modes.WRAP if self.wraps(x) else modes.FILL
+        return self._slice(
+            x, (0, start, 0, 0), count, (1, step, 1, 1), mode, outside if mode == modes.FILL else None
+        )
+
+    def wraps(self, x: Tensor) -> bool:
+        return self.net.dtype(x) == torch.int64
+
+    def repeated(self, value: Tensor, count: Size) -> Tensor:
+        """Rows of `count` copies of a 0-d tensor."""
+        one = self.net.reshape(value, [1] * RANK)
+        return self._slice(one, [0] * RANK, count, [0] * RANK, self.net.trt.SampleMode.STRICT_BOUNDS)
 
     def _slice(
         self,
