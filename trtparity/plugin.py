@@ -13,7 +13,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from trtparity import pipeline, registry
-from trtparity._host import seams
+from trtparity._host import seams, targets
+from trtparity._host.patches.autocast import autocasting_only_floats
 from trtparity._host.patches.buffer_lifting import before_lifting
 from trtparity._host.patches.complex_numbers import keeping_complex_numbers
 from trtparity._host.patches.constant_folding import kept_out_of_folding
@@ -29,14 +30,18 @@ from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
 from trtparity._host.patches.uint8_results import allowing_uint8_from
+from trtparity._host.patches.wide_bindings import carrying_narrow_bindings
 from trtparity._host.patches.written_buffers import writing_buffers
 from trtparity._host.patches.written_inputs import writing_inputs, writing_inputs_under_torch_compile
+from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe
 from trtparity.fallback import Fallback
+from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering.context import Options
 from trtparity.lowering.decompositions import DECOMPOSITIONS, decompose_attention
 from trtparity.lowering.repairs.attention import ATTENTION
+from trtparity.lowering.replacing import has_frontend
 from trtparity.pipeline import Stage
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
@@ -118,15 +123,23 @@ def load_extensions() -> None:
                 ) from error
 
 
+def _lower(stage: Stage, options: Options, gm: GraphModule, settings: Any = None) -> GraphModule:
+    """The passes compute on the CPU, so that none meets two devices, and all do on a GPU what tests saw."""
+    if settings is not None:
+        targets.follow(settings)
+    with as_if_on_the_cpu(gm, offloaded=stage is Stage.LAST and settings.offload_module_to_cpu):
+        return pipeline.run(stage, options, gm, settings)
+
+
 def _install(options: Options) -> ExitStack:
     def trtparity_before_folding(gm: GraphModule, settings: Any) -> GraphModule:
-        return pipeline.run(Stage.BEFORE_FOLDING, options, gm, settings)
+        return _lower(Stage.BEFORE_FOLDING, options, gm, settings)
 
     def trtparity_before_pruning(gm: GraphModule, settings: Any) -> GraphModule:
-        return pipeline.run(Stage.BEFORE_PRUNING, options, gm, settings)
+        return _lower(Stage.BEFORE_PRUNING, options, gm, settings)
 
     def trtparity_last(gm: GraphModule, settings: Any) -> GraphModule:
-        return pipeline.run(Stage.LAST, options, gm, settings)
+        return _lower(Stage.LAST, options, gm, settings)
 
     seams.require_late_seams()
     stock = seams.stock_converters()
@@ -139,7 +152,8 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(decomposing(DECOMPOSITIONS))
         stack.enter_context(decomposing_through(ATTENTION, decompose_attention))
         stack.enter_context(writing_buffers())
-        stack.enter_context(before_lifting(functools.partial(pipeline.run, Stage.BEFORE_LIFTING, options)))
+        stack.enter_context(autocasting_only_floats(has_frontend))
+        stack.enter_context(before_lifting(functools.partial(_lower, Stage.BEFORE_LIFTING, options)))
         stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))
         stack.enter_context(
             seams.lowering_with(trtparity_before_pruning, before="remove_num_users_is_0_nodes")
@@ -154,6 +168,7 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(explaining_refit_errors())
         stack.enter_context(pinning_types())
         stack.enter_context(typing_results())
+        stack.enter_context(carrying_narrow_bindings(bindings.enter, bindings.leave))
         stack.enter_context(recovering(lambda gm: Fallback(gm, _has_a_users_converter)))
         stack.enter_context(keeping_complex_numbers())
         stack.enter_context(writing_inputs())  # around `recovering`, which must see the final outputs

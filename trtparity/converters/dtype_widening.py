@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import weak_typing
+from trtparity._host import capabilities, weak_typing
 from trtparity.converters.net import Net, Tensor
 from trtparity.graph.nodes import dtype_name, dtype_of, value_of
 from trtparity.graph.views import behind_views, users_behind_views
@@ -27,6 +27,13 @@ _AT_BOUNDARY = {
 }
 _MOST_AXES = 8
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+
+
+def wider_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a network holds `dtype`."""
+    if dtype == torch.float8_e4m3fn and not capabilities.has("fp8"):
+        return torch.float32
+    return _WIDER_TYPES.get(dtype, dtype)
 
 
 def _reads_a_wider_type(user: Node) -> bool:
@@ -93,5 +100,4 @@ def store(net: Net, x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x`, whose values `dtype` holds, as the result of the node that `net` converts."""
     if dtype == torch.int8 and net.weakly_typed:
         return net.cast(x, torch.int32)
-    only_returned = dtype == torch.uint8 and all(user.op == "output" for user in net.node.users)
-    return net.cast(x, dtype if only_returned else _WIDER_TYPES.get(dtype, dtype))
+    return net.cast(x, wider_type(dtype))

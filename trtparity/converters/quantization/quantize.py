@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trtparity._host import capabilities
 from trtparity.converters import dtype_widening
 from trtparity.converters.net import Net, Tensor
 from trtparity.converters.quantization import scales
@@ -44,9 +45,14 @@ def quantize(ctx: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if plan.scaling == "layer" and isinstance(op.scale, torch.Tensor):
         return _with_the_layer(net, op, element)
     codes = _with_arithmetic(net, op, plan)
-    if plan.scaling == "none" and element.name != "fp8":  # only a Q writes FP8
+    if plan.scaling == "none" and not _is_typed_fp8(element):
         return dtype_widening.store(net, codes, op.format.storage)
     return scales.typed_layer(net, "quantize", codes, scales.unit_scale(net), element.storage)
+
+
+def _is_typed_fp8(format: Format) -> bool:
+    """Only a Q writes FP8, and it rounds as well. On a GPU without FP8, such codes stay in fp32."""
+    return format.name == "fp8" and capabilities.has("fp8")
 
 
 def _with_the_layer(net: Net, op: Quantize, element: Format) -> Tensor:
@@ -90,7 +96,7 @@ def _with_arithmetic(net: Net, op: Quantize, plan: Plan) -> Tensor:
     if op.format.is_integer and highest > op.format.highest:  # the limit rounds up, and eager's cast wraps it
         wrapped = net.scalar(op.format.lowest, torch.float32, net.rank(codes))
         codes = net.select(net.binary("LESS", codes, highest), codes, wrapped)
-    if not op.format.is_integer and (op.format.name != "fp8" or rule.ties != "even"):
+    if not op.format.is_integer and (not _is_typed_fp8(op.format) or rule.ties != "even"):
         codes = _to_float_format(net, codes, op.format, rule)
     if in_float64 and is_tabulable(nodes):
         codes = correct_ties(net, x, codes, op, blocks)

@@ -26,8 +26,6 @@ def check_operands(node: Node, settings: Any) -> str | None:
         and not settings.truncate_double
     ):
         return "TensorRT has no float64; use float32 data and scales, or pass truncate_double=True"
-    if plan_of(node).element == "fp8" and not plan_of(node).in_halves and not capabilities.has("fp8"):
-        return "this TensorRT or GPU has no FP8; quantize to INT8 instead"
     if any(value_of(each).dtype == torch.float8_e8m0fnu for each in inputs):
         return "Torch-TensorRT cannot pass E8M0 scales into an engine; cast them to float32 first"
     reasons = [*map(dtype_widening.refuse_input, inputs), dtype_widening.refuse_plain_int8(node, settings)]

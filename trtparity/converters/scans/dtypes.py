@@ -112,6 +112,6 @@ class Scan:
         if is_narrow and net.node.target not in _SELECTING:
             total = net.wrap(total, self.result)
         users = [user for each in _value_nodes(net.node) for user in each.users]
-        if users and all(user.op == "output" for user in users):
+        if self.result != torch.uint8 and users and all(user.op == "output" for user in users):
             return net.cast(total, self.result)
         return dtype_widening.store(net, total, self.result)
