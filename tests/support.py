@@ -6,9 +6,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trtparity
+from trtparity._host import offline, running, targets
 from trtparity._host.loading import host
 from trtparity.checking.outcomes import layer_type
-from trtparity.testing import without_gpu
 
 
 class Function(torch.nn.Module):
@@ -24,13 +24,28 @@ def export(model, args, dynamic_shapes=None):
     return torch.export.export(module, tuple(args), dynamic_shapes=dynamic_shapes)
 
 
+def runs_engines():
+    target = targets.current()
+    return target.device is not None and running.obstacle(target) is None
+
+
 def build(model, args, *, dynamic_shapes=None, exact_rounding=False, **settings):
-    """Compiles wholly into one engine, and returns the module and that engine's partition."""
+    """Compiles wholly into one engine, and returns the module and that engine's partition.
+
+    The module takes CPU tensors. It runs the engine where a GPU can, and the evaluator elsewhere.
+    """
     program = export(model, args, dynamic_shapes)
     settings = {"min_block_size": 1, "require_full_compilation": True, **settings}
-    with trtparity.enabled(exact_rounding=exact_rounding), without_gpu() as partitions:
+    on_gpu = runs_engines()
+    with (
+        trtparity.enabled(exact_rounding=exact_rounding),
+        offline.building_partitions(keep_engines=on_gpu) as partitions,
+        offline.keeping_tensors_on_the_cpu(),
+    ):
         module = host().dynamo.compile(program, arg_inputs=list(args), **settings)
     (partition,) = partitions
+    if on_gpu:
+        partition.forward = lambda *inputs: partition.on_gpu(inputs)
     return module, partition
 
 

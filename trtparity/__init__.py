@@ -14,7 +14,7 @@ from trtparity.registry import Refusal, converter, frontend, repair, unregister
 
 if TYPE_CHECKING:
     from trtparity import ptq, reference, testing
-    from trtparity.checking import check
+    from trtparity.checking import BuildError, build, check
     from trtparity.converters.net import Net
     from trtparity.graph.rewriting import is_constant
     from trtparity.plugin import disable, enable, enabled
@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from trtparity.report import Report
 
 _HOMES = {
+    "BuildError": "checking",
     "Net": "converters.net",
     "Report": "report",
+    "build": "checking",
     "check": "checking",
     "disable": "plugin",
     "enable": "plugin",
@@ -33,11 +35,13 @@ _HOMES = {
 }
 
 __all__ = [
+    "BuildError",
     "Net",
     "Refusal",
     "Report",
     "Rounding",
     "__version__",
+    "build",
     "check",
     "converter",
     "dequantize",

@@ -4,13 +4,14 @@ import torch
 from tests.gpu.beside_evaluator import disagreements
 from tests.gpu.engines import SETTINGS, compiled, engines_in, on_gpu
 from tests.plugin.models import BEYOND_FLOAT32, MODELS, Positions, WithRefusedNodes, assert_equal
-from tests.support import Function, build
+from tests.support import Function, export
 from trtparity import enabled
 from trtparity._host import capabilities
+from trtparity._host.loading import host
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.source import Call
 from trtparity.checking.verdict import judge
-from trtparity.testing import assert_parity, assuming
+from trtparity.testing import assert_parity, assuming, without_gpu
 
 gpu = pytest.mark.gpu
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -29,7 +30,9 @@ def test_check_runs_the_engine(name):
 def test_the_engine_equals_the_evaluator_and_eager(name):
     model, x = MODELS[name]()
     got = compiled(model, x)(x.cuda())
-    assert_equal(got, build(model, (x,))[0](x))
+    with without_gpu():
+        evaluated = host().dynamo.compile(export(model, (x,)), arg_inputs=[x], **SETTINGS)
+    assert_equal(got, evaluated(x))
     assert_equal(got, model(x))
 
 

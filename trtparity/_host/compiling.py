@@ -80,11 +80,6 @@ def own_decompositions() -> dict[Any, Any]:
     }
 
 
-def device_of(settings: Any) -> str:
-    """The GPU that a compile with these `CompilationSettings` builds for."""
-    return str(seam("dynamo.utils:to_torch_device")(settings.device))
-
-
 def compile_program(
     program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]
 ) -> GraphModule:

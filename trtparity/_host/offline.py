@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 
 from trtparity import reference
+from trtparity._host import targets
 from trtparity._host.blaming import first_unbuildable
 from trtparity._host.building import build, collected_errors, require_builder
 from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
 from trtparity._host.loading import answering_cuda_queries, optional_seam, seam, tensorrt
 from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.running import Engine
 from trtparity._host.silence import STDERR, diverted
 
 Tap = Callable[[Node, torch.Tensor], torch.Tensor]
+
+OUTPUT_INDEX = "trtparity_output_index"
+"""In a node's `meta`: its place among the model's outputs, which then names the engine's output."""
+
+_NOT_AN_ENGINE = (
+    "this module was compiled under without_gpu(), so it holds the CPU evaluator and no engine, and cannot "
+    "be saved, copied or traced; trtparity.build gives a serialized engine without a GPU"
+)
 
 
 class Partition(torch.nn.Module):
@@ -32,6 +43,8 @@ class Partition(torch.nn.Module):
         self.constants: dict[Node, torch.Tensor] = {}
         self.layers: dict[Node, list[Any]] = {}
         """The TensorRT layers that each node became."""
+        self.engine: Any = None
+        """Serialized; only if it was asked for, since it is as large as the weights."""
         self.engine_bytes = 0
         self.plan: KernelPlan | None = None
         self.shapes: dict[str, Sequence[int]] | None = None
@@ -42,12 +55,15 @@ class Partition(torch.nn.Module):
         self.aliased_io: dict[str, tuple[str, str]] = {}
         """As on an engine: the outputs, such as a KV cache, that lie in an input's memory."""
         self._tensors: dict[Node, Any] = {}
+        self._loaded: Engine | None = None
 
-    def build(self, source: GraphModule, inputs: Sequence[Any], settings: Any) -> None:
+    def build(self, source: GraphModule, inputs: Sequence[Any], settings: Any, keep: bool = False) -> None:
+        targets.follow(settings)
+        self.inputs = inputs
         output_dtypes = seam("dynamo.conversion._conversion:infer_module_output_dtypes")(
             source, truncate_double=settings.truncate_double
         )
-        with collected_errors() as errors:
+        with collected_errors() as errors, targets.current().on_its_device():
             interpreter = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")(
                 source, inputs, output_dtypes=output_dtypes, compilation_settings=settings
             )
@@ -67,6 +83,8 @@ class Partition(torch.nn.Module):
                     )
                     raise RuntimeError(f"its converter raised {cause}") from error
             self.converted = True
+            self.aliased_io = dict(vars(interpreter).get("_aliased_io", {}))
+            self._name_outputs(interpreter._output_names)
             with diverted(STDERR):  # the builder prints some errors, besides logging them
                 built = build(interpreter.builder, self.network, interpreter._populate_trt_builder_config())
         if built is None:
@@ -77,9 +95,33 @@ class Partition(torch.nn.Module):
             elif errors:
                 self.failed_node = self._refused_node(errors)
             raise RuntimeError(f"the builder refused the network: {' '.join(dict.fromkeys(errors))}")
-        self.engine_bytes, self.plan = built.engine_bytes, built.plan
-        self.aliased_io = dict(vars(interpreter).get("_aliased_io", {}))
+        self.engine, self.engine_bytes, self.plan = (
+            built.engine if keep else None,
+            built.engine_bytes,
+            built.plan,
+        )
         self._evaluator = reference.Evaluator(self.network, notes)
+
+    def _name_outputs(self, names: list[str]) -> None:
+        """Torch-TensorRT numbers them in the order that they are computed, not as the model returns them."""
+        indices = [node.meta.get(OUTPUT_INDEX) for node in pytree.tree_leaves(self.nodes[-1].args)]
+        if None in indices or len(set(indices)) < len(indices):
+            return
+        caches = [f"updated_{self.aliased_io[name][0]}" for name in names[len(indices) :]]
+        renamed = dict(zip(names, [*(f"output{index}" for index in indices), *caches], strict=True))
+        tensors = {each.name: each for each in map(self.network.get_output, range(self.network.num_outputs))}
+        for prefix in ("renamed_", ""):  # no two tensors may share a name at any time
+            for name, tensor in tensors.items():
+                tensor.name = prefix + renamed[name]
+        names[:] = renamed.values()
+        self.aliased_io = {renamed[name]: each for name, each in self.aliased_io.items()}
+
+    def on_gpu(self, inputs: Sequence[Any]) -> Any:
+        """Runs the engine that was kept."""
+        self._loaded = self._loaded or Engine(
+            self._interpreter, bytes(self.engine), self.aliased_io, self.name
+        )
+        return self._loaded(inputs)
 
     def _noting(self, interpreter: Any) -> Callable[[Node], Any]:
         run_node, network, tensor_type = interpreter.run_node, interpreter.ctx.net, tensorrt().ITensor
@@ -91,7 +133,7 @@ class Partition(torch.nn.Module):
             finally:
                 self.layers[node] = layers_of(network, first)
             self.failed_node = None
-            if isinstance(result, tensor_type):
+            if isinstance(result, tensor_type) and (node.op != "placeholder" or result.is_network_input):
                 self._tensors[node] = result
             elif isinstance(result, torch.Tensor):
                 self.constants[node] = result
@@ -120,6 +162,8 @@ class Partition(torch.nn.Module):
         return max(named, key=lambda each: each[0])[1] if named else None
 
     def forward(self, *inputs: Any, tap: Tap | None = None) -> Any:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            raise RuntimeError(_NOT_AN_ENGINE)
         if self.error is not None:
             raise RuntimeError(f"{self.name} has no engine: {self.error}")
         fed = {}
@@ -128,7 +172,10 @@ class Partition(torch.nn.Module):
             fed[tensor.name] = value if isinstance(value, torch.Tensor) else torch.tensor([value])
         if tap:
             placeholders = [node for node in self.nodes if node.op == "placeholder"]
-            for node, value in [*zip(placeholders, fed.values(), strict=True), *self.constants.items()]:
+            for node, value in zip(placeholders, fed.values(), strict=True):
+                own = getattr(node.meta.get("val"), "dtype", value.dtype)  # it may have come in a wider type
+                tap(node, value.to(own) if own.itemsize < value.itemsize else value)
+            for node, value in self.constants.items():
                 tap(node, value)
         if self.shapes == {}:
             self.shapes.update({name: value.shape for name, value in fed.items()})
@@ -156,6 +203,9 @@ class Partition(torch.nn.Module):
 
         return tap_tensor
 
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError(_NOT_AN_ENGINE)
+
     def set_output_tensors_as_unowned(self, unowned: bool) -> None:
         """Torch-TensorRT calls this on engines. Evaluated outputs are never reused."""
 
@@ -169,11 +219,25 @@ def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor
 
 
 @contextmanager
-def without_gpu(*, keep_going: bool = False) -> Iterator[list[Partition]]:
+def without_gpu(*, gpu: str | None = None, keep_going: bool = False) -> Iterator[list[Partition]]:
     """Makes Torch-TensorRT's compile functions work on the CPU, and yields the partitions as they are built.
 
+    `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
     With `keep_going`, a partition that fails keeps its error and the compile continues.
     """
+    with building_partitions(gpu, keep_going) as partitions, keeping_tensors_on_the_cpu():
+        yield partitions
+
+
+def keeping_tensors_on_the_cpu() -> AbstractContextManager[None]:
+    to_device = seam("dynamo.utils:to_torch_device")
+    return replaced_throughout("torch_tensorrt", to_device, lambda _: torch.device("cpu"))
+
+
+@contextmanager
+def building_partitions(
+    gpu: str | None = None, keep_going: bool = False, keep_engines: bool = False
+) -> Iterator[list[Partition]]:
     require_builder()
     partitions: list[Partition] = []
 
@@ -182,7 +246,7 @@ def without_gpu(*, keep_going: bool = False) -> Iterator[list[Partition]]:
     ) -> Partition:
         partitions.append(partition := Partition(name, source))
         try:
-            partition.build(source, inputs, settings)
+            partition.build(source, inputs, settings, keep_engines)
         except Exception as error:
             partition.error = error
             if not keep_going:
@@ -190,10 +254,11 @@ def without_gpu(*, keep_going: bool = False) -> Iterator[list[Partition]]:
         return partition
 
     vars(convert_module)["partitions"] = partitions  # a compile that starts over takes its own back
-    to_device = seam("dynamo.utils:to_torch_device")
     with (
+        targets.building_for(gpu),
         answering_cuda_queries(),
+        # From 2.15 on, Torch-TensorRT's validators ask this.
+        replaced(torch.cuda, "get_device_capability", lambda *_, **__: min(targets.current().capabilities)),
         replaced(seam("dynamo._compiler"), "convert_module", convert_module),
-        replaced_throughout("torch_tensorrt", to_device, lambda _: torch.device("cpu")),
     ):
         yield partitions

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.passes import move_to_device_pass
 
 from trtparity import plugin
-from trtparity._host import buffers, compiling
+from trtparity._host import buffers, compiling, releases, running, targets
 from trtparity._host.building import require_builder
 from trtparity._host.loading import HostError, versions
+from trtparity._host.offline import Partition
+from trtparity._host.patches import wide_bindings
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
 from trtparity.checking import failures, interrupts, outcomes, progress
@@ -31,6 +32,8 @@ from trtparity.checking.spread import results_of
 from trtparity.checking.subject import InputError, Subject
 from trtparity.checking.verdict import Engines, judge
 from trtparity.graph.copying import copy_program
+from trtparity.graph.layers import layer_kind, operands
+from trtparity.graph.nodes import dtype_of
 from trtparity.preparing import advice_after_failure
 from trtparity.report import Failure, Report, text
 
@@ -47,6 +50,10 @@ _FROZEN = (
 _NOTHING_COMPARED = (
     "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
 )
+_NO_FP32_ON_TURING = (
+    "TensorRT-RTX builds fp32 matmuls for compute capability 7.5, but Torch-TensorRT 2.15 reports that they "
+    "do not run there; use fp16, as in model.half()"
+)
 _SLIGHT = TOLERANCES[torch.float32]
 
 _one_at_a_time = threading.RLock()
@@ -62,17 +69,47 @@ def check(
     more_inputs: Iterable[tuple[Any, ...]] = (),
     exact_rounding: bool | None = None,
     prefer: str | None = None,
+    gpu: str | None = None,
     stock: bool = False,
     verbose: bool = False,
     **settings: Any,
 ) -> Report:
-    """Compiles `model` with the plugin on, runs it beside eager PyTorch on the CPU, and explains.
+    """Compiles `model` with the plugin on, runs it beside eager PyTorch, and explains.
 
     `more_inputs` are checked too: each is a tuple like `args`, or a pair of `args` and `kwargs`.
     `settings` go to `torch_tensorrt.dynamo.compile`. `exact_rounding` and `prefer` default to `enable`'s.
     With `stock`, the plugin is off. With `verbose`, the libraries' warnings are printed.
-    The engines run if there is a CUDA device, and the evaluator otherwise.
+    `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
+    The engines run if the device present can run them, and the evaluator otherwise.
     """
+    inputs = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "more_inputs": more_inputs}
+    options = {
+        "exact_rounding": exact_rounding,
+        "prefer": prefer,
+        "gpu": gpu,
+        "stock": stock,
+        "verbose": verbose,
+    }
+    arguments: dict[str, Any] = {**inputs, **options, **settings}
+    return examine(model, args, to_ship=False, **arguments)[0]
+
+
+def examine(
+    model: Any,
+    args: tuple[Any, ...],
+    *,
+    to_ship: bool,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[tuple[Any, ...]] = (),
+    exact_rounding: bool | None = None,
+    prefer: str | None = None,
+    gpu: str | None = None,
+    stock: bool = False,
+    verbose: bool = False,
+    **settings: Any,
+) -> tuple[Report, Compiled]:
+    """`check`, with the compile that it judged. `to_ship` keeps the engines, made for TensorRT's runtime."""
     with _one_at_a_time, nullcontext() if verbose else quiet_libraries(), progress.shown_on(sys.stderr):
         subject = Subject(model, args, kwargs, dynamic_shapes)
         more = [subject.flat(each) for each in more_inputs]
@@ -83,32 +120,49 @@ def check(
         options = plugin.current_options() or plugin.Options()
         options = options if exact_rounding is None else replace(options, exact_rounding=exact_rounding)
         options = options if prefer is None else replace(options, prefer=prefer)
+        if subject.device is not None and subject.device.type == "cuda":
+            settings.setdefault("device", subject.device)
         with (
+            targets.building_for(gpu, settings.get("device"), settings.get("target_compute_capabilities")),
+            wide_bindings.for_tensorrts_own_runtime() if to_ship else nullcontext(),
             plugin.switched_to(None if stock else options),
             compiling.leaving_no_settings(),
             keeping_dynamic_sizes(model) if isinstance(model, ExportedProgram) else nullcontext(),
             torch.random.fork_rng(devices=[]),
         ):
             # TF32 would round fp32 operands to 10 bits, and hide smaller faults.
-            report = _Check(subject, {"disable_tf32": True, **settings}).run(more)
+            steps = _Check(subject, {"disable_tf32": True, **settings}, to_ship)
+            report = steps.run(more)
         if report.failures and not report.nodes:
             first = report.failures[0]
             if advice := advice_after_failure(subject.submodules(), first.message):
                 report.failures[0] = replace(first, message=f"{advice} {first.message}")
-        return report
+        return report, steps.compiled
 
 
 class _Check:
-    def __init__(self, subject: Subject, settings: Mapping[str, Any]) -> None:
-        self._subject, self._settings, self._compiled = subject, settings, Compiled()
+    def __init__(self, subject: Subject, settings: Mapping[str, Any], to_ship: bool) -> None:
+        self._subject, self._settings, self._target = subject, settings, targets.current()
+        self._report = report = Report(
+            "reference", versions={"trtparity": __version__, **versions()}, gpu=str(self._target)
+        )
+        if self._target.device is not None and (obstacle := running.obstacle(self._target)):
+            self._use_the_evaluator(obstacle)
+        elif self._target.device is not None:
+            report.runner = "engine"
+        self.compiled = Compiled(keep_engines=to_ship or report.runner == "engine")
         self._engines: Engines | None = None
-        runner: Any = "engine" if torch.cuda.is_available() else "reference"
-        self._report = Report(runner, versions={"trtparity": __version__, **versions()})
+
+    def _use_the_evaluator(self, obstacle: str) -> None:
+        self._report.runner = "reference"
+        self._report.notes.append(f"the evaluator ran in place of the engines, since {obstacle}")
 
     def run(self, more: list[list[Any]]) -> Report:
         subject, report = self._subject, self._report
         progress.stage("running eager PyTorch")
         wanted = subject.eager(subject.inputs)
+        if subject.cuda_is_cpu:
+            report.notes.append("the model names a CUDA device, and there is none, so it ran on the CPU")
         progress.stage("exporting")
         try:
             self._program = program = subject.export()
@@ -138,18 +192,18 @@ class _Check:
         return report
 
     def _compile(self, program: ExportedProgram) -> None:
-        report, compiled, inputs = self._report, self._compiled, self._subject.inputs
+        report, compiled, inputs = self._report, self.compiled, self._subject.inputs
         progress.stage("compiling")
         try:
             with interrupts.never_lost():
                 compiled.compile(copy_program(program), inputs, self._settings)
-            if report.runner == "engine" and not any(each.error for each in compiled.partitions):
-                progress.stage("compiling for the GPU")
-                device = compiling.device_of(compiled.settings)
-                module = compiling.compile_program(
-                    move_to_device_pass(copy_program(program), device), inputs, self._settings
-                )
-                self._engines = functools.partial(run, module, device=device)
+            networks = (each.network for each in compiled.partitions if each.error is None)
+            if report.runner == "engine" and not all(
+                wide_bindings.binds(n, compiled.settings) for n in networks
+            ):
+                self._use_the_evaluator("Torch-TensorRT's runtime binds no uint8 or FP8 tensor")
+            if report.runner == "engine":
+                self._engines = functools.partial(run, compiled.module, on_gpu=True)
         except HostError:
             raise
         except Exception as error:
@@ -158,21 +212,23 @@ class _Check:
             self._describe()
 
     def _describe(self) -> None:
-        report, compiled = self._report, self._compiled
+        report, compiled = self._report, self.compiled
         report.nodes = outcomes.node_reports(compiled, plugin.current_options() is not None)
         report.constants = outcomes.constant_elements(compiled)
         built = [each for each in compiled.partitions if each.error is None]
         report.engines, report.engine_bytes = len(built), sum(each.engine_bytes for each in built)
         report.failures += failures.of_partitions(compiled)
         describe_plan(report, compiled, self._subject.inputs)
+        if (7, 5) in self._target.capabilities and releases.is_rtx() and any(map(_multiplies_in_fp32, built)):
+            report.warnings.append(_NO_FP32_ON_TURING)
 
     def _compare(self, inputs: Sequence[Any], wanted: Call) -> None:
         report, shapes = self._report, text.shapes(shapes_of(inputs))
         progress.stage(f"comparing at {shapes}")
         try:
-            verdict = judge(self._compiled, inputs, wanted, self._engines)
+            verdict = judge(self.compiled, inputs, wanted, self._engines)
         except Exception as error:
-            report.failures.append(failures.of_run(report, self._compiled, error, shapes))
+            report.failures.append(failures.of_run(report, self.compiled, error, shapes))
             return
         report.runs.append(verdict.run)
         report.differences += verdict.differences
@@ -183,10 +239,10 @@ class _Check:
         if verdict.export_differs:
             report.failures.append(failures.of_exported_graph(report, self._program, inputs))
         if verdict.first_divergence is not None:
-            report.first_divergence = outcomes.blamed(verdict.first_divergence, self._compiled, report.nodes)
+            report.first_divergence = outcomes.blamed(verdict.first_divergence, self.compiled, report.nodes)
 
     def _explain_what_no_converter_causes(self, wanted: Call) -> None:
-        report, compiled = self._report, self._compiled
+        report, compiled = self._report, self.compiled
         # A random op moves eager's reruns too, and so would pass for rounding.
         is_off = report.differences or any(not each.error <= _SLIGHT for each in report.runs)
         if is_off and not self._repeats(wanted):
@@ -226,6 +282,11 @@ class _Check:
 
     def _note_unchecked(self, note: str) -> None:
         self._report.notes.append(f"{note}; pass inputs of your own in more_inputs, or with --inputs")
+
+
+def _multiplies_in_fp32(partition: Partition) -> bool:
+    layers = (node for node in partition.nodes if layer_kind(node) in ("matmul", "attention"))
+    return any(dtype_of(operands(node)[0]) == torch.float32 for node in layers)
 
 
 def _is_all_nan(values: Sequence[Any]) -> bool:

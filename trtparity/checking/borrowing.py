@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 import types
 from collections import deque
@@ -14,8 +13,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
-
-from trtparity.checking.source import private
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -67,7 +64,7 @@ def _fill(container: Any, contents: list[Any]) -> None:
 
 @contextmanager
 def borrowed(roots: Iterable[torch.nn.Module], *, tracing: bool = False) -> Iterator[None]:
-    """Gives the modules CPU copies of their tensors. A trace writes to no parameter, so it shares those."""
+    """Gives the modules copies of their tensors. A trace writes to no parameter, so it shares those."""
     stand_ins: dict[int, Any] = {}
 
     def stand_in(value: Any) -> Any:
@@ -78,13 +75,11 @@ def borrowed(roots: Iterable[torch.nn.Module], *, tracing: bool = False) -> Iter
             lazy: Any = type(value)
             twin = lazy(value.requires_grad, dtype=value.dtype)
         elif type(value) is Parameter:
-            twin = Parameter(value.detach().cpu() if tracing else private(value), value.requires_grad)
+            twin = Parameter(value.detach() if tracing else value.detach().clone(), value.requires_grad)
             vars(twin).update(vars(value))
         elif type(value) is torch.Tensor:
-            twin = private(value)
+            twin = value.detach().clone()
             vars(twin).update(vars(value))
-        elif isinstance(value, torch.Tensor) and not value.is_cpu:
-            twin = copy.deepcopy(value).cpu()
         else:  # a quantization library's own kind of tensor may not survive a copy
             return value
         return stand_ins.setdefault(id(value), twin)

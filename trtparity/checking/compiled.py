@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils import _pytree as pytree
 
 from trtparity._host import buffers, compiling, seams
-from trtparity._host.offline import Partition, Tap, without_gpu
+from trtparity._host.offline import (
+    OUTPUT_INDEX,
+    Partition,
+    Tap,
+    building_partitions,
+    keeping_tensors_on_the_cpu,
+)
+from trtparity.checking.devices import call_on_the_cpu
 from trtparity.checking.source import Call, Source, private
 from trtparity.graph.copying import copy_graph
+from trtparity.graph.devices import gpu_of, move_to_cpu
 
 
 class Compiled:
@@ -20,15 +30,26 @@ class Compiled:
     settings: Any
     module: GraphModule
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep_engines: bool = False) -> None:
+        self._keep_engines = keep_engines
         self.lowered: list[Node] = []
         """The graph that Torch-TensorRT partitioned."""
         self.partitions: list[Partition] = []
 
+    @property
+    def outputs(self) -> list[Any]:
+        """What the lowered graph returns."""
+        return pytree.tree_leaves(self.lowered[-1].args)
+
     def compile(self, program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]) -> None:
-        state = {**program.constants, **program.state_dict}
+        """A program on CUDA is decomposed there, as in the user's own compile, and only then leaves it."""
+        state, stack = {**program.constants, **program.state_dict}, ExitStack()
+        is_on_gpu = gpu_of(program.graph_module) is not None
 
         def note_source(gm: GraphModule, settings: Any) -> GraphModule:
+            if is_on_gpu:
+                move_to_cpu(gm)
+                stack.enter_context(keeping_tensors_on_the_cpu())
             self.source, self.settings = Source(gm, state.__getitem__), settings
             return gm
 
@@ -37,13 +58,18 @@ class Compiled:
             graph.owning_module, self.lowered = gm, list(graph.nodes)
             for copied, node in zip(self.lowered, gm.graph.nodes, strict=True):
                 copied.meta = node.meta  # the converters' checks have yet to write their verdicts
+            for index, output in enumerate(self.outputs):
+                getattr(output, "meta", {}).setdefault(OUTPUT_INDEX, index)
             return gm
 
         with (
-            without_gpu(keep_going=True) as self.partitions,
+            building_partitions(keep_going=True, keep_engines=self._keep_engines) as self.partitions,
             seams.lowering_with(note_source, first=True),
             seams.lowering_with(note_lowered),
+            stack,
         ):
+            if not is_on_gpu:
+                stack.enter_context(keeping_tensors_on_the_cpu())
             self.module = compiling.compile_program(program, inputs, settings)
 
 
@@ -58,9 +84,9 @@ class NodeError(RuntimeError):
 class _Tapped(Interpreter):
     """Shows the tap each tensor, in PyTorch and inside the engines' networks alike."""
 
-    def __init__(self, module: GraphModule, tap: Tap | None) -> None:
+    def __init__(self, module: GraphModule, tap: Tap | None, on_gpu: bool) -> None:
         super().__init__(module)
-        self._tap, self.extra_traceback = tap, False
+        self._tap, self._on_gpu, self.extra_traceback = tap, on_gpu, False
 
     def run_node(self, n: Node) -> Any:
         try:
@@ -70,26 +96,29 @@ class _Tapped(Interpreter):
                 raise
             raise NodeError(n) from error
         if n.op == "get_attr" and n.target in self.module._buffers:
-            value = value.clone()  # a run may update a buffer in place, and each run must start afresh
+            value = private(value)  # a run may update a buffer in place, and each run must start afresh
         return self._tap(n, value) if self._tap and isinstance(value, torch.Tensor) else value
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return call_on_the_cpu(target, args, kwargs)
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         module = self.fetch_attr(target)
         if isinstance(module, Partition):
-            return module(*args, tap=self._tap)
+            return module.on_gpu(args) if self._on_gpu else module(*args, tap=self._tap)
         if isinstance(module, GraphModule):
-            return _Tapped(module, self._tap).run(*args, enable_io_processing=False)
+            return _Tapped(module, self._tap, self._on_gpu).run(*args, enable_io_processing=False)
         return module(*args, **kwargs)
 
 
-def run(module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, device: str = "cpu") -> Call:
-    given = [private(each).to(device) if isinstance(each, torch.Tensor) else each for each in inputs]
+def run(module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, on_gpu: bool = False) -> Call:
+    """With `on_gpu`, the engines run in place of the evaluator. The nodes between them stay on the CPU."""
+    given = [private(each) for each in inputs]
     with torch.no_grad():
         if isinstance(module, GraphModule):
-            outputs = _Tapped(module, tap).run(*given, enable_io_processing=False)
+            outputs = _Tapped(module, tap, on_gpu).run(*given, enable_io_processing=False)
         else:  # under require_full_compilation, newer releases return the engine itself
-            outputs = module(*given, tap=tap) if isinstance(module, Partition) else module(*given)
+            outputs = module.on_gpu(given) if on_gpu else module(*given, tap=tap)
     outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
     outputs = outputs[: len(outputs) - len(buffers.among_the_outputs(module))]
-    given = [each.cpu() if isinstance(each, torch.Tensor) else each for each in given]
     return Call([private(each) for each in outputs], given)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from trtparity.checking.devices import call_on_the_cpu
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import EQUALS, ORIGIN
@@ -94,7 +95,7 @@ class Source:
         """What eager PyTorch gives for one node."""
         if node.op == "call_method":
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        return self._attributes.get(node, node.target)(*args, **kwargs)
+        return call_on_the_cpu(self._attributes.get(node, node.target), args, kwargs)
 
     def run(self, inputs: Sequence[Any], compute: Compute | None = None) -> Call:
         values = self.start(inputs)

@@ -16,10 +16,12 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from trtparity.checking import devices
 from trtparity.checking.borrowing import borrowed
 from trtparity.checking.sizes import Sizes, shapes_of, user_inputs
-from trtparity.checking.source import Call, private
+from trtparity.checking.source import Call
 from trtparity.graph.copying import copy_program
+from trtparity.graph.devices import CPU, gpu_of
 from trtparity.report import text
 
 
@@ -61,6 +63,11 @@ def _modules_behind(function: Any) -> list[torch.nn.Module]:
     return [each for each in pytree.tree_leaves(candidates) if isinstance(each, torch.nn.Module)]
 
 
+def _device_of(roots: Sequence[torch.nn.Module]) -> torch.device | None:
+    found = [each.device for root in roots for each in (*root.parameters(), *root.buffers())]
+    return next((each for each in found if each != CPU), CPU) if found else None
+
+
 def _check_fit(program: ExportedProgram, inputs: Sequence[Any]) -> None:
     """A program guards its sizes itself, but runs on other dtypes as an engine would not."""
     declared = user_inputs(program)
@@ -90,6 +97,10 @@ class Subject:
                 f"args is a {type(args).__name__}; pass a tuple of the model's arguments, as in (x,)"
             )
         self._program: ExportedProgram | None = None
+        self.device: torch.device | None = None
+        """Where the model is. None if it holds no tensor that says so; then its inputs do."""
+        self.cuda_is_cpu = False
+        """Whether the model names CUDA, on a machine that has none."""
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
                 raise ValueError(
@@ -97,8 +108,9 @@ class Subject:
                 )
             _require_values(model.state_dict.values())
             self._program = copy_program(model)
-            if any(not getattr(node.meta.get("val"), "is_cpu", True) for node in model.graph.nodes):
-                self._program = move_to_device_pass(self._program, "cpu")
+            self.device = gpu_of(model.graph_module) or CPU
+            if self.device != CPU and not torch.cuda.is_available():
+                self._program, self.device = move_to_device_pass(self._program, "cpu"), CPU
             model = self._program.module()
         elif not callable(model):
             raise TypeError(
@@ -108,6 +120,7 @@ class Subject:
         self._module = model if is_module else _Function(model)
         self._stateful = [model] if is_module else _modules_behind(model)
         _require_values(each for root in self._stateful for each in root.parameters())
+        self.device = self.device or _device_of(self._stateful)
         self._dynamic_shapes = dynamic_shapes
         # A graph takes keyword arguments in the order of its export.
         self._names = (
@@ -143,24 +156,45 @@ class Subject:
             raise InputError(f"the shapes {shapes} are outside the program's dynamic shapes; widen those")
 
     def eager(self, inputs: Sequence[Any]) -> Call:
-        inputs = [private(each) for each in inputs]
-        args, kwargs = pytree.tree_unflatten(inputs, self._structure)
-        with borrowed(self._stateful), torch.no_grad():
-            try:
-                return Call(pytree.tree_leaves(self._module(*args, **kwargs)), inputs)
-            except Exception as error:
-                raise InputError(
-                    f"the model does not run in eager PyTorch on these inputs: {first_line(error)}"
-                ) from error
+        """Runs where the model is, and gives the results on the CPU."""
+        copies = self._copies(inputs)
+        args, kwargs = pytree.tree_unflatten(copies, self._structure)
+        device = self.device or next(
+            (each.device for each in copies if getattr(each, "is_cuda", False)), None
+        )
+        try:
+            with borrowed(self._stateful), torch.no_grad(), devices.exact_on(device), self._device_mode():
+                outputs = pytree.tree_leaves(self._module(*args, **kwargs))
+        except Exception as error:
+            if devices.is_for_lack_of_a_gpu(error) and not self.cuda_is_cpu:
+                self.cuda_is_cpu = True
+                return self.eager(inputs)
+            raise InputError(
+                f"the model does not run in eager PyTorch on these inputs: {first_line(error)}"
+            ) from error
+        return Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (outputs, copies)))
+
+    def _copies(self, inputs: Sequence[Any]) -> list[Any]:
+        """On the model's device, as Torch-TensorRT would pass them. A 0-d CPU tensor goes with any."""
+
+        def copy(x: torch.Tensor) -> torch.Tensor:
+            stays = self.device in (None, x.device) or (x.is_cpu and not x.dim())
+            return x.detach().clone() if stays else x.detach().to(self.device)
+
+        return [copy(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+
+    def _device_mode(self) -> AbstractContextManager[Any]:
+        return devices.CudaAsCpu() if self.cuda_is_cpu else nullcontext()
 
     def export(self) -> ExportedProgram:
         if self._program is not None:
             return copy_program(self._program)
-        args, kwargs = pytree.tree_unflatten([private(each) for each in self.inputs], self._structure)
+        args, kwargs = pytree.tree_unflatten(self._copies(self.inputs), self._structure)
         # A failing export prints the graph that it has traced so far.
         with (
             borrowed(self._stateful, tracing=True),
             self._export_mode(),
+            self._device_mode(),
             torch.no_grad(),
             redirect_stderr(io.StringIO()),
         ):

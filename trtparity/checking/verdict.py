@@ -38,6 +38,7 @@ from trtparity.checking.sizes import shapes_of
 from trtparity.checking.source import Call
 from trtparity.checking.spread import Eager, Held, Results, results_of
 from trtparity.graph.marks import EQUALS
+from trtparity.graph.nodes import dtype_of
 from trtparity.graph.views import RESHAPES
 from trtparity.report import Difference, Exemption, Run
 
@@ -84,6 +85,10 @@ class _Trial:
         else:
             self._got = self._run_untapped(may_fail=evaluated is None)
         self._evaluated = evaluated or self._got
+        if getattr(compiled.settings, "enable_autocast", False):
+            self._wanted = wanted = Call(
+                list(map(_autocast, wanted.outputs, self._source.outputs)), wanted.inputs
+            )
         error = worst(map(distance, self._got.outputs, wanted.outputs)) if self._got.outputs else torch.nan
         self.verdict = Verdict(Run(shapes_of(inputs), error), node_errors=checked.errors)
 
@@ -177,6 +182,13 @@ class _Trial:
             if selection and (selection.is_indices or selection.is_unordered):
                 found[node] = value
         return found
+
+
+def _autocast(eager: Any, own: Any) -> Any:
+    """Under `enable_autocast`, a float output has the precision that Torch-TensorRT chose for its node."""
+    dtype = dtype_of(own)
+    is_float = isinstance(eager, Tensor) and eager.is_floating_point() and dtype and dtype.is_floating_point
+    return eager.to(dtype) if is_float else eager
 
 
 def _is_cast_to_integers(node: Node) -> bool:

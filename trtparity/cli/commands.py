@@ -1,4 +1,4 @@
-"""`trtparity check` and `trtparity info`."""
+"""`trtparity check`, `trtparity build` and `trtparity info`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import platform
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from trtparity._host.silence import STDERR, STDOUT, diverted
 from trtparity._version import __version__
 from trtparity.checking import check, progress
+from trtparity.checking.shipping import checked_engine
 from trtparity.checking.subject import InputError, first_line
 from trtparity.cli import files
 from trtparity.report.text import printable
@@ -51,10 +52,30 @@ def _parser() -> argparse.ArgumentParser:
         "A .pt2 file can run code when it is loaded: check only files that you trust.",
         epilog="Exit status: 0 if it matches; 1 if it differs, fails or has no engine; 2 for bad input.",
     )
-    for command in (info, check):
+    build = commands.add_parser(
+        "build",
+        help="check a saved program and write its engine",
+        description="Checks a program saved with torch.export.save, and writes the engine that passed, for "
+        "TensorRT's own runtime. A .pt2 file can run code when it is loaded: use only files that you trust.",
+        epilog="Exit status: 0 if the engine was written; 1 if the model fails its check or is not one "
+        "engine; 2 for bad input. With 1 or 2, an existing file stays as it was.",
+    )
+    build.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the engine's file")
+    for command in (info, check, build):
+        command.add_argument(
+            "--gpu",
+            metavar="CAPABILITY",
+            help="the compute capability to build for, such as 8.6; default: the device's, else 12.0",
+        )
         command.add_argument("--json", action="store_true", help="print JSON")
         command.add_argument("--verbose", action="store_true", help="show what PyTorch and TensorRT print")
-    add = check.add_argument
+    _add_check_arguments(check, min_block_size=5)
+    _add_check_arguments(build, min_block_size=1)
+    return parser
+
+
+def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) -> None:
+    add = command.add_argument
     add("model", type=Path, metavar="MODEL.pt2")
     add(
         "--inputs",
@@ -80,8 +101,15 @@ def _parser() -> argparse.ArgumentParser:
         help="for custom ops and converters",
     )
 
-    add = check.add_argument_group("compile settings", "Those of torch_tensorrt.dynamo.compile.").add_argument
-    add("--min-block-size", type=int, metavar="N", help="the fewest nodes in an engine; default: 5")
+    add = command.add_argument_group(
+        "compile settings", "Those of torch_tensorrt.dynamo.compile."
+    ).add_argument
+    add(
+        "--min-block-size",
+        type=int,
+        metavar="N",
+        help=f"the fewest nodes in an engine; default: {min_block_size}",
+    )
     add("--optimization-level", type=int, metavar="N")
     add(
         "--torch-executed-ops",
@@ -97,7 +125,6 @@ def _parser() -> argparse.ArgumentParser:
     ):
         add(flag, action="store_true", default=None)
     add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other, as JSON")
-    return parser
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -119,25 +146,43 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
     progress.stage("loading the program")
     program = files.load_program(options.model)
     (args, kwargs), *more = (files.load_inputs(program, each) for each in options.inputs or [None])
-    flags = {name: getattr(options, name) for name in ("stock", "exact_rounding", "prefer", "verbose")}
-    if (
-        options.html
-        and options.html.exists()
-        and any(map(options.html.samefile, [options.model, *(options.inputs or ())]))
-    ):
-        raise InputError(f"--html would overwrite {options.html}, which is an input; name another file")
-    # Opened first, so that a bad path is refused before a long check.
-    with replacing(options.html) if options.html else nullcontext() as page:
-        report = check(program, args, kwargs=kwargs, more_inputs=more, **flags, **_settings(options))
-        if page:
-            page.write(report.to_html().encode())
-    return report.to_json() if options.json else str(report), OK if report.ok else NOT_OK
+    flags = {name: getattr(options, name) for name in ("stock", "exact_rounding", "prefer", "gpu", "verbose")}
+    arguments = {"kwargs": kwargs, "more_inputs": more, **flags, **_settings(options)}
+    output = getattr(options, "output", None)
+    _refuse_overwriting({"--html": options.html, "-o": output}, [options.model, *(options.inputs or ())])
+    # Both are opened first, so that a bad path is refused before a long check.
+    with suppress(_NoEngine), replacing(output) if output else nullcontext() as file:
+        with replacing(options.html) if options.html else nullcontext() as page:
+            if file:
+                report, engine = checked_engine(program, args, **arguments)
+            else:
+                report, engine = check(program, args, **arguments), None
+            if page:
+                page.write(report.to_html().encode())
+        if engine is None or file is None:
+            raise _NoEngine
+        file.write(engine)
+    written = f"\nWrote {printable(str(output))}" if engine else ""
+    return report.to_json() if options.json else f"{report}{written}", OK if report.ok else NOT_OK
+
+
+class _NoEngine(Exception):
+    """Leaves the engine's file as it was."""
+
+
+def _refuse_overwriting(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
+    given = {flag: path for flag, path in outputs.items() if path}
+    for flag, path in given.items():
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise InputError(f"{flag} would overwrite {path}, which is an input; name another file")
+    if len({path.resolve() for path in given.values()}) < len(given):
+        raise InputError(f"{' and '.join(given)} name the same file; name two")
 
 
 def _info(options: argparse.Namespace) -> tuple[str, int]:
     from importlib import metadata
 
-    from trtparity._host import capabilities
+    from trtparity._host import capabilities, targets
     from trtparity._host.loading import HostError, versions
 
     facts: dict[str, Any] = {"trtparity": __version__, "python": platform.python_version()}
@@ -148,7 +193,9 @@ def _info(options: argparse.Namespace) -> tuple[str, int]:
             facts[library] = found.version
     try:
         facts |= versions()
-        facts["capabilities"] = capabilities.probe_all()
+        with targets.building_for(options.gpu):
+            facts["target"] = str(targets.current())
+            facts["capabilities"] = capabilities.probe_all()
     except HostError as error:  # a bug report needs the rest all the more
         facts["problem"] = str(error)
     if options.json:
@@ -168,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     stack.enter_context(progress.shown_on(terminal))
                 stack.enter_context(diverted(STDERR))
             stack.enter_context(diverted(STDOUT, to=STDERR))
-            text, status = _check(options) if options.command == "check" else _info(options)
+            text, status = _info(options) if options.command == "info" else _check(options)
     except KeyboardInterrupt:
         return INTERRUPTED
     except (ImportError, OSError, TypeError, ValueError) as error:

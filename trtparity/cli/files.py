@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import re
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from trtparity._host.patching import replaced, replaced_throughout
 from trtparity.checking.subject import InputError, first_line
 
 # A saved program names its ops, but loads only once the libraries that define them are imported.
@@ -64,6 +66,23 @@ def _graph_text(path: Path) -> str:
     raise InputError(f"{path} {kind}; {_SAVE_PROGRAM}")
 
 
+@contextmanager
+def _onto_the_devices_present() -> Iterator[None]:
+    """`torch.export.load` has no `map_location`, and fails on a program from CUDA where there is none."""
+    from torch._export.serde import serialize
+
+    def deserialize_device(stored: Any) -> torch.device:
+        return torch.device("cpu" if stored.type == "cuda" else stored.type)
+
+    with ExitStack() as stack:
+        if not torch.cuda.is_available():
+            stack.enter_context(
+                replaced_throughout("torch", serialize.deserialize_device, deserialize_device)
+            )
+            stack.enter_context(replaced(torch.serialization, "default_restore_location", lambda cpu, _: cpu))
+        yield
+
+
 def load_program(path: Path) -> ExportedProgram:
     text = _graph_text(path)
     ops = set(re.findall(r'"target": ?"torch\.ops\.(\w+)\.(\w+)', text))
@@ -79,7 +98,7 @@ def load_program(path: Path) -> ExportedProgram:
                 f"{path} uses the op {library}.{name}; pass --import with the module that defines it"
             )
     try:
-        with path.open("rb") as file:  # by path, PyTorch insists on the suffix
+        with path.open("rb") as file, _onto_the_devices_present():  # by path, PyTorch insists on the suffix
             return torch.export.load(file)
     except Exception as error:
         cause = error.__cause__ or error.__context__ or error

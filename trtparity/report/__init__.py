@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from trtparity.report import page, stored, text
 from trtparity.report.findings import (
+    Binding,
     Difference,
     Exemption,
     Failure,
@@ -17,6 +18,7 @@ from trtparity.report.stored import FORMAT_VERSION
 
 __all__ = [
     "FORMAT_VERSION",
+    "Binding",
     "Difference",
     "Exemption",
     "Failure",

@@ -108,6 +108,20 @@ class Run:
     """The same for eager against itself under rounding noise; measured only where the error needs it."""
 
 
+@dataclass(frozen=True)
+class Binding:
+    """An input or an output of the engine that `build` gives."""
+
+    name: str
+    role: Literal["input", "output"]
+    dtype: str
+    shape: list[int]
+    """A dynamic size is -1."""
+    smallest: list[int] = field(default_factory=list)
+    largest: list[int] = field(default_factory=list)
+    """The ends of a dynamic input's shapes, or of the values of an input that is a size."""
+
+
 @dataclass
 class Findings:
     """The fields of a `Report`."""
@@ -133,6 +147,10 @@ class Findings:
     exemptions: list[Exemption] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was not checked, such as a size that was skipped or capped."""
+    gpu: str = ""
+    """The compute capability that the engines were built for."""
+    bindings: list[Binding] = field(default_factory=list)
+    """Filled by `build` alone."""
 
     def __bool__(self) -> bool:
         return self.ok

@@ -29,7 +29,7 @@ Row = TypeVar("Row")
 
 
 def render(report: Findings) -> str:
-    sections = (_summary, _failures, _differences, _limits, _warnings, _nodes, _layers)
+    sections = (_summary, _failures, _differences, _limits, _warnings, _nodes, _layers, _bindings)
     lines = [line for section in sections for line in section(report)]
     return "\n".join(_wrapped(line) for line in lines)
 
@@ -76,6 +76,8 @@ def headline(report: Findings) -> str:
 
 def facts(report: Findings) -> Iterator[tuple[str, str]]:
     yield "engines", f"{report.engines} ({size(report.engine_bytes)})"
+    if report.gpu:
+        yield "target", f"compute capability {report.gpu}"
     if report.engines and not report.kernels:
         yield "plan", "unknown"
     elif report.engines:
@@ -210,6 +212,15 @@ def _layer(layer: LayerReport) -> str:
     kernel = f"; its kernel reads {' x '.join(layer.reads)}" if layer.reads else ""
     advice = f": {layer.advice}" if layer.advice else ""
     return f"{layer.quantization} ({' x '.join(layer.operands)}{kernel}){advice}"
+
+
+def _bindings(report: Findings) -> Iterator[str]:
+    """All of them, since the engine's caller needs each."""
+    if report.bindings:
+        yield "The engine's inputs and outputs"
+    for each in report.bindings:
+        ends = f", from {tuple(each.smallest)} to {tuple(each.largest)}" if each.largest else ""
+        yield f"  {each.role:6} {each.name}: {each.dtype} {tuple(each.shape)}{ends}"
 
 
 def _layers(report: Findings) -> Iterator[str]:
