@@ -5,10 +5,20 @@ RTX17 := $(VENV)/rtx17
 RTX17_PACKAGES := $(foreach part,rtx rtx-cu13 rtx-cu13-libs rtx-cu13-bindings,tensorrt-$(part)==1.7.1.116)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test lint conformance test-onnx test-gpu test-install bench matrix
+# `make test-gpu TENSORRT=standard` is for the GPUs that TensorRT-RTX does not run on.
+TENSORRT ?= rtx
+STANDARD := .matrix/standard
+GPU_VENV_rtx := $(VENV)
+GPU_VENV_standard := $(STANDARD)
+GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
+GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin conformance/test_witnesses.py)
+
+.PHONY: environment demo test lint conformance test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	$(BIN)/python -m examples.demo --rtx17 $(RTX17)
+
+environment: $(VENV)/installed $(RTX17)/installed
 
 test: lint $(RTX17)/installed
 	$(PYTEST)
@@ -26,10 +36,9 @@ conformance: $(VENV)/installed
 test-onnx: $(VENV)/installed
 	TRTPARITY_ALL_ONNX=1 $(BIN)/python -m pytest -q tests/reference
 
-test-gpu: $(VENV)/installed
-	@$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || \
-		{ echo "There is no CUDA device, so no test ran and nothing has passed."; exit 1; }
-	$(BIN)/python -m pytest -q -p tests.gpu.beside_evaluator tests/gpu tests/scans tests/quantize tests/weights tests/plugin
+test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/installed)
+	$(or $(GPU_PYTHON),$(GPU_VENV)/bin/python) -m pytest -q --tb=short \
+		-p tests.gpu.beside_evaluator -p tests.gpu.summary $(or $(ONLY),$(GPU_TESTS))
 
 test-install: $(VENV)/installed
 	$(BIN)/python -m matrix.install
@@ -44,6 +53,13 @@ $(VENV)/installed: requirements-dev.txt pyproject.toml
 	@echo "Installing into $(VENV); the first time takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+# The same environment, with standard TensorRT in place of TensorRT-RTX.
+$(STANDARD)/installed: requirements-dev.txt pyproject.toml
+	test -x $(STANDARD)/bin/python || $(PYTHON) -m venv $(STANDARD)
+	sed 's/^torch-tensorrt-rtx/torch-tensorrt/' requirements-dev.txt > $(STANDARD)/requirements.txt
+	$(STANDARD)/bin/python -m pip install --quiet -r $(STANDARD)/requirements.txt -e '.[tensorrt]'
 	touch $@
 
 # TensorRT-RTX 1.7 is outside Torch-TensorRT 2.14's pin, so it lies beside the venv's own.
