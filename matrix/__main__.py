@@ -8,7 +8,11 @@ from matrix import host_check, tensorrt_check
 from matrix.stacks import PYTHONS
 from matrix.workspace import ROOT
 
-OP_TESTS = ("tests/scans", "tests/quantize", "tests/weights", "tests/plugin", "tests/conformance")
+OP_TESTS = [
+    f"tests/{each}"
+    for each in ("scans", "quantize", "weights", "kernels", "plugin", "targets", "conformance")
+]
+PLUGINS = ("-p", "no:cacheprovider", "-p", "tests.documented_types")
 
 
 def check_sources():
@@ -27,7 +31,7 @@ def run_op_tests(stack, arguments):
     python = PYTHONS[stack]()
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     versions = "import sys; from trtparity._host.loading import versions; print(versions(), sys.version)"
-    for command in (["-c", versions], ["-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]):
+    for command in (["-c", versions], ["-m", "pytest", "-q", *PLUGINS, *arguments]):
         if subprocess.run([python, *command], cwd=ROOT, env=environment).returncode:
             return False
     return True

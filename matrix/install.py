@@ -19,6 +19,18 @@ class Positions(torch.nn.Module):
         return x.cumsum(0)
 x = torch.tensor([2**24, 1, 1, 1, 1, 1], dtype=torch.int32)
 torch.export.save(torch.export.export(Positions(), (x,)), "model.pt2")
+
+import trtparity
+class Fp8Linear(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randn(64, 64).to(torch.float8_e4m3fn))
+        self.register_buffer("scale", torch.full((64, 1), 0.125))
+    def forward(self, x):
+        return x @ trtparity.dequantize(self.codes, self.scale, dtype=x.dtype).T
+shapes = ({0: torch.export.Dim("rows", max=16)},)
+x = torch.randn(4, 64).half()
+torch.export.save(torch.export.export(Fp8Linear(), (x,), dynamic_shapes=shapes), "fp8.pt2")
 """
 TIME_IMPORT = """
 import time, torch
@@ -69,6 +81,18 @@ def build_archives(folder):
     return wheel
 
 
+def try_building(folder):
+    for gpu, stored in (("8.6", "HALF"), ("8.9", "FP8")):
+        engine = folder / f"{gpu}.engine"
+        command = ("user/bin/trtparity", "build", "fp8.pt2", "-o", engine, "--gpu", gpu, "--json")
+        report = json.loads(run(*command, "--html", "page.html", folder=folder).stdout)
+        is_whole = engine.stat().st_size == report["engine_bytes"] and (folder / "page.html").stat().st_size
+        require(
+            is_whole and report["gpu"] == gpu and report["constants"].get(stored, 0) >= 64 * 64,
+            f"`trtparity build` writes an engine for {gpu} that stores FP8 weights as {stored}",
+        )
+
+
 def try_install(folder, source, url):
     python = folder / "user/bin/python"
     run(python, "-m", "pip", "install", f"trtparity[rtx] @ {url}", folder=folder)
@@ -87,7 +111,6 @@ def try_install(folder, source, url):
     require(Path(location).is_relative_to(folder / "user"), "the installed copy is the one imported")
     claim = f"`import trtparity` adds {1000 * float(seconds):.0f} ms after `import torch`, at best of 5"
     require(float(seconds) < MOST_IMPORT_SECONDS, claim)
-    run(python, "-m", "pip", "uninstall", "--yes", "trtparity", folder=folder)
 
 
 def main():
@@ -97,6 +120,8 @@ def main():
         print("Installing PyTorch and Torch-TensorRT into a new environment; this takes minutes.", flush=True)
         run(sys.executable, "-m", "venv", "user", folder=folder)
         try_install(folder, "the wheel", wheel.as_uri())
+        try_building(folder)
+        run("user/bin/python", "-m", "pip", "uninstall", "--yes", "trtparity", folder=folder)
         # Older pips take no URL without a host.
         try_install(folder, "a git URL", "git+" + ROOT.as_uri().replace("file://", "file://localhost"))
 

@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -12,11 +15,25 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    env:
-      PIP_NO_CACHE_DIR: "1" # PyTorch's CUDA wheels do not fit on the runner's disk twice
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/environment
       - run: make test
+
+  weekly:
+    name: make ${{ matrix.target }}
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 240
+    strategy:
+      fail-fast: false
+      matrix:
+        # A job for each stack, since a runner's disk holds only one beside the cached environment.
+        target: [matrix ONLY=source, matrix ONLY=2.11, matrix ONLY=2.15, test-install, conformance]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5 # the oldest stack runs on the oldest Python
+        with:
+          python-version: "3.10"
+      - uses: ./.github/actions/environment
+      - run: make ${{ matrix.target }}
