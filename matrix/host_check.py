@@ -9,7 +9,11 @@ from matrix.wheel_source import WheelSource, signature_of
 RELEASES = ("2.8.0", "2.9.0", "2.10.0", "2.11.0", "2.12.1", "2.13.0", "2.14.0", "2.15.0")
 FROM_PYTORCH = {"dynamo.lowering.passes.constant_folding:_TorchTensorRTConstantFolder.run_node"}
 """Inherited, and so not in Torch-TensorRT's own source."""
-
+APPLIED_ONLY_WITH = {
+    "patches/autocast.py": "dynamo.lowering.passes.rule_based_autocast",
+    "patches/written_buffers.py": "dynamo._compiler:lift_mutated_buffers",
+}
+"""These patches do nothing on a release without that name."""
 
 _source = functools.cache(WheelSource)
 
@@ -27,7 +31,9 @@ def _uses():
 
 def problems_with(version):
     source = _source(version)
-    problems = {f"{use.where}: {use.seam} {why}" for use in _uses() for why in _misfits(source, use)}
+    idle = [path for path, name in APPLIED_ONLY_WITH.items() if source.find(name) is None]
+    uses = (use for use in _uses() if not any(path in use.where for path in idle))
+    problems = {f"{use.where}: {use.seam} {why}" for use in uses for why in _misfits(source, use)}
     return sorted(problems | {f"no lowering pass {name}" for name in _missing_passes(source)})
 
 
@@ -74,10 +80,10 @@ def _missing_passes(source):
     passes = source.find("dynamo.lowering.passes._aten_lowering_pass:post_lowering_pass_list")
     present = {ast.unparse(each) for each in passes.value.elts} if passes else set()
     return {
-        keyword.value.value
+        keyword.value.elts[0].value
         for _, tree in our_modules()
         for node in ast.walk(tree)
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("lowering_with")
         for keyword in node.keywords
-        if keyword.arg == "before"
-    } - present
+        if keyword.arg == "before" and present.isdisjoint(each.value for each in keyword.value.elts)
+    }

@@ -12,7 +12,7 @@ from matrix.workspace import wheel
 BINDINGS = "tensorrt-cu12-bindings==10.3.0"
 # Each is used only after a probe has found it.
 PROBED = {
-    *("add_cumulative", "CumulativeOperation", "add_dynamic_quantize"),
+    *("add_cumulative", "CumulativeOperation", "add_dynamic_quantize", "AttentionNormalizationOp"),
     *("ComputeCapability", "set_compute_capability", "num_compute_capabilities"),
 }
 _OBJECTS = {"trt", "tensorrt()", "network", "layer", "loop", "builder", "config", "probe.net"}

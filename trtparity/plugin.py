@@ -154,9 +154,11 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(writing_buffers())
         stack.enter_context(autocasting_only_floats(has_frontend))
         stack.enter_context(before_lifting(functools.partial(_lower, Stage.BEFORE_LIFTING, options)))
-        stack.enter_context(seams.lowering_with(trtparity_before_folding, before="constant_fold"))
+        stack.enter_context(seams.lowering_with(trtparity_before_folding, before=["constant_fold"]))
         stack.enter_context(
-            seams.lowering_with(trtparity_before_pruning, before="remove_num_users_is_0_nodes")
+            seams.lowering_with(
+                trtparity_before_pruning, before=["remove_num_users_is_0_nodes", "batch_cheap_fx_cleanups"]
+            )
         )
         stack.enter_context(seams.lowering_with(trtparity_last))
         stack.enter_context(allowing_uint8_from(owned))
