@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -189,3 +190,21 @@ def test_damaged_json_names_its_fault(damage, message):
     damage(fields)
     with pytest.raises(ValueError, match=message):
         trtparity.Report.from_json(json.dumps(fields))
+
+
+def test_writes_to_a_functions_own_tensors_and_arrays_are_undone():
+    cache, calls = torch.zeros(4), np.zeros(1)
+
+    def model(x):
+        calls[0] += 1
+        return x + cache.add_(1)
+
+    trtparity.check(model, (torch.randn(4),), min_block_size=1)
+    assert not cache.any()
+    assert not calls.any()
+
+
+@pytest.mark.parametrize("setting", [{"min_block_size": "a"}, {"torch_executed_ops": 3}], ids=str)
+def test_a_setting_of_the_wrong_type_is_named(setting):
+    with pytest.raises(TypeError, match=f"{next(iter(setting))} is .*; pass a"):
+        trtparity.check(torch.sin, (torch.randn(4),), **setting)

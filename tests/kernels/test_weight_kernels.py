@@ -63,6 +63,8 @@ SPELLINGS = {
     "weight_first": (lambda x, w: w @ x, (2, 128, 3)),
     "matrix_times_vector": (lambda x, w: w @ x, (128,)),
     "repeated_for_bmm": (lambda x, w: torch.bmm(x, w.T.expand(2, 128, 48)), (2, 3, 128)),
+    "einsum": (lambda x, w: torch.einsum("bi,oi->bo", x, w), (4, 128)),
+    "einsum_weight_first": (lambda x, w: torch.einsum("oi,bsi->bso", w, x), (2, 3, 128)),
     "cut": (lambda x, w: linear(x, w[8:40, :96]), (4, 96)),
     "odd_outputs": (lambda x, w: linear(x, w[:33]), (4, 128)),
     "chunk": (lambda x, w: linear(x, w.chunk(3)[1]), (4, 128)),
@@ -76,6 +78,13 @@ SPELLINGS = {
 def test_spellings(layer, shape, format):
     w = weight(format, groups=4 if format == "int4" else 1)
     assert_reads(lambda x: layer(x, w()), torch.randn(shape).half(), format)
+
+
+def test_einsum_on_blocks_that_no_kernel_reads():
+    w = weight("int8", groups=4)
+    assert (
+        assert_parity(lambda x: torch.einsum("bi,oi->bo", x, w()), (torch.randn(4, 128).half(),)).engines == 1
+    )
 
 
 @two_formats
@@ -144,6 +153,20 @@ def test_weights_that_are_mostly_their_zero_point_are_multiplied_in_fp32():
         return linear(x, trtparity.dequantize(codes, scale, zero_point, format="int4", dtype=BF16))
 
     assert_reads(model, torch.randn(4, 512).bfloat16(), "int4", dtype=FLOAT)
+
+
+def test_an_outlier_on_weights_of_zero_is_named_with_its_way_out():
+    codes, x = torch.randint(-8, 8, (16, 128), dtype=torch.int8), torch.randn(4, 128).bfloat16()
+    scale, zero_point = (torch.rand(16, 4) + 1).bfloat16() / 100, torch.full((16, 4), 3)
+    codes[:, 5], x[:, 5] = 3, 8000
+
+    def model(x):
+        return linear(x, trtparity.dequantize(codes, scale, zero_point, format="int4", dtype=BF16))
+
+    report = trtparity.check(model, (x,), min_block_size=1)
+    assert report.first_divergence.op == "aten.linear.default"
+    assert "exact_rounding=True" in str(report)
+    assert_parity(model, (x,), exact_rounding=True)
 
 
 def test_scales_below_the_range_of_fp16_are_multiplied_in_fp32():

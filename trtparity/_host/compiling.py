@@ -6,7 +6,7 @@ import difflib
 import functools
 import inspect
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,7 +33,17 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             else "see torch_tensorrt.dynamo.compile for the settings"
         )
         raise TypeError(f"Torch-TensorRT {host().__version__} has no compile setting {name!r}; {hint}")
-    for op in settings.get("torch_executed_ops") or ():
+    for name, parameter in _parameters().items():
+        if isinstance(parameter.default, int) and isinstance(settings.get(name), str):
+            raise TypeError(
+                f"{name} is {settings[name]!r}; pass a value like its default, {parameter.default}"
+            )
+    ops = settings.get("torch_executed_ops") or ()
+    if isinstance(ops, str) or not isinstance(ops, Collection):
+        raise TypeError(
+            f"torch_executed_ops is {ops!r}; pass a set, as in {{'torch.ops.aten.cumsum.default'}}"
+        )
+    for op in ops:
         if isinstance(op, str):
             _check_op_name(op)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.nn import Parameter
@@ -63,7 +64,24 @@ def _fill(container: Any, contents: list[Any]) -> None:
 
 
 @contextmanager
-def borrowed(roots: Iterable[torch.nn.Module], *, tracing: bool = False) -> Iterator[None]:
+def _undoing_writes(values: Iterable[Any]) -> Iterator[None]:
+    """For what cannot be swapped for a copy: a function's own tensors, and arrays."""
+    values = list(values)
+    arrays = [(each, each.copy()) for each in values if type(each) is np.ndarray and each.flags.writeable]
+    plain = (each for each in values if type(each) in (torch.Tensor, Parameter) and not each.is_inference())
+    tensors = [(each, each._version, each.detach().clone()) for each in plain]
+    try:
+        yield
+    finally:
+        for array, saved in arrays:
+            np.copyto(array, saved)
+        for tensor, version, before in tensors:
+            if tensor._version != version:
+                tensor.detach().copy_(before)
+
+
+@contextmanager
+def borrowed(roots: Sequence[Any], *, tracing: bool = False) -> Iterator[None]:
     """Gives the modules copies of their tensors. A trace writes to no parameter, so it shares those."""
     stand_ins: dict[int, Any] = {}
 
@@ -95,7 +113,9 @@ def borrowed(roots: Iterable[torch.nn.Module], *, tracing: bool = False) -> Iter
                         container[key] = twin
             elif not isinstance(container, set):
                 _fill(container, [stand_in(each) for each in contents])
-        yield
+        arrays = (each for _, contents in containers for each in contents if isinstance(each, np.ndarray))
+        with _undoing_writes([*roots, *arrays]):
+            yield
     finally:
         for container, contents in containers:
             _fill(container, contents)

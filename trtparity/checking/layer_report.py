@@ -165,4 +165,4 @@ def _judge(
         return "emulated", 'prefer="speed" allows the FP8 attention kernel, which also rounds the softmax'
     if set(reads) <= set(_NARROW):
         return "native", ""
-    return "emulated", "the builder planned no narrow kernel for it, so its operands are dequantized first"
+    return "emulated", "the builder planned no kernel that reads all its operands narrow"

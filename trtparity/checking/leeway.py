@@ -14,10 +14,10 @@ from trtparity.checking import rounding
 from trtparity.checking.compare import precision_of
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.indices import Selection
+from trtparity.checking.outcomes import layers_with_offsets
 from trtparity.checking.scan_bounds import is_bounded
 from trtparity.graph.marks import ORIGIN
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS
 from trtparity.report import Exemption
 
 
@@ -45,12 +45,7 @@ class Leeway:
             for node in compiled.lowered
             if (scale := node.meta.get(SOFTMAX_SCALE)) and ORIGIN in node.meta
         }
-        self._with_offsets = {
-            origin.name
-            for node in compiled.lowered
-            for _, origin in node.meta.get(CORRECTS_OFFSETS, ())
-            if origin
-        }
+        self._with_offsets = layers_with_offsets(compiled)
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         """As eager, but for the softmax that an attention kernel rounds."""

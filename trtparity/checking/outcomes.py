@@ -28,9 +28,10 @@ from trtparity.graph.marks import (
     WIDE_CONSTANTS,
     Verdict,
 )
+from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
-from trtparity.report.findings import REPAIRED
+from trtparity.report.findings import OFFSETS_CANCEL, REPAIRED
 
 _TYPED_LAYERS = {"CUMULATIVE", "QUANTIZE", "DEQUANTIZE", "DYNAMIC_QUANTIZE"}
 
@@ -85,7 +86,16 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
         return NodeReport(origin.name, origin.op, *verdict, "", origin.module, origin.line)
     listed = {each.name: each for each in nodes}
     maker = node.all_input_nodes[0] if is_bookkeeping(node) else node
-    return listed.get(maker.name) or listed.get(node.name)
+    row = listed.get(maker.name) or listed.get(node.name)
+    if row and (layer := origin_of(maker)).name in layers_with_offsets(compiled):
+        return replace(row, name=layer.name, op=layer.op, reason=OFFSETS_CANCEL)
+    return row
+
+
+def layers_with_offsets(compiled: Compiled) -> set[str]:
+    """The model's layers whose zero points a second matmul takes out."""
+    pairs = (pair for node in compiled.lowered for pair in node.meta.get(CORRECTS_OFFSETS, ()))
+    return {origin.name for _, origin in pairs if origin}
 
 
 def is_bookkeeping(node: Node) -> bool:

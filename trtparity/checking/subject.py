@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
@@ -53,14 +54,15 @@ class _Function(torch.nn.Module):
             self.forward = twin
 
 
-def _modules_behind(function: Any) -> list[torch.nn.Module]:
+def _state_behind(function: Any) -> list[Any]:
     candidates = [getattr(function, "__self__", None)]
     if isinstance(function, functools.partial):
         candidates += [function.func, *function.args, *function.keywords.values()]
     elif inspect.isfunction(function):
         names = inspect.getclosurevars(function)
         candidates += [*names.nonlocals.values(), *names.globals.values()]
-    return [each for each in pytree.tree_leaves(candidates) if isinstance(each, torch.nn.Module)]
+    kinds = (torch.nn.Module, torch.Tensor, np.ndarray)
+    return [each for each in pytree.tree_leaves(candidates) if isinstance(each, kinds)]
 
 
 def _device_of(roots: Sequence[torch.nn.Module]) -> torch.device | None:
@@ -118,7 +120,8 @@ class Subject:
             )
         is_module = isinstance(model, torch.nn.Module)
         self._module = model if is_module else _Function(model)
-        self._stateful = [model] if is_module else _modules_behind(model)
+        self._state = [model] if is_module else _state_behind(model)
+        self._stateful = [each for each in self._state if isinstance(each, torch.nn.Module)]
         _require_values(each for root in self._stateful for each in root.parameters())
         self.device = self.device or _device_of(self._stateful)
         self._dynamic_shapes = dynamic_shapes
@@ -163,7 +166,7 @@ class Subject:
             (each.device for each in copies if getattr(each, "is_cuda", False)), None
         )
         try:
-            with borrowed(self._stateful), torch.no_grad(), devices.exact_on(device), self._device_mode():
+            with borrowed(self._state), torch.no_grad(), devices.exact_on(device), self._device_mode():
                 outputs = pytree.tree_leaves(self._module(*args, **kwargs))
         except Exception as error:
             if devices.is_for_lack_of_a_gpu(error) and not self.cuda_is_cpu:
@@ -192,7 +195,7 @@ class Subject:
         args, kwargs = pytree.tree_unflatten(self._copies(self.inputs), self._structure)
         # A failing export prints the graph that it has traced so far.
         with (
-            borrowed(self._stateful, tracing=True),
+            borrowed(self._state, tracing=True),
             self._export_mode(),
             self._device_mode(),
             torch.no_grad(),

@@ -9,6 +9,8 @@ from trtparity.graph.marks import Outcome
 
 REPAIRED = "repaired by"
 """How the reason of a node starts that a repair made."""
+OFFSETS_CANCEL = "a second matmul takes out the weight's zero points, and these inputs cancel in the two"
+"""The reason of a first divergence that no converter is at fault for."""
 
 
 @dataclass(frozen=True)

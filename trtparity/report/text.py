@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from trtparity.report.findings import (
+    OFFSETS_CANCEL,
     REPAIRED,
     Difference,
     Exemption,
@@ -152,6 +153,8 @@ def _differences(report: Findings) -> Iterator[str]:
         yield "  next: the engine does not write to its inputs as eager does; return the new value instead."
     elif node is None:
         yield "  next: small errors add up, or the graph was changed; check the model's parts alone."
+    elif node.reason == OFFSETS_CANCEL:
+        yield f"  next: {OFFSETS_CANCEL}; pass exact_rounding=True, or quantize symmetrically."
     elif node.outcome == "stock" and not node.reason:
         yield (
             "  next: Torch-TensorRT's own converter is at fault. Keep the op in PyTorch with "

@@ -45,6 +45,10 @@ class NarrowWeight(NamedTuple):
         offset = None if self.offset is None else transpose(self.offset)
         return self._replace(codes=transpose(self.codes), scale=transpose(self.scale), offset=offset)
 
+    def as_matrix(self) -> NarrowWeight:
+        """Without the leading axes of a batch of one."""
+        return self.transposed(lambda each: each.flatten(end_dim=-2))
+
     def offsets(self) -> Tensor:
         return self.scale.new_zeros([1] * self.codes.dim()).float() if self.offset is None else self.offset
 

@@ -79,6 +79,7 @@ def plan_conversion(graph: Lowering) -> None:
             plan = replace(plan, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
             if plan.computed_scale and plan.scaling == "layer" and _is_cut_across_scales(node):
                 plan = replace(plan, scaling="none", reason=_CUT)
+            plan = replace(plan, fenced=_has_blocks_that_move(node))
         if any(meeting.transposed and meeting.others for meeting in met_by.get(node, ())):
             # The builder has no narrow kernel for it, and some releases fail where they look for one.
             plan = replace(plan, fenced=constants.is_known(node.args[0]) and plan.element == "int8")
@@ -93,6 +94,12 @@ def _is_cut_across_scales(node: Node) -> bool:
     data, scale = value_of(node).shape, value_of(node.args[1]).shape
     per_channel = varying_axes(scale) and not blocked_axes(data, scale)
     return bool(per_channel and fusion.ops_ahead(node) - _KEEP_EVERY_ELEMENT)
+
+
+def _has_blocks_that_move(node: Node) -> bool:
+    """The builder loses the axis of the blocks when it moves a DQ across new axes and a transpose."""
+    has_blocks = blocked_axes(value_of(node).shape, value_of(node.args[1]).shape)
+    return bool(has_blocks) and {aten.unsqueeze, aten.permute} <= fusion.ops_ahead(node)
 
 
 def _element(format: Format, *, can_pack: bool) -> Format:

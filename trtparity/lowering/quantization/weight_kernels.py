@@ -107,6 +107,8 @@ def _rebuild(graph: Lowering, sharing: list[_Layer]) -> None:
         node, weight = layer.node, narrow_weight(graph.constants, layer.operand)
         if weight is None or weight.codes.dim() < 2:
             continue
+        if weight.codes.shape[:-2].numel() == 1:  # as `einsum` leaves it
+            weight = weight.as_matrix()
         by_outputs = layer.weight_first or node.target is aten.linear.default
         weight = weight if by_outputs else weight.transposed(lambda each: each.mT)
         if (form := _form_of(graph, weight, value_of(node).dtype)) is None:
@@ -139,8 +141,8 @@ def _multiply(
 
     def result(node: Node, start: int, width: int, y: Tensor, x: Tensor, addend: Tensor | None) -> Tensor:
         like, y = value_of(node), y if len(layers) == 1 else y[:, start : start + width]
-        y = y.reshape(*x.mT.shape[:-1], width).mT if is_swapped else y.reshape(like.shape)
-        y = _scaled(y, node.kwargs.get("alpha", 1))
+        y = y.reshape(*x.mT.shape[:-1], width).mT if is_swapped else y
+        y = _scaled(y.reshape(like.shape), node.kwargs.get("alpha", 1))
         return (y if addend is None else y + _scaled(addend, node.kwargs.get("beta", 1))).to(like.dtype)
 
     with graph.collecting(layers[0].node) as added:
@@ -162,6 +164,7 @@ def _is_unshared(operand: Any, source: Node) -> bool:
     parts = (source, *source.all_input_nodes)
     return (
         operand is source
+        and value_of(source).dim() == 2
         and all(len(each.users) == 1 for each in parts)
         and plan_of(source).scaling == "layer"
     )
