@@ -126,15 +126,30 @@ class _Decoding:
         scale = broadcast(torch.as_tensor(given, device=values.device).to(product.dtype), values)
         is_repeated = scale.shape == values.shape
         scale = recognition.coarsest(scale) if is_repeated else scale
+        in_order, grouping = values, None
         if scale.shape == values.shape:
-            return False
+            if (grouping := recognition.grouping_order(scale)) is None:
+                return False
+            scale, in_order = (
+                recognition.coarsest(scale.index_select(*grouping)),
+                values.index_select(*grouping),
+            )
+            if scale.shape == values.shape:
+                return False
 
-        flip, divide = _flip_to_stored(values), node.target is aten.div.Tensor
-        codes = recognition.codes_of(flip(values), self._value(self._stored[elements]))
+        flip, divide = _flip_to_stored(in_order), node.target is aten.div.Tensor
+        stored = self._value(self._stored[elements])
+        codes = recognition.codes_in_blocks(flip(in_order), stored, flip(scale).shape)
+
+        def decoded(scale: Tensor, dtype: torch.dtype) -> Tensor:
+            assert codes is not None
+            weight = flip(codes.times(flip(scale), dtype, divide))
+            return weight.index_select(grouping[0], grouping[1].argsort().int()) if grouping else weight
+
         if codes is None or not recognition.same_values(
-            flip(codes.times(flip(scale), product.dtype, divide)), node.target(values, given)
+            decoded(scale, product.dtype), node.target(values, given)
         ):
-            if not is_repeated or values.dtype != product.dtype:
+            if not is_repeated or grouping or values.dtype != product.dtype:
                 return False
             self._keep_factor_small(node, elements, scale)
             return True
@@ -146,11 +161,7 @@ class _Decoding:
             scale = self._narrowed(node, factor)  # NVFP4's scales are a narrow weight in their own right
         cast = next(iter(node.users))
         result = cast if len(node.users) == 1 and _is_float_cast(cast) and product.itemsize == 4 else node
-
-        def decoded(scale: Tensor) -> Tensor:
-            return flip(codes.times(flip(scale), value_of(result).dtype, divide))
-
-        self._replace(result, self._graph.emit(node, decoded, scale))
+        self._replace(result, self._graph.emit(node, decoded, scale, value_of(result).dtype))
         return True
 
     def _weight_in(self, operand: Any) -> int:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trtparity.quant import FORMATS, Format, dequantize
+from trtparity.quant.blocks import in_blocks, split
 from trtparity.quant.packing import pack
 
 _SAMPLE = 4096
+_SAMPLE_OF_LINE = 64
+_SMALLEST_BLOCK = 8
 
 # A format, and what to add to its codes. Unsigned nibbles are INT4 with a zero point.
 _CANDIDATES = [("int4", 0), ("fp4", 0), ("int4", 8), ("int8", 0), ("fp8", 0), ("int8", 128)]
@@ -21,11 +25,10 @@ _STORED_AS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.float8_e5m2:
 class Codes(NamedTuple):
     codes: Tensor
     format: str
-    offset: int
+    zero_point: Tensor | None
 
     def times(self, scale: Tensor, dtype: torch.dtype, divide: bool = False) -> Tensor:
-        zero_point = torch.full([1] * scale.dim(), -self.offset, device=scale.device) if self.offset else None
-        return dequantize(self.codes, scale, zero_point, format=self.format, dtype=dtype, divide=divide)
+        return dequantize(self.codes, scale, self.zero_point, format=self.format, dtype=dtype, divide=divide)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
@@ -53,9 +56,36 @@ def codes_of(values: Tensor, stored: Tensor) -> Codes | None:
         if _encoded(values.view(-1)[:_SAMPLE], format, offset) is None:
             continue
         if (codes := _encoded(values, format, offset)) is not None:
-            codes = pack(codes, format) if format.bits == 4 and codes.shape[-1] % 2 == 0 else codes
-            return Codes(_shared_with(stored, codes), name, offset)
+            zero_point = torch.full([1] * codes.dim(), -offset, device=codes.device) if offset else None
+            return Codes(_shared_with(stored, _packed(codes, format)), name, zero_point)
     return None
+
+
+def codes_in_blocks(values: Tensor, stored: Tensor, blocks: Sequence[int]) -> Codes | None:
+    """As `codes_of`, but a narrower format may hold each block about a zero point of its own.
+
+    GPTQ and AWQ subtract such zero points before they scale, so their 4-bit codes arrive as -15 to 15.
+    """
+    plain = codes_of(values, stored)
+    is_stored_in_bytes = stored.itemsize == 1 and stored.numel() >= values.numel()
+    if is_stored_in_bytes or values.dtype == torch.bool or (plain and FORMATS[plain.format].bits == 4):
+        return plain
+    values = (values.half() if values.itemsize == 1 else values).contiguous()
+    parts, within = split(values, blocks)
+    if values.numel() < _SMALLEST_BLOCK * math.prod(blocks):
+        return plain
+    low, high = (each.reshape(blocks).float() for each in (parts.amin(within), parts.amax(within)))
+    for format in (FORMATS["int4"], FORMATS["int8"])[: 1 if plain else 2]:
+        if (high - low <= format.highest - format.lowest).all() and high.abs().max() < 2**15:
+            # The smallest zero points, since the kernel's product and theirs have to cancel.
+            zero_point = ((format.lowest - low).clamp(min=0) - (high - format.highest).clamp(min=0)).round()
+            if (codes := _encoded(in_blocks(torch.add, values.float(), zero_point), format, 0)) is not None:
+                return Codes(_packed(codes, format), format.name, zero_point.int())
+    return plain
+
+
+def _packed(codes: Tensor, format: Format) -> Tensor:
+    return pack(codes, format) if format.bits == 4 and codes.shape[-1] % 2 == 0 else codes
 
 
 def _shared_with(stored: Tensor, codes: Tensor) -> Tensor:
@@ -76,6 +106,21 @@ def coarsest(scale: Tensor) -> Tensor:
             block = math.gcd(block, int(remainders.max()))
         scale = scale.movedim(axis, 0)[::block].movedim(0, axis)
     return scale.contiguous()
+
+
+def grouping_order(scale: Tensor) -> tuple[int, Tensor] | None:
+    """An axis of a matrix, and the order along it that brings equal scales together into blocks.
+
+    GPTQ's activation order scatters each group over the inputs. Equal groupings give equal orders.
+    """
+    for axis, size in enumerate(scale.shape if scale.dim() == 2 else ()):
+        lines = scale.movedim(axis, 0)[:, :_SAMPLE_OF_LINE]
+        if len(lines[:, 0].unique()) * _SMALLEST_BLOCK <= size:
+            group = lines.float().unique(dim=0, return_inverse=True)[1]
+            positions = torch.arange(size, device=scale.device)
+            first = torch.full_like(positions, size).scatter_reduce(0, group, positions, "amin")
+            return axis, first[group].argsort(stable=True)
+    return None
 
 
 def as_e8m0(scale: Tensor) -> Tensor:

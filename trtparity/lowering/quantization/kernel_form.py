@@ -39,6 +39,8 @@ class KernelForm(NamedTuple):
     """It has eager's values to the last bit."""
     factor: float
     """What the product is still to be multiplied by."""
+    order: Tensor | None
+    """The input that each column of the codes meets, where that is not its own."""
 
     @property
     def is_even(self) -> bool:
@@ -49,8 +51,9 @@ class KernelForm(NamedTuple):
         (outputs, inputs), (rows, blocks) = self.codes.shape, self.scale.shape
         groups = None if self.offsets is None else self.offsets.shape[1]
         by_output = rows in (1, outputs) and (self.format.bits == 4 or blocks == 1)
+        order = None if self.order is None else tuple(self.order.tolist())
         return (
-            (self.format, inputs, blocks, self.scale.dtype, self.dtype, groups, self.factor)
+            (self.format, inputs, blocks, self.scale.dtype, self.dtype, groups, self.factor, order)
             if by_output
             else None
         )
@@ -71,6 +74,7 @@ class KernelForm(NamedTuple):
         """`x @ weight.T` as a matrix, given the transpose of `dequantized()`."""
         outputs, inputs = self.codes.shape
         rows, factor = x.reshape(-1, inputs).to(self.dtype), self.factor
+        rows = rows if self.order is None else rows.index_select(1, self.order)
         correction = None
         if self.offsets is not None:
             rows, correction = _with_offsets(rows, self.offsets)
@@ -116,6 +120,9 @@ def kernel_form(weight: NarrowWeight, element: Format, dtype: torch.dtype) -> Ke
     scale = _in_blocks(weight) if element.bits == 4 else _per_channel(weight)
     if scale is None or not is_sound(scale):
         return None
+    if weight.order is not None and weight.order.shape != (1, weight.codes.shape[-1]):
+        return None
+    order = None if weight.order is None else weight.order.flatten().int()
     is_exact = weight.is_plain and weight.roundings <= {scale.dtype, dtype, torch.float32}
     offsets = None
     if weight.offset is not None and weight.offset.any():
@@ -135,7 +142,7 @@ def kernel_form(weight: NarrowWeight, element: Format, dtype: torch.dtype) -> Ke
     factor = 1.0
     if weight.codes.dim() == 2 and (scale == 1).all():  # the builder would drop it, and then see no DQ
         scale, factor = scale / 2, 2.0
-    return KernelForm(element, weight.codes, scale, dtype, offsets, is_exact, factor)
+    return KernelForm(element, weight.codes, scale, dtype, offsets, is_exact, factor, order)
 
 
 def _per_channel(weight: NarrowWeight) -> Tensor | None:

@@ -12,11 +12,11 @@ from torch.fx import Node, map_arg
 
 from trtparity.graph.constants import Constants
 from trtparity.graph.nodes import dtype_of, value_of
-from trtparity.graph.views import TRANSPOSES, VIEWS
+from trtparity.graph.views import RESHAPES, TRANSPOSES, VIEWS
 from trtparity.lowering.patterns.recognition import coarsest
 from trtparity.lowering.quantization.canonical import Dequantize
 from trtparity.quant import DEQUANTIZE, Format
-from trtparity.quant.blocks import spread
+from trtparity.quant.blocks import spread, varying_axes
 from trtparity.quant.ops import product_dtype
 from trtparity.quant.packing import unpack
 
@@ -40,10 +40,14 @@ class NarrowWeight(NamedTuple):
     """The types that eager rounds it to on the way."""
     is_plain: bool
     """Eager computes nothing but `codes * scale`, in the scale's dtype."""
+    order: Tensor | None = None
+    """Where each line of the codes stands in the weight, if elsewhere. Of their rank; one axis is long."""
 
     def transposed(self, transpose: Callable[[Tensor], Tensor]) -> NarrowWeight:
-        offset = None if self.offset is None else transpose(self.offset)
-        return self._replace(codes=transpose(self.codes), scale=transpose(self.scale), offset=offset)
+        offset, order = (None if each is None else transpose(each) for each in (self.offset, self.order))
+        return self._replace(
+            codes=transpose(self.codes), scale=transpose(self.scale), offset=offset, order=order
+        )
 
     def as_matrix(self) -> NarrowWeight:
         """Without the leading axes of a batch of one."""
@@ -87,6 +91,8 @@ def _derived(constants: Constants, node: Any) -> NarrowWeight | None:
         return _moved(lambda x: split.target(x, *split.args[1:], **split.kwargs)[node.args[1]], [whole])
     if node.target in (*_SCALINGS, *_SHIFTS):
         return _with_arithmetic(constants, node)
+    if node.target is aten.index_select.default:
+        return _reordered(constants, *node.args)
     if node.target is aten._to_copy.default:
         return narrow_weight(constants, node.args[0])
     if node.target not in VIEWS or (weight := narrow_weight(constants, node.args[0])) is None:
@@ -97,13 +103,27 @@ def _derived(constants: Constants, node: Any) -> NarrowWeight | None:
 
     if node.target in TRANSPOSES:
         return weight.transposed(view)
+    if node.target in RESHAPES and weight.codes.shape == value_of(node).shape and weight.order is not None:
+        return weight
     return _moved(lambda x: view(x.contiguous()), [weight])
+
+
+def _reordered(constants: Constants, source: Node, axis: int, index: Node) -> NarrowWeight | None:
+    weight = narrow_weight(constants, source) if constants.is_foldable(index) else None
+    if weight is None or weight.order is not None or value_of(index).dim() != 1:
+        return None
+    taken, order = constants.value(index).to(weight.codes.device).sort()
+    if not torch.equal(taken, torch.arange(weight.codes.shape[axis]).to(taken)):
+        return None
+    return weight._replace(order=order.reshape(-1, *[1] * (weight.codes.dim() - 1)).movedim(0, axis))
 
 
 def _moved(move: Callable[..., Tensor], weights: list[NarrowWeight | None]) -> NarrowWeight | None:
     """Each element takes its scale along, and the blocks are found again afterwards."""
     parts = [each for each in weights if each is not None]
     if len(parts) < len(weights) or len({each.format for each in parts}) > 1:
+        return None
+    if any(each.order is not None for each in parts):
         return None
     if not (codes := move(*(each.codes for each in parts))).numel():
         return None
@@ -130,7 +150,11 @@ def _with_arithmetic(constants: Constants, node: Any) -> NarrowWeight | None:
     if weight is None or weight.codes.shape != value_of(node).shape:
         return None
     other = torch.as_tensor(map_arg(second, constants.value), device=weight.codes.device)
-    other = coarsest(other.reshape([1] * (weight.codes.dim() - other.dim()) + [*other.shape]))
+    other = other.reshape([1] * (weight.codes.dim() - other.dim()) + [*other.shape])
+    if weight.order is not None:
+        for axis in set(varying_axes(weight.order.shape)) & set(varying_axes(other.shape)):
+            other = other.index_select(axis, weight.order.flatten())
+    other = coarsest(other)
     weight = weight._replace(is_plain=False)
     if node.target in _SHIFTS:
         return weight._replace(offset=_combined(node.target, weight.offsets(), other))
