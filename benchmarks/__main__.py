@@ -7,7 +7,17 @@ import os
 import subprocess
 import sys
 
-BENCHMARKS = ("decoder", "quantized", "weights", "scans", "calibration", "overhead", "families")
+BENCHMARKS = (
+    "decoder",
+    "quantized",
+    "weights",
+    "checkpoints",
+    "scans",
+    "calibration",
+    "sensitivity",
+    "overhead",
+    "families",
+)
 ALSO_ON_RTX17 = {
     "decoder": ["FP8"],
     "quantized": ["resnet", "mobilenet", "resnet-fp16"],
