@@ -33,17 +33,13 @@ def _preparers(module: Module) -> list[ModuleType]:
     return [each for each in _all_preparers() if each.applies_to(module)]
 
 
-def needs_preparing(modules: Iterable[Module], failure: str = "") -> bool:
-    return fbgemm.is_named_in(failure) or any(map(_preparers, modules))
-
-
 def advice_after_failure(modules: Iterable[Module], failure: str) -> str:
     """What to do about a model that did not export or compile; empty if its quantization is not at fault."""
     modules = list(modules)
     unprepared = [each for each in modules if not _preparers(each)]
     if problem := next(filter(None, map(unknown_layers.of_unsupported_library, unprepared)), None):
         return problem
-    if needs_preparing(modules, failure):
+    if fbgemm.is_named_in(failure) or len(unprepared) < len(modules):
         return "Check trtparity.prepare(model) instead."
     return next(filter(None, map(unknown_layers.of_any_library, unprepared)), "")
 

@@ -90,9 +90,10 @@ def _narrow_weight(module: Any, args: Any) -> None:
         others = {name: each for name, each in module._parameters.items() if not name.startswith("weight")}
         decompress_module(module)
         module._parameters.update(others)  # it wraps them anew, which would hide that they are the caller's
-    if getattr(module, "weight_g_idx", None) is not None:
-        raise ValueError("its groups are in activation order; quantize the model with actorder='weight'")
     weight = forward_quantize(module, module.weight.detach(), "weight", args)
+    groups = getattr(module, "weight_g_idx", None)  # activation order, which only early releases have
+    order = None if groups is None else groups.argsort(stable=True)
+    weight = weight if order is None else weight[:, order]
 
     def laid_out(parameter: Tensor) -> Tensor:
         parameter = parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
@@ -118,7 +119,7 @@ def _narrow_weight(module: Any, args: Any) -> None:
         decoder = Dequantized(format.name, weight.dtype, scales, zero_point, scale_divisor)
         stored = decoder.stored(codes) if stored is None else stored
         if torch.equal(decoder(stored), weight):
-            store_weight(module, stored, decoder)
+            store_weight(module, stored, decoder, order)
             return
     raise ValueError(
         "its weight is not its codes times its scales, as when the model was cast or trained after its "

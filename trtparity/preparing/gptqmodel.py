@@ -17,19 +17,6 @@ from trtparity.quant import FORMATS
 _ROWS_AT_ONCE = 512
 
 
-class Reordered(torch.nn.Module):
-    """Takes each column of a weight from where activation order has put it."""
-
-    places: Tensor
-
-    def __init__(self, places: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("places", places)
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.index_select(1, self.places)
-
-
 class GroupedLinear(torch.nn.Linear):
     """Its scales and bias may have another type than its input."""
 
@@ -65,19 +52,15 @@ def prepared(module: Any) -> torch.nn.Module:
         FORMATS["int4" if module.bits <= 4 else "int8"],
         steps.unflatten(1, (scales.shape[1], -1)),
     )
-    zero_point = (format.lowest - blocks.amin(2)).clamp(min=0) - (blocks.amax(2) - format.highest).clamp(
-        min=0
-    )
+    zero_point = format.shift_to_hold(*blocks.aminmax(dim=2))
     codes = (blocks + zero_point[..., None]).flatten(1)
     if not format.holds(*map(float, codes.aminmax())):
         raise ValueError("its weight is not its codes times its scales; prepare it straight after loading")
 
     decoder = Dequantized(format.name, scales.dtype, scales, zero_point.short() if zero_point.any() else None)
-    is_ordered = bool((order.diff() != 1).any())
     layer: Any = GroupedLinear(*shape[::-1], bias=False, device="meta")
     layer.bias = None if bias is None else torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
-    steps_of_decoding = [decoder, *[Reordered(order.argsort().int())] * is_ordered]
-    store_weight(layer, decoder.stored(codes.to(torch.int8)), torch.nn.Sequential(*steps_of_decoding))
+    store_weight(layer, decoder.stored(codes.to(torch.int8)), decoder, order)
     for name, value in vars(module).items():
         if name.startswith("_forward_"):  # the hooks
             setattr(layer, name, value)

@@ -54,6 +54,19 @@ class Dequantized(torch.nn.Module):
         return f"{self.format.name}, scales={tuple(self.scale.shape)}"
 
 
+class Reordered(torch.nn.Module):
+    """Takes each column of a weight from where activation order has put it."""
+
+    places: Tensor
+
+    def __init__(self, places: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("places", places)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.index_select(1, self.places)
+
+
 def owned(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
@@ -67,8 +80,15 @@ def in_whole_blocks(parameter: Tensor, shape: Sequence[int], block: Sequence[int
     return parameter
 
 
-def store_weight(layer: torch.nn.Module, stored: Tensor, decoder: torch.nn.Module) -> None:
-    """Makes `layer.weight` stand for `decoder(stored)`. The layer keeps its class's forward and its hooks."""
+def store_weight(
+    layer: torch.nn.Module, stored: Tensor, decoder: torch.nn.Module, order: Tensor | None = None
+) -> None:
+    """Makes `layer.weight` stand for `decoder(stored)`, whose columns are the weight's in `order`.
+
+    The layer keeps its class's forward and its hooks.
+    """
+    if order is not None and (order.diff() != 1).any():
+        decoder = torch.nn.Sequential(decoder, Reordered(order.argsort().int()))
     layer._parameters.pop("weight", None)
     layer.register_buffer("weight", stored)
     parametrize.register_parametrization(layer, "weight", decoder, unsafe=True)

@@ -30,6 +30,10 @@ class Format:
     def holds(self, lowest: float, highest: float) -> bool:
         return self.lowest <= lowest and highest <= self.highest
 
+    def shift_to_hold(self, lowest: torch.Tensor, highest: torch.Tensor) -> torch.Tensor:
+        """The least that must be added to each range to bring it within this format's."""
+        return (self.lowest - lowest).clamp(min=0) - (highest - self.highest).clamp(min=0)
+
     def is_packed(self, storage: torch.dtype) -> bool:
         return self.bits == 4 and storage == torch.uint8
 
