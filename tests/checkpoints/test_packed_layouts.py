@@ -58,12 +58,16 @@ def nibbles(words):
     return torch.stack([(words >> shift) & 15 for shift in range(0, 32, 4)], -1).flatten(1)
 
 
+def in_groups(words, scales, zeros):
+    return ((nibbles(words).view(48, 4, 64) - zeros[..., None]) * scales[..., None]).flatten(1)
+
+
 SPELLINGS = {
     "outputs_first": lambda x, q, s, z, g: nn.functional.linear(x, (nibbles(q) - z[:, g]) * s[:, g]),
     "zeros_scaled": lambda x, q, s, z, g: x @ (nibbles(q) * s[:, g] - (z * s)[:, g]).T.contiguous(),
-    "reshaped": lambda x, q, s, z, g: (
-        x @ ((nibbles(q).view(48, 4, 64) - z[..., None]) * s[..., None]).flatten(1).T
-    ),
+    "einsum": lambda x, q, s, z, g: torch.einsum("ti,oi->to", x, (nibbles(q) - z[:, g]) * s[:, g]),
+    "reshaped": lambda x, q, s, z, g: x @ in_groups(q, s, z).T,
+    "weight_reordered": lambda x, q, s, z, g: x @ in_groups(q, s, z)[:, g.argsort(stable=True)].T,
 }
 
 
@@ -77,3 +81,14 @@ def test_other_ways_to_write_it(forward):
         g=torch.randperm(256) // 64,
     )
     assert_reads(model, torch.randn(3, 256, dtype=HALF), "int4")
+
+
+def test_scales_that_repeat_by_chance_make_no_groups():
+    model = Holding(
+        SPELLINGS["outputs_first"],
+        q=torch.randint(-(2**31), 2**31, (2048, 32), dtype=torch.int32),
+        s=((torch.rand(2048, 4) + 1) / 128).bfloat16(),
+        z=torch.randint(6, 10, (2048, 4), dtype=torch.int32),
+        g=torch.randperm(256) // 64,
+    )
+    assert_reads(model, torch.randn(3, 256).bfloat16(), "int4")

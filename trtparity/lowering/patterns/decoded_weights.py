@@ -90,6 +90,8 @@ class _Decoding:
             return
         if node.target in _SCALINGS and self._narrow_product(node):
             return
+        if node.target in _LOOKUPS and value_of(node.args[0]).shape == value_of(node).shape:  # reordered
+            self._narrow(node.args[0])
         if node.target in _LOOKUPS:  # a codebook, which is looked up in the engine
             for index in node.all_input_nodes[1:]:
                 self._narrow_elements(index)

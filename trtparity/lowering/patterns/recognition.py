@@ -78,7 +78,7 @@ def codes_in_blocks(values: Tensor, stored: Tensor, blocks: Sequence[int]) -> Co
     for format in (FORMATS["int4"], FORMATS["int8"])[: 1 if plain else 2]:
         if (high - low <= format.highest - format.lowest).all() and high.abs().max() < 2**15:
             # The smallest zero points, since the kernel's product and theirs have to cancel.
-            zero_point = ((format.lowest - low).clamp(min=0) - (high - format.highest).clamp(min=0)).round()
+            zero_point = format.shift_to_hold(low, high).round()
             if (codes := _encoded(in_blocks(torch.add, values.float(), zero_point), format, 0)) is not None:
                 return Codes(_packed(codes, format), format.name, zero_point.int())
     return plain
@@ -114,12 +114,16 @@ def grouping_order(scale: Tensor) -> tuple[int, Tensor] | None:
     GPTQ's activation order scatters each group over the inputs. Equal groupings give equal orders.
     """
     for axis, size in enumerate(scale.shape if scale.dim() == 2 else ()):
-        lines = scale.movedim(axis, 0)[:, :_SAMPLE_OF_LINE]
-        if len(lines[:, 0].unique()) * _SMALLEST_BLOCK <= size:
-            group = lines.float().unique(dim=0, return_inverse=True)[1]
-            positions = torch.arange(size, device=scale.device)
-            first = torch.full_like(positions, size).scatter_reduce(0, group, positions, "amin")
-            return axis, first[group].argsort(stable=True)
+        lines = scale.movedim(axis, 0)
+        if len(lines[:, 0].unique()) * _SMALLEST_BLOCK > size:
+            continue
+        # bf16 has so few values that a long axis repeats them by chance, so whole lines must agree.
+        sample = lines[:, :: -(-lines.shape[1] // _SAMPLE_OF_LINE)]
+        group = sample.float().unique(dim=0, return_inverse=True)[1]
+        positions = torch.arange(size, device=scale.device)
+        first = torch.full_like(positions, size).scatter_reduce(0, group, positions, "amin")[group]
+        if len(first.unique()) * _SMALLEST_BLOCK <= size and same_values(lines[first], lines):
+            return axis, first.argsort(stable=True)
     return None
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 
 from trtparity.graph.constants import Constants
 from trtparity.graph.nodes import dtype_of, value_of
-from trtparity.graph.views import RESHAPES, TRANSPOSES, VIEWS
+from trtparity.graph.views import REARRANGEMENTS, TRANSPOSES, VIEWS
 from trtparity.lowering.patterns.recognition import coarsest
 from trtparity.lowering.quantization.canonical import Dequantize
 from trtparity.quant import DEQUANTIZE, Format
@@ -93,6 +93,9 @@ def _derived(constants: Constants, node: Any) -> NarrowWeight | None:
         return _with_arithmetic(constants, node)
     if node.target is aten.index_select.default:
         return _reordered(constants, *node.args)
+    if node.target is aten.index.Tensor:
+        axes = [(axis, index) for axis, index in enumerate(node.args[1]) if index is not None]
+        return _reordered(constants, node.args[0], *axes[0]) if len(axes) == 1 else None
     if node.target is aten._to_copy.default:
         return narrow_weight(constants, node.args[0])
     if node.target not in VIEWS or (weight := narrow_weight(constants, node.args[0])) is None:
@@ -103,9 +106,19 @@ def _derived(constants: Constants, node: Any) -> NarrowWeight | None:
 
     if node.target in TRANSPOSES:
         return weight.transposed(view)
-    if node.target in RESHAPES and weight.codes.shape == value_of(node).shape and weight.order is not None:
-        return weight
+    old, new = weight.codes.shape, value_of(node).shape
+    if weight.order is not None and node.target in REARRANGEMENTS and _long(old) == _long(new):
+
+        def with_new_axes(x: Tensor) -> Tensor:
+            sizes = (size for size, whole in zip(x.shape, old, strict=True) if whole != 1)
+            return x.reshape([1 if whole == 1 else next(sizes) for whole in new])
+
+        return weight.transposed(with_new_axes)
     return _moved(lambda x: view(x.contiguous()), [weight])
+
+
+def _long(shape: torch.Size) -> list[str]:
+    return [size for size in map(str, shape) if size != "1"]
 
 
 def _reordered(constants: Constants, source: Node, axis: int, index: Node) -> NarrowWeight | None:
