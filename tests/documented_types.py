@@ -27,6 +27,7 @@ FIRST_INPUT = {
     "SELECT": {"BOOL"},
     "SHAPE": MOVED | {"UINT8"},
     "SHUFFLE": MOVED,
+    "TOPK": NUMBERS,
     "TRIP_LIMIT": {"BOOL", "INT32", "INT64"},
     **dict.fromkeys(("QUANTIZE", "DYNAMIC_QUANTIZE"), FLOATS),
     **dict.fromkeys(("ITERATOR", "RECURRENCE", "LOOP_OUTPUT"), NUMBERS | {"BOOL"}),

@@ -43,7 +43,16 @@ GAPS = {
         Gap(
             "Torch-TensorRT does not convert the CPU's attention op",
             ParityError,
-            ["test_attention_on_quantized_operands*"],
+            [
+                "test_attention_on_quantized_operands*",
+                "test_the_repair_mends_it?mask_from_the_first_key?",
+                "test_the_repair_mends_it?zero_rows_that_see_no_key?",
+            ],
+        ),
+        Gap(
+            "Torch-TensorRT does not convert _safe_softmax",
+            ParityError,
+            ["test_the_repair_mends_it?attend_by_matmuls?"],
         ),
         Gap(
             "Torch-TensorRT takes no complex input",

@@ -22,6 +22,7 @@ def raises(ctx, target, args, kwargs, name):
 
 
 def unbuildable(ctx, target, args, kwargs, name):
+    vars(ctx).setdefault("current_node", None)  # older releases do not tell their own converters
     net = trtparity.Net(ctx, name)
     return net.binary(
         "SUM", args[0], net.cast(net.constant(torch.ones(1, 1, dtype=torch.int8)), torch.float32)

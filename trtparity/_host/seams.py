@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -31,11 +31,12 @@ def stock_converters() -> dict[Any, list[Any]]:
 
 
 def accepts(node: Node, settings: Any) -> bool:
-    """Whether a converter takes `node`."""
-    return any(
-        each.capability_validator(node, settings) and takes_shapes(each, node, settings)
-        for each in stock_converters().get(node.target, ())
-    )
+    """Whether a converter takes `node`. One whose validator raises, as 2.11's does on `sort(x)`, does not."""
+    for each in stock_converters().get(node.target, ()):
+        with suppress(IndexError):
+            if each.capability_validator(node, settings) and takes_shapes(each, node, settings):
+                return True
+    return False
 
 
 def package_of_converter(node: Node) -> str | None:

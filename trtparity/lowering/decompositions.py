@@ -64,4 +64,5 @@ DECOMPOSITIONS = {
     torch.ops.prims.var.default: _var,
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),
+    aten.slice_scatter.default: None,  # newer releases keep it whole themselves
 }

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trtparity._host import releases
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.lowering.repairs.operands import wrapped
 from trtparity.lowering.repairs.sizes import is_dynamic, largest, positions
 from trtparity.lowering.repairs.writes import as_rows, cropped
-from trtparity.registry import Refusal, stand_in
+from trtparity.registry import Refusal, general_repair, stand_in
 
 aten = torch.ops.aten
 
@@ -100,7 +101,13 @@ def _masks(node: Node) -> list[Node]:
     return [each for each in indices if dtype_of(each) == torch.bool]
 
 
-@stand_in(aten.index_put.default, when=lambda node: argument(node, "accumulate") and not _masks(node))
+def _accumulates(node: Node) -> bool:
+    return bool(argument(node, "accumulate")) and not _masks(node)
+
+
+# Older releases accept such a node, and add only one of the writes to a place.
+@general_repair(aten.index_put.default, when=lambda node: _accumulates(node) and releases.is_before(2, 14))
+@stand_in(aten.index_put.default, when=_accumulates)
 def add_rows(node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
     """Torch-TensorRT accumulates only with a plugin, which TensorRT-RTX lacks."""
     matrix, rows, values, restored = as_rows(x, indices, values)

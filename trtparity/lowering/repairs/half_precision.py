@@ -43,13 +43,13 @@ def select_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Ten
     return torch.where(condition, then.float(), otherwise.float()).bfloat16()
 
 
-def _scales_by_a_wider_0d_tensor(node: Node) -> bool:
+def scales_by_a_wider_0d_tensor(node: Node) -> bool:
     other = node.args[1]
     is_wider = dtype_of(other) in (torch.float32, torch.int32, torch.int64) and not value_of(other).dim()
     return dtype_of(node) == torch.float16 and is_wider and not node.kwargs
 
 
-@general_repair(aten.mul.Tensor, aten.div.Tensor, when=_scales_by_a_wider_0d_tensor)
+@general_repair(aten.mul.Tensor, aten.div.Tensor, when=scales_by_a_wider_0d_tensor)
 def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     """Torch-TensorRT rounds a 0-d tensor to fp16 first, where it may overflow."""
     return operands.call_in(torch.float32, node, args, {}).half()

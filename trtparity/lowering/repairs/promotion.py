@@ -11,6 +11,7 @@ from torch.fx import Node
 from trtparity._host import releases
 from trtparity.graph.nodes import dtype_of, is_integral, packet
 from trtparity.lowering.repairs import operands
+from trtparity.lowering.repairs.half_precision import scales_by_a_wider_0d_tensor
 from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored, truncates
 from trtparity.registry import general_repair
 
@@ -30,7 +31,8 @@ def _converter_promotes(node: Node, wanted: torch.dtype) -> bool:
     if packet(node) in LOGICAL:
         return not any(is_stored(each) and dtype_of(each) != torch.bool for each in tensors)
     if releases.is_before(2, 14):  # these promote less: not bool beside a number, nor a 0-d tensor rightly
-        return False
+        is_scaling = node.target in (aten.mul.Tensor, aten.div.Tensor)
+        return is_scaling and scales_by_a_wider_0d_tensor(node)  # which has a repair of its own
     if truncates(node):  # its steps take the operands one at a time
         return False
     if node.kwargs.get("alpha", 1) != 1 or packet(node) in (aten.where, aten.clamp):

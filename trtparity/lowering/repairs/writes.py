@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trtparity._host import releases
 from trtparity._host.patches import written_inputs
 from trtparity.graph.marks import WRITTEN_BACK
 from trtparity.graph.nodes import argument, dtype_of, value_of
@@ -70,7 +71,13 @@ def _miswrites_a_slice(node: Node) -> bool:
     return is_past_an_end or (_may_update_in_place(node) and argument(node, "step") != 1)
 
 
+def _is_left_to_us(node: Node) -> bool:
+    """From 2.14 on, a pass of Torch-TensorRT's takes the slices with dynamic bounds."""
+    return releases.is_before(2, 14) or not has_dynamic_bounds(node) or _miswrites_a_slice(node)
+
+
 @general_repair(aten.slice_scatter.default, when=_miswrites_a_slice)
+@stand_in(aten.slice_scatter.default, when=_is_left_to_us)
 def write_slice_by_position(
     node: Node, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
@@ -134,7 +141,10 @@ def _puts_values_that_need_broadcasting(node: Node) -> bool:
         return False
     if any(each.dim() != 1 for each in given):
         return len(given) < rank or is_dynamic(*(size for each in given for size in each.shape))
-    return values.dim() > 0 and len(given) < rank and (len(given), values.dim()) != (1, rank)
+    is_one_vector = (len(given), values.dim()) == (1, rank)
+    if releases.is_before(2, 14):  # these take the values' first axis for that of the vector
+        is_one_vector = is_one_vector and indices[0] is not None
+    return values.dim() > 0 and len(given) < rank and not is_one_vector
 
 
 def as_rows(x: Tensor, indices: list[Tensor | None], values: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:
