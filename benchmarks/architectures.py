@@ -110,6 +110,8 @@ class Architecture:
     lengths: tuple[int, int, int] = (5, 12, 60)
     """The least, the example's and the most."""
     quantize: Callable[[torch.nn.Module, Inputs, Any], torch.nn.Module] | None = None
+    is_guarded: bool = False
+    """Whether its code assumes something of the sizes, so that export takes no named ones."""
 
     def model(self) -> torch.nn.Module:
         torch.manual_seed(0)
@@ -146,7 +148,7 @@ class Architecture:
             return source, torch.export.export(source, (example,), dynamic_shapes=shapes)
 
         try:
-            return exported(self.dynamic_shapes(named=True) if dynamic else None)
+            return exported(self.dynamic_shapes(named=not self.is_guarded) if dynamic else None)
         except (torch._dynamo.exc.UserError, ValueError):
             return exported(self.dynamic_shapes(named=False))
 
@@ -163,9 +165,13 @@ def of(kind: str, inputs: Any = text, lengths: Any = Architecture.lengths, **set
     )
 
 
+def guarded(*args: Any, **settings: Any) -> Architecture:
+    return dataclasses.replace(of(*args, **settings), is_guarded=True)
+
+
 def speech(kind: str, **settings: Any) -> Architecture:
     convolutions = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
-    return of(kind, waves, (100, 200, 800), **convolutions, **settings)
+    return guarded(kind, waves, (100, 200, 800), **convolutions, **settings)
 
 
 def detector(kind: str, stages: tuple[int, ...] = (2,), **settings: Any) -> Architecture:
@@ -177,7 +183,7 @@ def detector(kind: str, stages: tuple[int, ...] = (2,), **settings: Any) -> Arch
         layer_type="basic",
         out_indices=list(stages),
     )
-    return of(kind, padded_images, (32, 48, 128), backbone_config=backbone, **settings)
+    return guarded(kind, padded_images, (32, 48, 128), backbone_config=backbone, **settings)
 
 
 def sam() -> torch.nn.Module:
@@ -234,7 +240,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "LUKE": of("luke"),
     "LiLT": of("lilt", hidden_size=48),
     "MarkupLM": of("markuplm", max_depth=4),
-    "Longformer": of("longformer", attention_window=4),
+    "Longformer": guarded("longformer", attention_window=4),
     "GPT-2": of("gpt2", prompts),
     "OPT": of("opt", prompts),
     "BioGPT": of("biogpt", prompts),
@@ -242,20 +248,20 @@ ARCHITECTURES: dict[str, Architecture] = {
     "Falcon with ALiBi": of("falcon", prompts, alibi=True),
     "Llama": of("llama", prompts),
     "Gemma 3": of("gemma3_text", prompts, sliding_window=4),
-    "LongT5": of(
+    "LongT5": guarded(
         "longt5", translation, encoder_attention_type="transient-global", local_radius=4, global_block_size=4
     ),
     "M2M100": of("m2m_100", translation),
     "FSMT": of("fsmt", translation),
     "ProphetNet": of("prophetnet", translation),
-    "Mamba": of("mamba", prompts),
-    "Mamba2": of("mamba2", prompts, num_heads=8),
-    "Bamba": of("bamba", prompts, num_hidden_layers=2, attn_layer_indices=[1]),
-    "Falcon-H1": of("falcon_h1", prompts, mamba_d_ssm=64),
-    "Nemotron-H": of("nemotron_h", prompts, layers_block_type=["mamba", "attention", "mlp"]),
-    "Zamba2": of("zamba2", prompts, layers_block_type=["hybrid"]),
-    "Qwen3.5": of("qwen3_5_text", prompts, head_dim=32, **_HYBRID),
-    "xLSTM": of("xlstm", prompts, hidden_size=128),
+    "Mamba": guarded("mamba", prompts),
+    "Mamba2": guarded("mamba2", prompts, num_heads=8),
+    "Bamba": guarded("bamba", prompts, num_hidden_layers=2, attn_layer_indices=[1]),
+    "Falcon-H1": guarded("falcon_h1", prompts, mamba_d_ssm=64),
+    "Nemotron-H": guarded("nemotron_h", prompts, layers_block_type=["mamba", "attention", "mlp"]),
+    "Zamba2": guarded("zamba2", prompts, layers_block_type=["hybrid"]),
+    "Qwen3.5": guarded("qwen3_5_text", prompts, head_dim=32, **_HYBRID),
+    "xLSTM": guarded("xlstm", prompts, hidden_size=128),
     "wav2vec2": speech("wav2vec2"),
     "HuBERT": speech("hubert"),
     "WavLM": speech("wavlm"),
@@ -265,7 +271,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "data2vec-audio": speech("data2vec-audio", num_conv_pos_embeddings=1),
     "wav2vec2-Conformer": speech("wav2vec2-conformer"),
     "wav2vec2-BERT": of("wav2vec2-bert", spectra, feature_projection_input_dim=16),
-    "Speech2Text": of(
+    "Speech2Text": guarded(
         "speech_to_text", transcription, (9, 24, 60), input_feat_per_channel=16, conv_channels=32
     ),
     "DETR": detector("detr"),
@@ -297,7 +303,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "Qwen3-MoE": of("qwen3_moe", prompts),
     "Switch Transformers": of("switch_transformers", translation, expert_capacity=4),
     "NLLB-MoE": of("nllb-moe", translation, encoder_sparse_step=1),
-    "Jamba": of("jamba", prompts, num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1),
+    "Jamba": guarded("jamba", prompts, num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1),
     "DeepSeek-V3.2": of(
         "deepseek_v32",
         prompts,

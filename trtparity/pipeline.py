@@ -46,7 +46,12 @@ from trtparity.lowering.repairs.data_dependent_sizes import (
 from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
 from trtparity.lowering.repairs.writes import has_dynamic_bounds, keep_writes_to_inputs
 from trtparity.lowering.replacing import apply_frontends, has_frontend
-from trtparity.lowering.size_arithmetic import is_an_unconverted_size, recompute_sizes
+from trtparity.lowering.size_arithmetic import (
+    divide_in_place_of_remainders,
+    is_a_remainder,
+    is_an_unconverted_size,
+    recompute_sizes,
+)
 from trtparity.lowering.sizes_in_pytorch import compute_sizes_beside_their_users, takes_a_computed_number
 from trtparity.lowering.target_types import keep_bf16_in_pytorch, touches_bf16
 from trtparity.lowering.twin_scans import mark_twin_scans
@@ -94,6 +99,8 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # First, so that every pass sees the ops of the combine.
     Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
+    # Before folding, which then takes what depends only on sizes that prove static.
+    Pass(Stage.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
     # The patterns and frontends below know the matmul only by its own op.
     Pass(Stage.BEFORE_FOLDING, unwrap_out_dtype, _calls(OUT_DTYPE)),
     # Before the two patterns that take nodes out of such arithmetic, and would hide what it is.

@@ -207,14 +207,17 @@ class Recorder(TorchDispatchMode):
             return self._add(
                 operator.mul, (functools.reduce(lambda *pair: self._add(torch.sym_min, pair), negated), -1)
             )
+        if type(size).__name__ in ("Mod", "PythonMod"):  # its remainder has the dividend's sign
+            above, below = map(self._size_node, size.args)
+            multiple = self._add(operator.mul, (self._add(operator.floordiv, (above, below)), below))
+            return self._add(operator.sub, (above, multiple))
         combine = {
             "Add": operator.add,
             "Mul": operator.mul,
             "FloorDiv": operator.floordiv,
-            "Mod": operator.mod,
             "Min": torch.sym_min,
         }
-        operation = combine.get(type(size).__name__.removeprefix("Python"))
+        operation = combine.get(type(size).__name__)
         if operation is None:
             raise Refusal(f"cannot compute the dynamic size {size}; make that axis static")
         return functools.reduce(lambda a, b: self._add(operation, (a, b)), map(self._size_node, size.args))
