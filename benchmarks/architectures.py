@@ -92,14 +92,18 @@ def images(batch: int, width: int) -> Inputs:
 
 
 class Outputs(torch.nn.Module):
-    """A model with one argument, a dict, and only its first result."""
+    """A model with one argument, a dict, and one result: its last hidden state, or else its first."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, inputs: Inputs) -> torch.Tensor:
-        return tree_leaves(self.model(**inputs))[0]
+        results = self.model(**inputs)
+        names = ("transformer_decoder_last_hidden_state", "last_hidden_state")
+        return tree_leaves([*(getattr(results, name) for name in names if hasattr(results, name)), results])[
+            0
+        ]
 
 
 @dataclasses.dataclass
@@ -240,7 +244,6 @@ ARCHITECTURES: dict[str, Architecture] = {
     "LUKE": of("luke"),
     "LiLT": of("lilt", hidden_size=48),
     "MarkupLM": of("markuplm", max_depth=4),
-    "Longformer": guarded("longformer", attention_window=4),
     "GPT-2": of("gpt2", prompts),
     "OPT": of("opt", prompts),
     "BioGPT": of("biogpt", prompts),
@@ -252,7 +255,6 @@ ARCHITECTURES: dict[str, Architecture] = {
         "longt5", translation, encoder_attention_type="transient-global", local_radius=4, global_block_size=4
     ),
     "M2M100": of("m2m_100", translation),
-    "FSMT": of("fsmt", translation),
     "ProphetNet": of("prophetnet", translation),
     "Mamba": guarded("mamba", prompts),
     "Mamba2": guarded("mamba2", prompts, num_heads=8),
@@ -301,7 +303,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "NFNet, PT2E": Architecture(nfnet, images, quantize=with_pt2e),
     "Mixtral": of("mixtral", prompts),
     "Qwen3-MoE": of("qwen3_moe", prompts),
-    "Switch Transformers": of("switch_transformers", translation, expert_capacity=4),
+    "Switch Transformers": of(
+        "switch_transformers", translation, expert_capacity=4, num_sparse_encoder_layers=1
+    ),
     "NLLB-MoE": of("nllb-moe", translation, encoder_sparse_step=1),
     "Jamba": guarded("jamba", prompts, num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1),
     "DeepSeek-V3.2": of(

@@ -102,8 +102,10 @@ def samples(architecture: Architecture, program: ExportedProgram) -> list[Inputs
     (fewest, most), (shortest, longest) = ranges(architecture, program)
     torch.manual_seed(1)
     found = {(2, length): architecture.inputs(2, length)}
-    for batch, first in ((fewest, max(shortest, length - 5)), (min(most, 3), min(longest, 2 * length + 9))):
-        for size in ((batch, each) for each in [*range(first, min(first + 16, longest + 1)), length]):
+    smaller = range(max(shortest, length - 5), length + 1)
+    larger = range(min(longest, 2 * length + 9), length - 1, -1)
+    for batch, lengths in ((fewest, smaller), (min(most, 3), larger)):
+        for size in ((batch, each) for each in lengths):
             with suppress(AssertionError, RuntimeError):
                 guarded(inputs := found.get(size) or architecture.inputs(*size))
                 found[size] = inputs

@@ -107,6 +107,11 @@ WITNESSES = {
     "gather_the_diagonal": Witness(
         lambda x: x.diagonal(0, 1, 2), HEAD[0].repeat(2, 1, 1), dynamic=True, falls_back=True
     ),
+    "broadcast_by_expanding": Witness(
+        lambda x: x.var(1, keepdim=True), SQUARE.float(), dynamic=True, falls_back=True
+    ),
+    "count_from_zero": Witness(lambda x: torch.arange(x.shape[0] - 1, -1, -1) + x, ODD, dynamic=True),
+    "measure_all_pairs": Witness(lambda x: torch.cdist(x, x), SQUARE.float(), dynamic=True, falls_back=True),
     # resizing.py
     "resize_by_gathering": Witness(
         lambda x: functional.interpolate(x[:, None], size=x.shape[0] + 2), NINE.float(), dynamic=True

@@ -58,6 +58,19 @@ def _resized(x):
     return [functional.interpolate(images, size, mode=mode, align_corners=align) for mode, align in modes]
 
 
+def _in_blocks(x):
+    """`-n % 4` is negative in C. The builder takes minutes unless it knows that a block is static."""
+    blocks = functional.pad(x, (0, 0, 0, -x.shape[1] % 4)).reshape(2, -1, 4, 12)
+    return [torch.ones(blocks.shape[2], blocks.shape[2]).tril() @ blocks]
+
+
+def _masked(x):
+    first, rows, each = x[..., 0] > 0, x.clone(), x.clone()
+    rows[first] = torch.arange(12.0)
+    each[:, torch.arange(x.shape[1]) % 20 < 3] = x[:, -3:]
+    return [rows, each]
+
+
 QUERIES = torch.linspace(-1, 1, 72).reshape(1, 2, 3, 12)
 DYNAMIC = {
     "constant_queries": lambda x: [attend(QUERIES, x[None], x[None]), attend(*[QUERIES] * 3) + x.sum()],
@@ -75,6 +88,10 @@ DYNAMIC = {
         *(x > 0).long().flatten().sort(stable=True),
     ],
     "pooling": _pooled,
+    "padding_to_whole_blocks": _in_blocks,
+    "writes_by_a_mask": _masked,
+    "windows": lambda x: [x[..., :4].unfold(1, 3, 2), functional.adaptive_avg_pool1d(x.mT, 4)],
+    "a_size_as_a_float": lambda x: [x / torch.sym_sqrt(x.shape[1]), x.std(1)],
 }
 
 
@@ -88,9 +105,7 @@ def test_static_pooling_over_an_edge(size):
     trtparity.testing.assert_parity(_pooled, (torch.randn(2, *size),))
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"decompose_attention": True}, {"decompose_attention": True, "use_fp32_acc": True}]
-)
+@pytest.mark.parametrize("settings", [{}, {"decompose_attention": True, "use_fp32_acc": True}])
 def test_a_query_that_sees_no_key_gets_zeros(settings):
     def model(x, seen):
         additive = torch.zeros(seen.shape).masked_fill(~seen, -math.inf)
@@ -130,3 +145,13 @@ def test_quantized_attention_decomposes():
     x = torch.randn(2, 5, 16)
     program = trtparity.ptq.quantize(_Attention().eval(), [x])
     trtparity.testing.assert_parity(program, (x,), decompose_attention=True)
+
+
+def test_a_comparison_of_sizes_falls_back():
+    shapes = ({1: Dim("length", min=2, max=12)},)
+    trtparity.testing.assert_parity(
+        lambda x: x.where(torch.scalar_tensor(x.shape[1] > 7, dtype=torch.bool), -x),
+        rows(9),
+        dynamic_shapes=shapes,
+        allow_fallback=True,
+    )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trtparity.graph.nodes import is_integral
 from trtparity.lowering.repairs.attention import sees_a_key
+from trtparity.lowering.repairs.sizes import is_dynamic
 
 aten = torch.ops.aten
 
@@ -48,6 +49,15 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     return torch._decomp.decomposition_table[aten.index_fill.int_Tensor](x, dim, index, value.to(x.dtype))
 
 
+def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    """PyTorch's reads the storage, which a dynamic view with gaps does not keep in an engine."""
+    if not is_dynamic(*x.shape):
+        return torch._decomp.decomposition_table[aten.unfold.default](x, dim, size, step)
+    dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
+    places = torch.arange(count, device=x.device)[:, None] * step + torch.arange(size, device=x.device)
+    return x.index_select(dim, places.flatten()).unflatten(dim, places.shape).movedim(dim + 1, -1)
+
+
 def decompose_attention(
     stock: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -61,6 +71,7 @@ DECOMPOSITIONS = {
     aten.index_fill.int_Tensor: _index_fill,
     aten.linspace.default: _linspace,
     aten.select_scatter.default: _select_scatter,
+    aten.unfold.default: _unfold,
     torch.ops.prims.var.default: _var,
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),

@@ -22,13 +22,19 @@ from trtparity.graph.rewriting import Recorder
 from trtparity.lowering.context import Lowering
 from trtparity.registry import Refusal
 
+_AS_POWERS = {"sym_float": 1.0, "_sym_sqrt": 0.5}
+
 
 def _is_a_size(node: Node) -> bool:
     return node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymInt)
 
 
 def is_an_unconverted_size(node: Node) -> bool:
-    return _is_a_size(node) and node.target not in seams.stock_converters()
+    return (_is_a_size(node) or _exponent(node) is not None) and node.target not in seams.stock_converters()
+
+
+def _exponent(node: Node) -> float | None:
+    return _AS_POWERS.get(getattr(node.target, "__name__", ""))
 
 
 def is_a_remainder(node: Node) -> bool:
@@ -37,7 +43,11 @@ def is_a_remainder(node: Node) -> bool:
 
 def recompute_sizes(graph: Lowering) -> None:
     for node in list(filter(is_an_unconverted_size, graph.gm.graph.nodes)):
-        if graph.may_rewrite(node) and isinstance(result := _by_its_formula(graph, node), Node):
+        if not graph.may_rewrite(node):
+            continue
+        if exponent := _exponent(node):
+            node.target, node.args = operator.mul if exponent == 1 else operator.pow, (*node.args, exponent)
+        elif isinstance(result := _by_its_formula(graph, node), Node):
             graph.replace(node, result)
 
 
@@ -75,9 +85,7 @@ def _infers_again(graph: Lowering, node: Node) -> bool:
 
 def _replace_in_users(node: Node, size: Node | int) -> None:
     for user in list(node.users):
-        user.args, user.kwargs = map_arg(
-            (user.args, user.kwargs), lambda x: size if x is node else x
-        )
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: size if x is node else x)
 
 
 def _by_its_formula(graph: Lowering, node: Node) -> Node | int | None:

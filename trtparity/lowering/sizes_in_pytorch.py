@@ -29,6 +29,10 @@ def compute_sizes_beside_their_users(graph: Lowering) -> None:
             HELD_BACK in node.meta or not graph.may_rewrite(node) or not seams.accepts(node, graph.settings)
         )
 
+    for node in graph.gm.graph.nodes:
+        if isinstance(node.meta.get("val"), torch.SymBool) and is_in_pytorch(node):
+            for user in (each for each in node.users if each.op == "call_function"):
+                hold_back(user, "an engine takes no comparison of sizes as an input; compare tensors instead")
     copy_sizes_into_pytorch(graph.gm.graph, is_in_pytorch)
 
 

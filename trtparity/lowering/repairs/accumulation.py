@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from trtparity._host import releases
 from trtparity.graph.nodes import argument, dtype_of, value_of
@@ -118,15 +118,23 @@ def add_rows(node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor
 def _fills_one_mask(node: Node) -> bool:
     indices: Any = node.args[1]
     is_alone = len(_masks(node)) == len(list(filter(None, indices))) == 1
-    return is_alone and statically_known_true(value_of(node.args[2]).numel() == 1)
+    return is_alone and not free_unbacked_symbols(value_of(node.args[2]))
 
 
 @stand_in(aten.index_put.default, when=_fills_one_mask)
 def fill_by_mask(
-    node: Node, x: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False
+    node: Node, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
 ) -> Tensor:
     """Torch-TensorRT lists the mask's positions, which TensorRT-RTX cannot."""
     first, mask = next((axis, each) for axis, each in enumerate(indices) if each is not None)
-    mask = mask.reshape([*mask.shape, *[1] * (x.dim() - first - mask.dim())])
-    value = value.reshape([]).to(x.dtype)
-    return torch.where(mask, x + value if accumulate else value, x)
+    rank = x.dim() - mask.dim() + 1
+    values = values.reshape([*[1] * rank, *values.shape][-rank:]).to(x.dtype)
+    before, count, after = values.shape[:first], values.shape[first], values.shape[first + 1 :]
+    if statically_known_true(count == 0):
+        return x
+    if statically_known_true(count == 1):
+        values = values.reshape([*before, *[1] * mask.dim(), *after])
+    else:  # the nth place that is set gets the nth value
+        values = values.index_select(first, (mask.flatten().cumsum(0) - 1).clamp(min=0))
+        values = values.reshape([*before, *mask.shape, *after])
+    return torch.where(mask[(..., *[None] * len(after))], x + values if accumulate else values, x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -62,3 +63,26 @@ def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, d
     x = x.movedim([dim1, dim2], [-2, -1])
     places = (steps + max(-offset, 0)) * x.shape[-1] + steps + max(offset, 0)
     return x.flatten(-2).index_select(-1, places)
+
+
+@stand_in(torch.ops.prims.broadcast_in_dim.default)
+def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[int]) -> Tensor:
+    """Torch-TensorRT puts back a reduced axis only at static sizes."""
+    for axis in sorted({*range(len(shape))} - {*kept}):
+        x = x.unsqueeze(axis)
+    return x.expand(shape)
+
+
+@general_repair(
+    aten.arange.start_step, when=lambda node: any(isinstance(each, Node) for each in node.args[::2])
+)
+def count_from_zero(node: Node, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    """Torch-TensorRT gives a dynamic start or step another type than the rest of the range."""
+    wanted = value_of(node)
+    return (torch.arange(wanted.shape[0], device=wanted.device) * step + start).to(wanted.dtype)
+
+
+@stand_in(aten._cdist_forward.default, when=lambda node: 0 < argument(node, "p") < math.inf)
+def measure_all_pairs(node: Node, first: Tensor, second: Tensor, p: float, mode: Any) -> Tensor:
+    """Torch-TensorRT's `cdist` takes no dynamic shape."""
+    return (first.unsqueeze(-2) - second.unsqueeze(-3)).abs().pow(p).sum(-1).pow(1 / p)

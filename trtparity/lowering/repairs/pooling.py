@@ -13,7 +13,7 @@ from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value
 from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.repairs.sizes import is_dynamic
 from trtparity.lowering.repairs.writes import cropped
-from trtparity.registry import Refusal, general_repair, stand_in
+from trtparity.registry import general_repair, stand_in
 
 aten = torch.ops.aten
 
@@ -39,6 +39,16 @@ def _has_uneven_windows(node: Node) -> bool:
     return any(_are_uneven(value_of(node.args[0]).shape[axis], value_of(node).shape[axis]) for axis in axes)
 
 
+def _average_dynamic_windows(x: Tensor, axis: int, count: Any) -> Tensor:
+    """Each window reads as many places as the longest can have, and drops those past its end."""
+    length, x = x.shape[axis], x.movedim(axis, -1)
+    numbers = torch.arange(count, device=x.device)[:, None]
+    starts, ends = numbers * length // count, ((numbers + 1) * length + (count - 1)) // count
+    places = starts + torch.arange(length // count + 2, device=x.device)
+    values = x.index_select(-1, (places * (places < ends)).flatten()).unflatten(-1, places.shape)
+    return (torch.where(places < ends, values, 0.0) / (ends - starts)).sum(-1).movedim(-1, axis)
+
+
 @general_repair(
     *(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
     *(aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d),
@@ -50,7 +60,8 @@ def average_uneven_windows(node: Node, x: Tensor, counts: list[int]) -> Tensor:
     for axis in range(x.dim() - len(counts), x.dim()):
         length, count = x.shape[axis], value_of(node).shape[axis]
         if is_dynamic(length, count):
-            raise Refusal("TensorRT's pooling windows have a fixed size; make the pooled axes static")
+            result = _average_dynamic_windows(result, axis, count)
+            continue
         windows = _windows(length, count)
         longest = max(map(len, windows))
         # Short windows are filled up from a slice of zeros behind the axis's end.
