@@ -196,7 +196,8 @@ class Recorder(TorchDispatchMode):
     def _size_node(self, size: sympy.Expr) -> Any:
         if size.is_Integer:
             return int(size)
-        for value, node in list(self._nodes.values()):
+        inputs = self._graph.gm.graph.find_nodes(op="placeholder") if size.is_Symbol else ()
+        for value, node in [*self._nodes.values(), *((each.meta.get("val"), each) for each in inputs)]:
             if isinstance(value, torch.SymInt) and value.node.expr == size:
                 return node
             for axis, each in enumerate(getattr(value, "shape", ())):

@@ -58,7 +58,8 @@ def divide_in_place_of_remainders(graph: Lowering) -> None:
     shapes behind it again, and this time sees which of them are static.
     """
     changed: set[Node] = set()
-    with graph.fake_mode.shape_env.suppress_guards():
+    sizes: Any = graph.fake_mode.shape_env
+    with sizes.suppress_guards():
         for node in list(graph.gm.graph.nodes):
             if is_a_remainder(node) and graph.may_rewrite(node):
                 quotient = graph.call(node, operator.floordiv, *node.args)
