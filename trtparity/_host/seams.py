@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,13 +30,19 @@ def stock_converters() -> dict[Any, list[Any]]:
     return registry
 
 
+def validates(converter: Any, node: Node, settings: Any) -> bool:
+    try:
+        return bool(converter.capability_validator(node, settings))
+    except IndexError:  # 2.11 reads the axis of a sort that names none
+        return False
+
+
 def accepts(node: Node, settings: Any) -> bool:
-    """Whether a converter takes `node`. One whose validator raises, as 2.11's does on `sort(x)`, does not."""
-    for each in stock_converters().get(node.target, ()):
-        with suppress(IndexError):
-            if each.capability_validator(node, settings) and takes_shapes(each, node, settings):
-                return True
-    return False
+    """Whether a converter takes `node`."""
+    return any(
+        validates(each, node, settings) and takes_shapes(each, node, settings)
+        for each in stock_converters().get(node.target, ())
+    )
 
 
 def package_of_converter(node: Node) -> str | None:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from trtparity._host.loading import seam
 from trtparity._host.patching import replaced
-from trtparity._host.seams import stock_converters
+from trtparity._host.seams import stock_converters, validates
 
 
 def validate(node: Node, settings: Any) -> tuple[list[Any], list[str]]:
@@ -21,4 +21,4 @@ def validate(node: Node, settings: Any) -> tuple[list[Any], list[str]]:
 
     with replaced(logger, "debug", note), replaced(logger, "warning", note):
         converters = stock_converters().get(node.target, ())
-        return [each for each in converters if each.capability_validator(node, settings)], logged
+        return [each for each in converters if validates(each, node, settings)], logged

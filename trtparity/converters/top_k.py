@@ -1,4 +1,4 @@
-"""TensorRT's top-k layer with a count that is a dynamic size."""
+"""TensorRT's top-k layer with a count that may be a dynamic size."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from trtparity.registry import converter
 def convert_top_k(ctx: Any, target: Any, args: tuple[Any, ...], kwargs: Any, name: str) -> list[Tensor]:
     net, (x, count, dim, largest) = Net(ctx, name), args
     order = net.trt.TopKOperation.MAX if largest else net.trt.TopKOperation.MIN
-    layer = net.named(net.network.add_topk(net.tensor(x), order, 1, 1 << dim), "topk")
-    layer.set_input(1, net.reshape(count, []))
+    is_static = isinstance(count, int)
+    layer = net.named(net.network.add_topk(net.tensor(x), order, count if is_static else 1, 1 << dim), "topk")
+    if not is_static:
+        layer.set_input(1, net.reshape(count, []))
     return [layer.get_output(0), net.cast(layer.get_output(1), net.node.meta["val"][1].dtype)]
