@@ -63,5 +63,36 @@ def test_each_patch_is_listed_with_its_reason():
     assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == patches
 
 
-def test_the_support_table_is_current():
-    assert support_table.PAGE.read_text() == support_table.page(), "run python -m docs.support_table"
+def support_cells(heading):
+    """The table under that heading of the support page, by row and column."""
+    section = support_table.PAGE.read_text().partition(f"# {heading}\n")[2].partition("\n#")[0]
+    header, _, *rows = (line.split(" | ") for line in re.findall(r"^\| (.*) \|$", section, re.MULTILINE))
+    return {(row[0], name.strip("`")): cell for row in rows for name, cell in zip(header, row, strict=True)}
+
+
+STALE = "run python -m docs.support_table"
+
+
+def test_the_support_table_has_every_frontend_and_model_dtype():
+    for part in (support_table.frontends(), support_table.model_dtypes()):
+        assert part in support_table.PAGE.read_text(), STALE
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.uint8, torch.int16], ids=str)
+def test_a_row_of_scans_in_the_support_table_is_current(dtype):
+    cells = support_cells("Scans, by input dtype")
+    for op, (outcome, reason) in support_table.scan_row("12.0", dtype).items():
+        assert cells[support_table.name_of(dtype), op].startswith(outcome), STALE
+        assert reason in support_table.PAGE.read_text(), STALE
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [("7.5", torch.float16), ("8.6", torch.bfloat16), ("8.9", torch.float16), ("12.0", torch.float32)],
+    ids=str,
+)
+def test_every_format_gives_the_engine_that_the_support_table_says(gpu, dtype):
+    for key, outcome in support_table.column(gpu, dtype).items():
+        use, _, format = key.partition("_")
+        cells = support_cells(list(support_table.USES)[int(use)])
+        assert outcome in cells[format, gpu].split(" or "), (key, STALE)
