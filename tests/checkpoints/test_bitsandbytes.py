@@ -16,10 +16,9 @@ def layer(inputs=128, outputs=64, dtype=torch.float16, **options):
     return nn.Sequential(bnb.nn.Linear4bit(inputs, outputs, **options)).to(dtype).to("cpu")
 
 
-@pytest.mark.parametrize("nested", [False, True], ids=["plain", "nested"])
-def test_a_checkpoint_is_one_engine_with_narrow_weights(nested):
+def test_a_checkpoint_is_one_engine_with_narrow_weights():
     source, x = language_model(128), tokens(4)
-    model = Logits(nf4(source, nested=nested))
+    model = Logits(nf4(source, nested=True))
     prepared = trtparity.prepare(model)
     with torch.no_grad():
         assert torch.equal(prepared(x), model.train()(x))

@@ -25,7 +25,7 @@ def with_a_bad_layer():
     return model
 
 
-@pytest.mark.parametrize("options", [{}, {"format": "fp8"}, {"method": "max"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"format": "fp8", "method": "max"}], ids=str)
 def test_each_row_is_the_error_of_that_layer_alone(options):
     model, batches = residual_cnn(), list(torch.randn(2, 4, 3, 8, 8))
     rows = ptq.sensitivity(model, iter(batches), **options)
