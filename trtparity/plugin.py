@@ -23,6 +23,7 @@ from trtparity._host.patches.converter_takeover import Convert, converting
 from trtparity._host.patches.decomposition_table import decomposing, decomposing_through
 from trtparity._host.patches.dynamic_shape_support import taking_dynamic_shapes
 from trtparity._host.patches.engine_cache import keying_engines_by
+from trtparity._host.patches.expanded_operands import broadcasting_beside
 from trtparity._host.patches.failed_conversions import recovering
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
 from trtparity._host.patches.precision_constraints import pinning_types
@@ -43,6 +44,7 @@ from trtparity.lowering.decompositions import DECOMPOSITIONS, decompose_attentio
 from trtparity.lowering.repairs.attention import ATTENTION
 from trtparity.lowering.replacing import has_frontend
 from trtparity.pipeline import Stage
+from trtparity.quant import DEQUANTIZE
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
 _REGISTERING_PACKAGES = ("trtparity.converters", "trtparity.lowering.frontends", "trtparity.lowering.repairs")
@@ -170,6 +172,7 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(explaining_refit_errors())
         stack.enter_context(pinning_types())
         stack.enter_context(typing_results())
+        stack.enter_context(broadcasting_beside(lambda node: node.target is DEQUANTIZE))
         stack.enter_context(carrying_narrow_bindings(bindings.enter, bindings.leave))
         stack.enter_context(recovering(lambda gm: Fallback(gm, _has_a_users_converter)))
         stack.enter_context(keeping_complex_numbers())

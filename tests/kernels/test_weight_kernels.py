@@ -211,3 +211,9 @@ def test_the_probes_tell_the_kernels_from_the_types():
     assert capabilities.has("dynamic_mxfp8")
     assert not capabilities.has("mxfp8_kernel")
     assert capabilities.has("nvfp4_kernel")
+
+
+def test_a_bias_is_not_stored_at_the_size_of_the_activation():
+    w, bias, x = weight("int8"), torch.randn(48).half(), torch.randn(2, 64, 128).half()
+    bare, biased = (assert_reads(lambda x, b=b: linear(x, w(), b).tanh(), x, "int8") for b in (None, bias))
+    assert biased.bytes_moved <= bare.bytes_moved + bias.nbytes
