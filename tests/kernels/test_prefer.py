@@ -131,7 +131,8 @@ def test_fp8_attention_gets_its_kernel_only_on_request(options):
     assert (default.layers[0].quantization, default.layers[0].reads) == ("emulated", ["float16"] * 3)
     assert 'prefer="speed"' in default.layers[0].advice
     assert (fast.layers[0].quantization, fast.layers[0].reads) == ("native", ["fp8"] * 3)
-    assert fast.bytes_moved < 0.7 * default.bytes_moved
+    saved = 2 * sum(each.numel() for each in attention(32)[1])  # a byte less to write, and to read
+    assert fast.bytes_moved <= default.bytes_moved - saved
 
 
 @pytest.mark.parametrize(("length", "dtype"), [(7, HALF), (32, torch.float32)], ids=str)
