@@ -129,6 +129,7 @@ def _lower(stage: Stage, options: Options, gm: GraphModule, settings: Any = None
     """The passes compute on the CPU, so that none meets two devices, and all do on a GPU what tests saw."""
     if settings is not None:
         targets.follow(settings)
+        seams.finish_cleanup(gm)
     with as_if_on_the_cpu(gm, offloaded=stage is Stage.LAST and settings.offload_module_to_cpu):
         return pipeline.run(stage, options, gm, settings)
 

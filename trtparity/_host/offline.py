@@ -257,8 +257,7 @@ def building_partitions(
     with (
         targets.building_for(gpu),
         answering_cuda_queries(),
-        # From 2.15 on, Torch-TensorRT's validators ask this.
-        replaced(torch.cuda, "get_device_capability", lambda *_, **__: min(targets.current().capabilities)),
+        targets.shown_as_the_device(),
         replaced(seam("dynamo._compiler"), "convert_module", convert_module),
     ):
         yield partitions

@@ -94,6 +94,12 @@ def lowering_with(step: Pass, *, before: Sequence[str] = (), first: bool = False
         manager.remove_pass_with_index(manager.passes.index(step))
 
 
+def finish_cleanup(gm: GraphModule) -> None:
+    """From 2.15 on, Torch-TensorRT's passes leave their dead nodes in the graph until the last has run."""
+    if flush := optional_seam("dynamo.lowering.passes.pass_utils:flush_deferred_graph_cleanup"):
+        flush(gm)
+
+
 def hold_until_built(ctx: Any, tensor: torch.Tensor, refit_name: str | None) -> None:
     """TensorRT borrows a constant's memory. With a name, the constant also enters the refit map."""
     if refit_name is not None:

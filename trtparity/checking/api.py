@@ -209,7 +209,8 @@ class _Check:
         except Exception as error:
             report.failures.append(failures.of_compile(report, program, error))
         if compiled.lowered and not report.nodes:
-            self._describe()
+            with targets.shown_as_the_device():  # the report asks the validators again
+                self._describe()
 
     def _describe(self) -> None:
         report, compiled = self._report, self.compiled

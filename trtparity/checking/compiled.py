@@ -54,6 +54,7 @@ class Compiled:
             return gm
 
         def note_lowered(gm: GraphModule, settings: Any) -> GraphModule:
+            seams.finish_cleanup(gm)
             graph = copy_graph(gm.graph)  # the global partitioner erases the nodes that it moves
             graph.owning_module, self.lowered = gm, list(graph.nodes)
             for copied, node in zip(self.lowered, gm.graph.nodes, strict=True):
