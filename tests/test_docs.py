@@ -15,6 +15,7 @@ from trtparity.reference.registry import FUNCTIONS
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+OUTPUT = re.compile(r"^print\(.*\n```\n\n```text\n([^`]*)^```", re.MULTILINE)
 
 
 @pytest.fixture
@@ -31,8 +32,11 @@ def own_registries(monkeypatch):
 
 @pytest.mark.usefixtures("own_registries")
 @pytest.mark.parametrize("page", [p for p in PAGES if CODE.search(p.read_text())], ids=lambda p: p.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    """A page may take `model`, `x` and `batches` as given. The tests that it defines run too."""
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
+    """A page may take `model`, `x` and `batches` as given. The tests that it defines run too.
+
+    A text block right after a block of code holds lines that it prints.
+    """
     monkeypatch.chdir(tmp_path)
     layers = (layer for _ in range(3) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU()))
     x = torch.randn(4, 64)
@@ -42,6 +46,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
             exec(compile(code, str(page), "exec"), names)
         for test in [value for name, value in names.items() if name.startswith("test_")]:
             test()
+    shown = {line for block in OUTPUT.findall(page.read_text()) for line in block.splitlines()}
+    shown = {line for line in shown if not line.startswith(("  ...", "  engines:"))}  # sizes vary by build
+    assert shown <= set(capsys.readouterr().out.splitlines())
 
 
 def anchors(page):
