@@ -35,7 +35,7 @@ def own_registries(monkeypatch):
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     """A page may take `model`, `x` and `batches` as given. The tests that it defines run too.
 
-    A text block right after a block of code holds lines that it prints.
+    A text block right after a block of code holds lines that it prints. Only the builder's figures may vary.
     """
     monkeypatch.chdir(tmp_path)
     layers = (layer for _ in range(3) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU()))
@@ -47,7 +47,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
         for test in [value for name, value in names.items() if name.startswith("test_")]:
             test()
     shown = {line for block in OUTPUT.findall(page.read_text()) for line in block.splitlines()}
-    shown = {line for line in shown if not line.startswith(("  ...", "  engines:"))}  # sizes vary by build
+    shown = {line for line in shown if not line.startswith(("  ...", "  engines:", "  plan:"))}
     assert shown <= set(capsys.readouterr().out.splitlines())
 
 

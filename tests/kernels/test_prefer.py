@@ -62,8 +62,10 @@ def test_an_unknown_preference_changes_nothing():
 def test_mx_layers_are_not_native_without_a_kernel():
     model = trtparity.prepare(models.quantized(models.linear(dtype=BF16), models.mx(models.FP8)))
     report = assert_parity(model, (models.varied(4, 64, dtype=BF16),))
-    assert (report.layers[0].quantization, report.layers[0].reads) == ("emulated", ["bfloat16"] * 2)
-    assert "every call" in report.layers[0].advice
+    (layer,) = report.layers
+    assert (layer.quantization, layer.reads[0]) == ("emulated", "bfloat16")
+    # TensorRT-RTX 1.7 reads this weight narrow, though not the activation.
+    assert (layer.reads[1], "every call" in layer.advice) in [("bfloat16", True), ("fp8", False)]
 
 
 def test_preferring_speed_recodes_mxfp4_for_the_int8_kernel():
