@@ -70,6 +70,12 @@ def test_cumsum_is_one_kernel_on_any_axis(axis):
     assert (len(report.kernels), report.bytes_moved) == (1, 2 * x.nbytes)
 
 
+def test_a_short_scan_reads_nothing_but_its_input():
+    x = torch.randn(64, 16)
+    report = assert_parity(lambda x: x.cummax(1), (x,))
+    assert report.bytes_moved == x.nbytes + sum(each.nbytes for each in x.cummax(1))
+
+
 SUMS = {
     "two_tensors": (lambda x, y: (x.cumsum(0), y.cumsum(1)), 0),
     "one_axis": (lambda x, y: (x.cumsum(0) + y, x.cumsum(-3)), 0),

@@ -17,13 +17,17 @@ State = tuple[Tensor, ...]
 BLOCK = 4
 
 
+def _unchanged(state: State) -> State:
+    return state
+
+
 @dataclass(frozen=True)
 class Operation:
     combine: Callable[[State, State], State]
     """Of an earlier stretch and the one right after it. It must broadcast."""
     identity: tuple[float, ...]
     """The state of an empty stretch. Combined with another, it changes no later result."""
-    normalize: Callable[[State], State] = lambda state: state
+    normalize: Callable[[State], State] = _unchanged
     """Makes room for more combines. The input must be normal, and at most `BLOCK` combines follow."""
 
 
@@ -72,7 +76,11 @@ def scan_in_blocks(rows: Rows, operation: Operation, state: State, longest: int,
         columns = list(itertools.accumulate(columns, operation.combine))
         totals = columns[-1]
         if exclusive:
-            columns = [tuple(rows.repeated(each, count) for each in padding), *columns[:-1]]
+            if operation.normalize is _unchanged:
+                first = tuple(map(rows.filled_like, columns[0], padding))
+            else:  # reading a normalized column again would take a kernel of its own
+                first = tuple(rows.repeated(each, count) for each in padding)
+            columns = [first, *columns[:-1]]
         state = tuple(net.add("concatenation", list(parts), axis=2) for parts in zip(*columns, strict=True))
         if longest > width:
             before = level(operation.normalize(totals), count, rows.blocks(longest, width), exclusive=True)

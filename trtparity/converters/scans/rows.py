@@ -80,6 +80,11 @@ class Rows:
         one = self.net.reshape(value, [1] * RANK)
         return self._slice(one, [0] * RANK, count, [0] * RANK, self.net.trt.SampleMode.STRICT_BOUNDS)
 
+    def filled_like(self, x: Tensor, value: Tensor) -> Tensor:
+        """Computed from `x`, since the builder would store `repeated` as a constant and read it."""
+        never = self.net.binary("LESS", x, x)
+        return self.net.select(never, x, self.net.reshape(value, [1] * RANK))
+
     def _slice(
         self,
         x: Tensor,
