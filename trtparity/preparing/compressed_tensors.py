@@ -17,6 +17,7 @@ from trtparity.preparing.stored_weights import Dequantized, in_whole_blocks, own
 from trtparity.quant import FORMATS, ROUND_TO_BLOCKS, Format, Rounding, dequantize, quantize
 
 _FLOAT_FORMATS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8"}
+_ELEMENTS_AT_ONCE = 2**17
 _PARAMETERS = ("scale", "zero_point", "global_scale", "shape", "g_idx")
 
 
@@ -105,21 +106,29 @@ def _narrow_weight(module: Any, args: Any) -> None:
     divisor = getattr(module, "weight_global_scale", None)
     divisor = None if divisor is None else divisor.detach().float().reshape(1, 1)
     step = scale.float() if divisor is None else scale.float() / divisor
-    codes = quantize(weight, step, zero_point, format=format.name, qmin=lowest, qmax=highest)
 
-    forms: list[tuple[Tensor, Tensor | None]] = [(step, None)]
-    if divisor is not None:
-        forms.insert(0, (scale.to(torch.float8_e4m3fn), divisor))
-    elif _has_mx_scales(args):
-        forms.insert(0, (step.to(torch.float8_e8m0fnu), None))
-    else:
-        forms.insert(0, (scale, None))
-    stored = None
-    for scales, scale_divisor in forms:
-        decoder = Dequantized(format.name, weight.dtype, scales, zero_point, scale_divisor)
-        stored = decoder.stored(codes) if stored is None else stored
-        if torch.equal(decoder(stored), weight):
-            store_weight(module, stored, decoder, order)
+    def stored(scales: Tensor, scale_divisor: Tensor | None) -> Tensor | None:
+        """None unless they decode to the weight. A few rows at a time, to save memory."""
+        height, parts = len(weight) // len(step) if len(step) > 1 else 1, []
+        count = max(_ELEMENTS_AT_ONCE // weight.shape[1] // height, 1)
+        for index, rows in enumerate(weight.split(count * height)):
+            own: list[Any] = [
+                each if each is None or len(each) == 1 else each[index * count :][:count]
+                for each in (step, zero_point, scales)
+            ]
+            decoder = Dequantized(format.name, weight.dtype, own[2], own[1], scale_divisor)
+            codes = quantize(rows, own[0], own[1], format=format.name, qmin=lowest, qmax=highest)
+            parts.append(decoder.stored(codes))
+            if not torch.equal(decoder(parts[-1]), rows):
+                return None
+        return torch.cat(parts)
+
+    narrowest = torch.float8_e8m0fnu if _has_mx_scales(args) else scale.dtype
+    narrowest = narrowest if divisor is None else torch.float8_e4m3fn
+    for scales, scale_divisor in [(scale.to(narrowest), divisor), (step, None)]:
+        if (codes := stored(scales, scale_divisor)) is not None:
+            decoder = Dequantized(format.name, weight.dtype, scales, zero_point, scale_divisor)
+            store_weight(module, codes, decoder, order)
             return
     raise ValueError(
         "its weight is not its codes times its scales, as when the model was cast or trained after its "
