@@ -89,3 +89,14 @@ SUMS = {
 def test_only_sums_that_could_merge_are_transposed(model, transposes):
     report = assert_parity(model, (torch.randn(4, 4, 4), torch.randn(4, 4, 4)))
     assert sum(node.layers.count("SHUFFLE") for node in report.nodes if "cumsum" in node.op) == transposes
+
+
+def test_a_layer_in_pytorch_is_not_native():
+    def model(x, y):
+        scale = torch.full((1, 1), 0.1)
+        x, y = (trtparity.dequantize(trtparity.quantize(each, scale), scale) for each in (x, y))
+        return torch.mm(x, y)
+
+    args, outside = (torch.randn(8, 8), torch.randn(8, 8)), {"torch.ops.aten.mm.default"}
+    (layer,) = assert_parity(model, args, torch_executed_ops=outside, allow_fallback=True).layers
+    assert (layer.quantization, layer.advice) == ("emulated", "it runs in PyTorch, on floats")

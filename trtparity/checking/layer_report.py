@@ -73,6 +73,8 @@ def layer_reports(
             weight = _as_planned(node, reads) if rows[node.name].partition else None
             weights += [weight] if weight else []
             quantization, advice = _judge(node, given, reads, weight, is_quantized)
+            if quantization == "native" and not rows[node.name].partition:
+                quantization, advice = "emulated", "it runs in PyTorch, on floats"
             if quantization in ("native", "emulated") and not (weight and weight.handling == "floats"):
                 quantized_results.add(node)
         elif node.target is torch.ops.aten.add.Tensor and _is_residual(node, constants, quantized_results):
