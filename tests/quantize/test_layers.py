@@ -131,7 +131,7 @@ def test_any_pair_of_types_builds(activation, stored):
             ),
             (torch.randn(4, 16),),
         )
-        has_kernel = activation == stored and between is torch.clone
+        has_kernel = activation == stored  # the builder moves the factor past the matmul
         assert report.layers[0].quantization == ("native" if has_kernel else "emulated")
 
 
