@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch._export.serde.serialize import SerializeError
+from torch._export.verifier import SpecViolationError
 
 from trtparity.testing import ParityError
 
@@ -32,7 +33,7 @@ GAPS = {
             ],
         ),
         Gap(_NO_FP4, AssertionError, ["test_the_report_asks_for_prepare?mxfp4?"]),
-        Gap(_NO_FP4, (AssertionError, RuntimeError), ["test_the_built_engine_is_narrow?nvfp4*"]),
+        Gap(_NO_FP4, SpecViolationError, ["test_the_built_engine_is_narrow?nvfp4*"]),
         Gap(
             "this PyTorch cannot save E8M0",
             (KeyError, SerializeError),
@@ -45,6 +46,7 @@ GAPS = {
             ParityError,
             [
                 "test_attention_on_quantized_operands*",
+                "test_fp8_attention_*",
                 "test_the_repair_mends_it?mask_from_the_first_key?",
                 "test_the_repair_mends_it?zero_rows_that_see_no_key?",
             ],
@@ -53,6 +55,21 @@ GAPS = {
             "Torch-TensorRT does not convert _safe_softmax",
             ParityError,
             ["test_the_repair_mends_it?attend_by_matmuls?"],
+        ),
+        Gap(
+            "this PyTorch runs associative_scan only on a GPU",
+            ValueError,
+            [
+                "test_a_recurrence_is_checked_like_any_node",
+                "test_one_engine_takes_every_length",
+                "test_the_network_grows_with_the_logarithm_of_the_length",
+                "test_other_combines*",
+            ],
+        ),
+        Gap(
+            "Torch-TensorRT's runtime module asks for a GPU when it is made",
+            RuntimeError,
+            ["test_torch_tensorrts_runtime_gets_the_engine_without_a_second_build"],
         ),
         Gap(
             "Torch-TensorRT takes no complex input",
@@ -68,11 +85,6 @@ GAPS = {
             "Torch-TensorRT pads in a node of its own, so the report gives another reason",
             AssertionError,
             ["test_convolution?same-affine*"],
-        ),
-        Gap(
-            "pairing Torch-TensorRT with RTX 1.6 drops the cast of a uint8 output",
-            AssertionError,
-            ["test_per_token_adds_its_zero_point_before_rounding"],
         ),
     ],
 }
