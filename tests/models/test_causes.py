@@ -82,6 +82,7 @@ DYNAMIC = {
     "strides": lambda x: [
         x.permute(2, 0, 1).as_strided([12, 2, x.shape[1]], [1, 12 * x.shape[1], 12]),
         x.as_strided([x.shape[1] - 1, 24], [12, 1], 3),
+        x[..., 2:6].as_strided([2, x.shape[1] - 1, 2, 4], [12 * x.shape[1], 12, 12, 1]),
     ],
     "top_k_of_a_dynamic_count": lambda x: [
         *x.topk(torch.sym_min(x.shape[1], 8), 1),

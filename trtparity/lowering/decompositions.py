@@ -50,7 +50,7 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    """PyTorch's reads the storage, which a dynamic view with gaps does not keep in an engine."""
+    """PyTorch's goes by strides, which take an index for each element at a dynamic size."""
     if not is_dynamic(*x.shape):
         return torch._decomp.decomposition_table[aten.unfold.default](x, dim, size, step)
     dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1

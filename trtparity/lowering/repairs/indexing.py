@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from typing import Any
 
@@ -126,12 +127,17 @@ def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any,
         if order is not None and statically_known_true(value_of(node).numel() == layout.numel()):
             return x.reshape([size[axis] for axis in order]).permute([*map(order.index, range(len(order)))])
         return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
-    if is_dynamic(*layout.shape, *size, *stride, offset):
-        raise Refusal("it reads a dynamic view with gaps; call contiguous() first")
-    held = _addresses(layout.shape, layout.stride(), x.device) + layout.storage_offset()
-    wanted = _addresses(size, stride, x.device) + (layout.storage_offset() if offset is None else offset)
+    start = 0 if offset is None else offset - layout.storage_offset()
+    views = [layout.shape, layout.stride(), size, stride, [start]]
+    example = [[each.node.hint if is_dynamic(each) else each for each in view] for view in views]
+    held = _addresses(example[0], example[1], x.device)
+    wanted = _addresses(example[2], example[3], x.device) + example[4][0]
     elements = torch.full([int(max(held.max(), wanted.max())) + 1], -1, device=x.device)
     elements[held.flatten()] = torch.arange(held.numel(), device=x.device)
-    if (elements[wanted] < 0).any():
+    if wanted.min() < 0 or (elements[wanted] < 0).any():
         raise Refusal("its strides reach outside of the view that it is given; call contiguous() first")
-    return x.reshape(-1)[elements[wanted]]
+    if not is_dynamic(*itertools.chain(*views)):
+        return x.reshape(-1)[elements[wanted]]
+    span = 1 + sum((length - 1) * step for length, step in zip(*views[:2], strict=True))
+    storage = x.new_zeros(span).scatter(0, _addresses(views[0], views[1], x.device).flatten(), x.flatten())
+    return storage[_addresses(size, stride, x.device) + start]
