@@ -17,6 +17,7 @@ BENCHMARKS = (
     "sensitivity",
     "overhead",
     "families",
+    "pretrained",
 )
 ALSO_ON_RTX17 = {
     "decoder": ["FP8"],

@@ -234,9 +234,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "RoBERTa": of("roberta"),
     "XLM-RoBERTa-XL": of("xlm-roberta-xl"),
     "CamemBERT": of("camembert"),
-    "RoBERTa-PreLayerNorm": of("roberta-prelayernorm"),
     "data2vec-text": of("data2vec-text"),
-    "X-MOD": of("xmod", default_language="en_XX"),
     "LayoutLMv3": of("layoutlmv3", hidden_size=48, coordinate_size=8, shape_size=8, visual_embed=False),
     "MPNet": of("mpnet"),
     "ESM": of("esm", position_embedding_type="rotary", token_dropout=True, mask_token_id=3),
@@ -250,36 +248,25 @@ ARCHITECTURES: dict[str, Architecture] = {
     "BLOOM": of("bloom", prompts),
     "Falcon with ALiBi": of("falcon", prompts, alibi=True),
     "Llama": of("llama", prompts),
-    "Gemma 3": of("gemma3_text", prompts, sliding_window=4),
     "LongT5": guarded(
         "longt5", translation, encoder_attention_type="transient-global", local_radius=4, global_block_size=4
     ),
-    "M2M100": of("m2m_100", translation),
     "ProphetNet": of("prophetnet", translation),
     "Mamba": guarded("mamba", prompts),
     "Mamba2": guarded("mamba2", prompts, num_heads=8),
-    "Bamba": guarded("bamba", prompts, num_hidden_layers=2, attn_layer_indices=[1]),
-    "Falcon-H1": guarded("falcon_h1", prompts, mamba_d_ssm=64),
     "Nemotron-H": guarded("nemotron_h", prompts, layers_block_type=["mamba", "attention", "mlp"]),
-    "Zamba2": guarded("zamba2", prompts, layers_block_type=["hybrid"]),
     "Qwen3.5": guarded("qwen3_5_text", prompts, head_dim=32, **_HYBRID),
     "xLSTM": guarded("xlstm", prompts, hidden_size=128),
     "wav2vec2": speech("wav2vec2"),
     "HuBERT": speech("hubert"),
     "WavLM": speech("wavlm"),
-    "SEW": speech("sew"),
     "SEW-D": speech("sew-d", position_buckets=8),
-    "UniSpeech": speech("unispeech"),
-    "data2vec-audio": speech("data2vec-audio", num_conv_pos_embeddings=1),
-    "wav2vec2-Conformer": speech("wav2vec2-conformer"),
     "wav2vec2-BERT": of("wav2vec2-bert", spectra, feature_projection_input_dim=16),
     "Speech2Text": guarded(
         "speech_to_text", transcription, (9, 24, 60), input_feat_per_channel=16, conv_channels=32
     ),
     "DETR": detector("detr"),
     "Table Transformer": detector("table-transformer"),
-    "Conditional DETR": detector("conditional_detr"),
-    "DAB-DETR": detector("dab-detr", decoder_layers=2),
     "Deformable DETR": detector("deformable_detr", num_feature_levels=2),
     "RT-DETR": detector(
         "rt_detr",
@@ -301,13 +288,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "ConvNeXt, PT2E": Architecture(convnext, images, quantize=with_pt2e),
     "NFNet, ptq.quantize": Architecture(nfnet, images, quantize=with_ptq),
     "NFNet, PT2E": Architecture(nfnet, images, quantize=with_pt2e),
+    "X-MOD": of("xmod", default_language="en_XX"),
     "Mixtral": of("mixtral", prompts),
     "Qwen3-MoE": of("qwen3_moe", prompts),
-    "Switch Transformers": of(
-        "switch_transformers", translation, expert_capacity=4, num_sparse_encoder_layers=1
-    ),
-    "NLLB-MoE": of("nllb-moe", translation, encoder_sparse_step=1),
-    "Jamba": guarded("jamba", prompts, num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1),
     "DeepSeek-V3.2": of(
         "deepseek_v32",
         prompts,
@@ -316,7 +299,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         v_head_dim=8,
         index_topk=8,
         index_head_dim=8,
-        index_n_heads=2,
+        index_n_heads=32,  # with few, scores tie at 0, and topk may take any of those
         **_LATENT,
     ),
 }

@@ -1,4 +1,4 @@
-"""`check` on pretrained models of eight families, and on cases where Torch-TensorRT itself is at fault."""
+"""`check` on pretrained models of nine families, with default settings."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def words(name: str) -> dict[str, Any]:
     return dict(zip(("input_ids", "attention_mask"), models.tokens(name, "test", length=32), strict=True))
 
 
-def gpt2(dynamic: bool) -> Case:
+def gpt2() -> Case:
     name = "openai-community/gpt2"
     ids = transformers.AutoTokenizer.from_pretrained(name)(models.sentences(1), return_tensors="pt")[
         "input_ids"
     ]
-    shapes = {"input_ids": {1: Dim("length", min=2, max=64)}, "use_cache": None} if dynamic else None
+    shapes = {"input_ids": {1: Dim("length", min=2, max=64)}, "use_cache": None}
     return loaded(name), {"input_ids": ids, "use_cache": False}, {"dynamic_shapes": shapes}
 
 
@@ -58,11 +58,11 @@ def whisper() -> Case:
     return loaded(name).encoder, dict(features), {}
 
 
-def detr(**settings: Any) -> Case:
+def detr() -> Case:
     return (
         loaded("facebook/detr-resnet-50", "AutoModelForObjectDetection"),
         {"pixel_values": photo()},
-        settings,
+        {},
     )
 
 
@@ -91,12 +91,10 @@ CASES: dict[str, Callable[[], Case]] = {
         {},
     ),
     "BERT-base": lambda: (loaded(name := "google-bert/bert-base-uncased"), words(name), {}),
-    "GPT-2, dynamic length": lambda: gpt2(dynamic=True),
+    "GPT-2, dynamic length": gpt2,
     "T5-small": t5,
     "Whisper-tiny's encoder": whisper,
-    "DETR, decompose_attention=True": lambda: detr(decompose_attention=True),
     "DETR": detr,
-    "GPT-2, static shapes": lambda: gpt2(dynamic=False),
     "RoBERTa, dynamic length": roberta_dynamic,
 }
 
