@@ -128,7 +128,7 @@ def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any,
             return x.reshape([size[axis] for axis in order]).permute([*map(order.index, range(len(order)))])
         return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
     start = 0 if offset is None else offset - layout.storage_offset()
-    views = [layout.shape, layout.stride(), size, stride, [start]]
+    views: list[Any] = [layout.shape, layout.stride(), size, stride, [start]]
     example = [[each.node.hint if is_dynamic(each) else each for each in view] for view in views]
     held = _addresses(example[0], example[1], x.device)
     wanted = _addresses(example[2], example[3], x.device) + example[4][0]
