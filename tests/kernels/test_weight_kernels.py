@@ -53,7 +53,8 @@ def test_layers_on_one_input_with_a_dynamic_batch_and_length(name):
     def model(x):
         return linear(x, gate()).tanh() * linear(x, up()), linear(x.reshape(-1, 128), beside())
 
-    assert_reads(model, torch.randn(2, 4, 128).half(), format, layers=3, dynamic_shapes=sizes)
+    report = assert_reads(model, torch.randn(2, 4, 128).half(), format, layers=3, dynamic_shapes=sizes)
+    assert not any("at compile time" in node.reason for node in report.nodes)
 
 
 SPELLINGS = {

@@ -18,6 +18,8 @@ from trtparity._host.offline import Partition
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.declined import why_declined
 from trtparity.checking.source import Origin, op_name
+from trtparity.graph.constants import with_ancestors
+from trtparity.graph.layers import operands
 from trtparity.graph.marks import (
     EQUALS,
     HELD_BACK,
@@ -28,7 +30,7 @@ from trtparity.graph.marks import (
     WIDE_CONSTANTS,
     Verdict,
 )
-from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS
+from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS, READS_NARROW
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
 from trtparity.report.findings import OFFSETS_CANCEL, REPAIRED
@@ -151,6 +153,11 @@ def _folded(compiled: Compiled) -> Iterator[NodeReport]:
     """Dequantized constants that reach the engine as floats, such as int32 biases."""
     source = compiled.source
     present = {origin_of(node).name for node in compiled.lowered if node.op == "call_function"}
+    # Weights that were joined for one kernel go by the name of the first.
+    layers = (origin for node in compiled.lowered for _, origin in node.meta.get(READS_NARROW, ()) if origin)
+    multiplied = (each for layer in layers for each in operands(source.nodes[layer.name]))
+    weights = filter(source.constants.is_known, multiplied)
+    present |= {each.name for weight in weights for each in with_ancestors(weight)}
     from_frontends = {each.name for node in compiled.lowered for each in node.meta.get(WIDE_CONSTANTS, ())}
     for name, origin in source.origins.items():
         dequantizes = name in from_frontends or source.nodes[name].target is DEQUANTIZE

@@ -7,7 +7,7 @@ import torch
 from trtparity.preparing.origins import forward_owner, is_from
 
 _WAY_OUT = (
-    "Use a compressed-tensors, GPTQ, AWQ or bitsandbytes 4-bit checkpoint of the model, "
+    "Use a compressed-tensors or bitsandbytes 4-bit checkpoint of the model, "
     "or quantize the float model with torchao or trtparity.ptq."
 )
 _UNSUPPORTED = {
