@@ -70,6 +70,7 @@ def _callee(node):
 
 
 def _child(seam, name):
+    seam = seam.removesuffix(":")
     return f"{seam}.{name}" if ":" in seam else f"{seam}:{name}"
 
 
