@@ -10,9 +10,9 @@ from torch.export import Dim
 
 import trtparity
 from examples.render_rays import Renderer, rays
+from tests.documented_types import kind_of
 from tests.scans.cases import LONGEST, any_rows, assert_same, name, on, together
 from tests.support import assert_identical, build, layers, outcomes
-from trtparity.checking.outcomes import layer_type
 from trtparity.testing import assert_parity, assuming, without_gpu
 
 OPS = [torch.cumprod, torch.cummax, torch.cummin, torch.logcumsumexp]
@@ -35,7 +35,7 @@ def depth(network):
 @pytest.mark.parametrize("length", [2, 5, 16, 17, 65, 4099])
 def test_work_is_linear_and_depth_logarithmic(length):
     partition = assert_identical(on(torch.cumprod), (odd_numbers(length),))
-    products = [each.get_output(0) for each in partition.network if layer_type(each) == "ELEMENTWISE"]
+    products = [each.get_output(0) for each in partition.network if kind_of(each) == "ELEMENTWISE PROD"]
     assert length - 1 <= sum(math.prod(each.shape) for each in products) <= 3 * length
     assert depth(partition.network) <= 8 * math.ceil(math.log2(length) / 2)
     assert not layers(partition)["RECURRENCE"]
