@@ -31,6 +31,7 @@ from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
 from trtparity._host.patches.uint8_results import allowing_uint8_from
+from trtparity._host.patches.unbounded_axes import bounding_axes
 from trtparity._host.patches.wide_bindings import carrying_narrow_bindings
 from trtparity._host.patches.written_buffers import writing_buffers
 from trtparity._host.patches.written_inputs import writing_inputs, writing_inputs_under_torch_compile
@@ -172,6 +173,7 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(refitting_by_name())
         stack.enter_context(explaining_refit_errors())
         stack.enter_context(pinning_types())
+        stack.enter_context(bounding_axes())
         stack.enter_context(typing_results())
         stack.enter_context(broadcasting_beside(lambda node: node.target is DEQUANTIZE))
         stack.enter_context(carrying_narrow_bindings(bindings.enter, bindings.leave))

@@ -117,11 +117,13 @@ def test_a_model_that_was_calibrated_and_never_compressed(name, dtype, is_on):
     assert torch.equal(trtparity.prepare(model)(x), model(x))
 
 
-@pytest.mark.parametrize("name", ["W4A16_ASYM", "FP8", "FP8_BLOCK", "NVFP4A16", "MXFP4"])
+@pytest.mark.parametrize(
+    "name", ["W4A16_ASYM", "FP8", "FP8_BLOCK", "NVFP4A16", "MXFP4", "affine_int8_weights"]
+)
 @pytest.mark.parametrize("outputs", [384, 328])
 def test_a_large_weight(name, outputs):
     x = varied(1, 2, 1024, dtype=BF16)
-    model = compressed(name, x, nn.Linear(1024, outputs, dtype=BF16))
+    model = compressed(OTHERS.get(name, name), x, nn.Linear(1024, outputs, dtype=BF16))
     assert torch.equal(trtparity.prepare(model)(x), model(x))
 
 

@@ -19,6 +19,7 @@ ROWS = [
     Row(
         "depends on data|cannot compute the dynamic size u", "TensorRT-RTX has no size that depends on data."
     ),
+    Row("sorts at most 3840", "The limit of TensorRT's top-k layer.", "sort"),
     Row("stays in PyTorch takes this size", "An engine would hand it over as a vector."),
     Row(
         "convolves no integers|pools no int32",

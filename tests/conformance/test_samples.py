@@ -19,6 +19,7 @@ COMMON = [
     "scatter_add",
     "max.reduction_with_dim",
     "sort",
+    "_batch_norm_with_update",
 ]
 DRAWS = 17
 measured = pytest.mark.skipif(

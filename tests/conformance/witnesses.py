@@ -82,6 +82,7 @@ WITNESSES = {
         lambda x: functional.conv_transpose2d(x, KERNEL), SQUARE[None, None].bfloat16()
     ),
     # pooling.py
+    "pool_a_batch_of_one": Witness(lambda x: functional.max_pool2d(x, 2), NINE[None].float()),
     "average_uneven_windows": Witness(
         lambda x: functional.adaptive_avg_pool1d(x, 5), torch.arange(8.0)[None]
     ),

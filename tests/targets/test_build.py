@@ -123,6 +123,25 @@ def test_the_command_writes_the_engine_and_lists_its_bindings(run, tmp_path, bui
     assert "compute capability 8.6" in out
 
 
+@pytest.mark.parametrize(
+    ("axis", "rows", "most"),
+    [(Dim("rows"), 4, 4096), (Dim.AUTO, 5000, 10000), (2 * Dim("half", max=8), 4, 16)],
+)
+def test_a_saved_program_builds_with_any_kind_of_dynamic_axis(axis, rows, most, run, tmp_path):
+    model = saved(tmp_path / "model.pt2", Positions(), torch.randn(rows, 4), dynamic_shapes=({0: axis},))
+    status, out, _ = run("build", model, "-o", tmp_path / "model.engine")
+    assert (status, f"to ({most}, 4)" in out) == (0, True)
+
+
+def test_an_argument_that_export_dropped_is_named(run, tmp_path):
+    class Difference(torch.nn.Module):
+        def forward(self, a, b):
+            return a - 2 * b
+
+    torch.export.save(export(Difference(), (X, X)), tmp_path / "model.pt2")
+    assert "never reads a," in run("build", tmp_path / "model.pt2", "-o", tmp_path / "model.engine")[1]
+
+
 def test_a_failing_model_leaves_the_files_as_they_were(run, tmp_path):
     model, old = (
         saved(tmp_path / "model.pt2", WithRefusedNodes(), torch.randn(4, 32)),

@@ -17,7 +17,6 @@ from trtparity import plugin
 from trtparity._host import buffers, compiling, releases, running, targets
 from trtparity._host.building import require_builder
 from trtparity._host.loading import HostError, versions
-from trtparity._host.offline import Partition
 from trtparity._host.patches import wide_bindings
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
@@ -32,8 +31,6 @@ from trtparity.checking.spread import results_of
 from trtparity.checking.subject import InputError, Subject
 from trtparity.checking.verdict import Engines, judge
 from trtparity.graph.copying import copy_program
-from trtparity.graph.layers import layer_kind, operands
-from trtparity.graph.nodes import dtype_of
 from trtparity.preparing import advice_after_failure
 from trtparity.report import Failure, Report, text
 
@@ -52,7 +49,7 @@ _NOTHING_COMPARED = (
 )
 _NO_FP32_ON_TURING = (
     "TensorRT-RTX builds fp32 matmuls for compute capability 7.5, but Torch-TensorRT 2.15 reports that they "
-    "do not run there; use fp16, as in model.half()"
+    "do not run there; use fp16, as in model.half(), and no FP8 activations"
 )
 _SLIGHT = TOLERANCES[torch.float32]
 
@@ -220,7 +217,8 @@ class _Check:
         report.engines, report.engine_bytes = len(built), sum(each.engine_bytes for each in built)
         report.failures += failures.of_partitions(compiled)
         describe_plan(report, compiled, self._subject.inputs)
-        if (7, 5) in self._target.capabilities and releases.is_rtx() and any(map(_multiplies_in_fp32, built)):
+        is_for_turing = (7, 5) in self._target.capabilities and releases.is_rtx()
+        if is_for_turing and any("float32" in each.reads and "conv" not in each.op for each in report.layers):
             report.warnings.append(_NO_FP32_ON_TURING)
 
     def _compare(self, inputs: Sequence[Any], wanted: Call) -> None:
@@ -283,11 +281,6 @@ class _Check:
 
     def _note_unchecked(self, note: str) -> None:
         self._report.notes.append(f"{note}; pass inputs of your own in more_inputs, or with --inputs")
-
-
-def _multiplies_in_fp32(partition: Partition) -> bool:
-    layers = (node for node in partition.nodes if layer_kind(node) in ("matmul", "attention"))
-    return any(dtype_of(operands(node)[0]) == torch.float32 for node in layers)
 
 
 def _is_all_nan(values: Sequence[Any]) -> bool:

@@ -98,6 +98,12 @@ def _bindings(partition: Partition) -> Iterator[Binding]:
 
 def _notes(compiled: Compiled, partition: Partition) -> Iterator[str]:
     """What Torch-TensorRT's module does around the engine, and is now up to its caller."""
+    for node in compiled.module.graph.find_nodes(op="placeholder"):
+        if isinstance(node.meta.get("val"), torch.Tensor) and not node.users:
+            yield (
+                f"the program never reads {node.name}, so the engine does not take it; "
+                "torch.export also drops an argument whose example is another's very tensor"
+            )
     for index, output in enumerate(compiled.outputs):
         if (first := compiled.outputs.index(output)) != index:
             yield f"the model's output {index} is the engine's output{first} again"

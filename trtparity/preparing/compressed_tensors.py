@@ -118,6 +118,8 @@ def _narrow_weight(module: Any, args: Any) -> None:
             ]
             decoder = Dequantized(format.name, weight.dtype, own[2], own[1], scale_divisor)
             codes = quantize(rows, own[0], own[1], format=format.name, qmin=lowest, qmax=highest)
+            if format.name == "int8":  # bf16 rounds a few weights nearer to the next code than to their own
+                codes += (rows - decoder(codes)).sign().to(codes.dtype)
             parts.append(decoder.stored(codes))
             if not torch.equal(decoder(parts[-1]), rows):
                 return None

@@ -39,6 +39,8 @@ class KernelForm(NamedTuple):
     """It has eager's values to the last bit."""
     factor: float
     """What the product is still to be multiplied by."""
+    model_format: Format
+    """`format` is wider where the engine lacks this one."""
     order: Tensor | None
     """The input that each column of the codes meets, where that is not its own."""
 
@@ -53,7 +55,7 @@ class KernelForm(NamedTuple):
         by_output = rows in (1, outputs) and (self.format.bits == 4 or blocks == 1)
         order = None if self.order is None else tuple(self.order.tolist())
         return (
-            (self.format, inputs, blocks, self.scale.dtype, self.dtype, groups, self.factor, order)
+            (self.model_format, inputs, blocks, self.scale.dtype, self.dtype, groups, self.factor, order)
             if by_output
             else None
         )
@@ -68,7 +70,7 @@ class KernelForm(NamedTuple):
         codes = pack(codes, self.format) if self.format.bits == 4 else codes
         # The builder merges DQs whose constants share memory, and then fuses neither, or crashes.
         scale = scale.clone(memory_format=torch.contiguous_format)
-        return dequantize(codes, scale, format=self.format.name, dtype=self.dtype)
+        return dequantize(codes, scale, format=self.model_format.name, dtype=self.dtype)
 
     def product(self, x: Tensor, transposed: Tensor) -> Tensor:
         """`x @ weight.T` as a matrix, given the transpose of `dequantized()`."""
@@ -142,7 +144,7 @@ def kernel_form(weight: NarrowWeight, element: Format, dtype: torch.dtype) -> Ke
     factor = 1.0
     if weight.codes.dim() == 2 and (scale == 1).all():  # the builder would drop it, and then see no DQ
         scale, factor = scale / 2, 2.0
-    return KernelForm(element, weight.codes, scale, dtype, offsets, is_exact, factor, order)
+    return KernelForm(element, weight.codes, scale, dtype, offsets, is_exact, factor, weight.format, order)
 
 
 def _per_channel(weight: NarrowWeight) -> Tensor | None:

@@ -124,3 +124,13 @@ def take_the_maximum_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) 
     kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
     padded = _padded_to_whole_windows(node, x, kernel, padding, -math.inf)
     return cropped(packet(node)(padded, kernel, stride), value_of(node).shape)
+
+
+@general_repair(
+    *(aten.max_pool2d.default, aten.max_pool3d.default, aten.avg_pool2d.default, aten.avg_pool3d.default),
+    when=lambda node: _has_floats(node) and value_of(node).dim() == len(_per_axis(node, "kernel_size")) + 1,
+)
+def pool_a_batch_of_one(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """TensorRT's pooling layer needs a batch axis."""
+    op: Any = node.target
+    return op(x[None], *args, **kwargs)[0]

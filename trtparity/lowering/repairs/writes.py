@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ def keep_writes_to_inputs(graph: Lowering) -> None:
             continue
         write.replace_all_uses_with(value)
         write.graph.erase_node(write)
+        is_cast = value.target is aten._to_copy.default and not value.users
+        if is_cast and value.all_input_nodes[0].target is operator.getitem:
+            # The write casts anyway, and a batch norm's statistics do not have the dtype that it declares.
+            cast, value = value, value.all_input_nodes[0]
+            write.graph.erase_node(cast)
         if value.users and written_inputs.updates_in_place(value, graph.settings):
             value.meta[WRITTEN_BACK] = True
         else:
