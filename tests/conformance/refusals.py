@@ -33,57 +33,46 @@ ROWS = [
         _fft_c2c _fft_c2r _fft_r2c _histogramdd_bin_edges _histogramdd_from_bin_cts
         _histogramdd_from_bin_tensors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
         _linalg_svd _linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction
-        _local_scalar_dense _log_softmax _safe_softmax _scaled_dot_product_flash_attention_for_cpu
-        _trilinear _unique2 _unsafe_masked_index _unsafe_masked_index_put_accumulate
-        _upsample_bilinear2d_aa adaptive_max_pool2d adaptive_max_pool3d addbmm addmv alias_copy all
-        angle as_strided_copy as_strided_scatter bincount bitwise_left_shift bitwise_right_shift
-        block_diag bucketize channel_shuffle cholesky_inverse cholesky_solve complex
-        convert_element_type copysign diagonal_copy diagonal_scatter digamma dist embedding_renorm erfc
-        erfinv exp2 expand_copy fmax fmin frexp gcd geqrf grid_sampler_3d hash_tensor histc histogram i0
-        igamma igammac index_reduce isin kthvalue lcm ldexp lgamma linalg_cholesky_ex linalg_eig
-        linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu
-        linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_matrix_sqrth linalg_pinv
-        linalg_polar linalg_qr linalg_solve_triangular lu_unpack masked_select max_pool2d_with_indices
-        max_pool3d_with_indices max_unpool2d max_unpool3d median mode multilabel_margin_loss_forward
-        nanmedian narrow_copy nextafter nll_loss2d_forward nonzero_static ormqr permute_copy polar
-        polygamma put repeat_interleave scatter scatter_add scatter_reduce searchsorted segment_reduce
-        signbit special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
-        special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v
-        special_chebyshev_polynomial_w special_erfcx special_hermite_polynomial_h
-        special_hermite_polynomial_he special_i0e special_i1 special_i1e special_laguerre_polynomial_l
-        special_legendre_polynomial_p special_modified_bessel_i0 special_modified_bessel_i1
-        special_modified_bessel_k0 special_modified_bessel_k1 special_ndtri
-        special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
-        special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
-        special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w
-        special_spherical_bessel_j0 special_zeta split_with_sizes_copy squeeze_copy sym_float t_copy
-        take transpose_copy triangular_solve unbind_copy unique_consecutive unique_dim unsafe_split
-        unsqueeze_copy vdot view_as_real""",
-    ),
-    Row(
-        "converter takes no dynamic",
-        "Torch-TensorRT converts them only at static sizes.",
-        """_cdist_forward _to_copy as_strided broadcast_in_dim clone diagonal gather index_copy log1p sort
-        split""",
+        _local_scalar_dense _safe_softmax _scaled_dot_product_flash_attention_for_cpu _trilinear _unique2
+        _unsafe_masked_index _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa
+        adaptive_max_pool2d adaptive_max_pool3d angle as_strided_scatter bincount bitwise_left_shift
+        bitwise_right_shift block_diag channel_shuffle cholesky_inverse cholesky_solve
+        convert_element_type copysign digamma dist embedding_renorm erfc erfinv frexp gcd geqrf
+        grid_sampler_3d hash_tensor histogram i0 igamma igammac index_reduce kthvalue lcm ldexp lgamma
+        linalg_cholesky_ex linalg_eig linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
+        linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
+        linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_solve_triangular lu_unpack
+        masked_select max_pool2d_with_indices max_pool3d_with_indices max_unpool2d max_unpool3d median
+        mode multilabel_margin_loss_forward nanmedian nextafter nll_loss2d_forward nonzero_static ormqr
+        polar polygamma put repeat_interleave segment_reduce special_airy_ai special_bessel_j0
+        special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t
+        special_chebyshev_polynomial_u special_chebyshev_polynomial_v special_chebyshev_polynomial_w
+        special_erfcx special_hermite_polynomial_h special_hermite_polynomial_he special_i0e special_i1
+        special_i1e special_laguerre_polynomial_l special_legendre_polynomial_p
+        special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0
+        special_modified_bessel_k1 special_ndtri special_scaled_modified_bessel_k0
+        special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t
+        special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
+        special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0 special_zeta triangular_solve
+        unique_consecutive unique_dim view_as_real""",
     ),
     Row(
         "converter gives only the op's first result|does not compute a result",
         "Only training uses the others.",
-        """_native_batch_norm_legit _native_batch_norm_legit_no_training max min native_group_norm
-        native_layer_norm""",
+        """_native_batch_norm_legit _native_batch_norm_legit_no_training native_group_norm native_layer_norm""",
     ),
     Row(
         "converter (does not take|takes no|declines)|a number computed at run time",
         "Torch-TensorRT's validator declines these arguments.",
-        """_to_copy avg_pool2d avg_pool3d bitwise_and bitwise_not bitwise_or bitwise_xor cat convolution
-        empty index index_put max_pool2d max_pool3d scaled_dot_product_attention sort std_mean""",
+        """_to_copy avg_pool2d avg_pool3d bitwise_and bitwise_or bitwise_xor convolution index max_pool2d
+        max_pool3d sort std_mean""",
     ),
     Row(
         "its converter raised|the builder refused",
         "An empty tensor, a dynamic channel axis, or the sign of a bool.",
-        """_cdist_forward _reshape_copy add argmax as_strided clamp clone convolution dequantize div eq
-        expm1 flip gather ge gt index le linear log10 log1p log2 lt matmul minimum mul ne nonzero
-        pixel_shuffle pixel_unshuffle pow repeat roll sign sub""",
+        """_cdist_forward _reshape_copy add as_strided clamp convolution dequantize div eq expm1 flip gather
+        ge gt index le linear log10 log1p log2 lt matmul minimum mul ne nonzero pixel_shuffle
+        pixel_unshuffle pow repeat roll sign sub""",
     ),
 ]
 
