@@ -59,7 +59,8 @@ ROWS = [
     Row(
         "converter gives only the op's first result|does not compute a result",
         "Only training uses the others.",
-        """_native_batch_norm_legit _native_batch_norm_legit_no_training native_group_norm native_layer_norm""",
+        """_native_batch_norm_legit _native_batch_norm_legit_no_training native_group_norm
+        native_layer_norm""",
     ),
     Row(
         "converter (does not take|takes no|declines)|a number computed at run time",
