@@ -242,3 +242,26 @@ def test_an_undefined_gather_does_not_pass(register):
     assert check(lambda x, i: x.take(i), *args)
     (failure,) = check(lambda x, i: x.take(i), *args, dynamic_shapes=({0: Dim("n", max=9)}, None)).failures
     assert (failure.node, "undefined" in failure.message) == ("take", True)
+
+
+def test_a_sum_of_masks_is_a_mask():
+    assert_parity(lambda a, b: a + b, (torch.tensor([True, True, False]), torch.tensor([True, False, False])))
+
+
+def test_boundaries_that_resizing_left_unsorted_are_named():
+    inputs, shapes = (torch.tensor([0.5, 2.5]), torch.arange(6.0)), (None, {0: torch.export.Dim("n", max=13)})
+    report = assert_parity(lambda x, edges: torch.bucketize(x, edges), inputs, dynamic_shapes=shapes)
+    assert "not sorted" in report.exemptions[0].reason
+
+
+def test_the_rounding_of_a_bias_that_holds_a_zero_point_is_no_fault():
+    codes, scale = torch.randint(-60, 128, (64, 256), dtype=torch.int8), torch.rand(64, 1) / 100 + 0.01
+    x, bias, step = torch.randn(96, 256) / 50, torch.randn(64) / 10, torch.tensor([[0.0931]])
+    zero_point = torch.tensor([[2]])
+
+    def model(x):
+        x = trtparity.dequantize(trtparity.quantize(x, step, zero_point, format="uint8"), step, zero_point)
+        return torch.nn.functional.linear(x, trtparity.dequantize(codes, scale), bias)
+
+    x[0, 0] = 23.0
+    assert_parity(model, (x,))

@@ -34,6 +34,8 @@ STATIC = {
         lambda x: [x.slice_scatter(x, 0, 0, 3), y := x.sin(), y.clone(), y.float()],
         GRID,
     ),
+    "negated_int8": (lambda x: [(-x).float(), -x < 0, (-x).sum()], torch.tensor([-128, 3], dtype=torch.int8)),
+    "all_of_nothing": (lambda x: [(x[:, 1:] >= x[:, :-1]).all(1), x[:, 1:].any()], GRID[:, :1]),
     "0d_results": (lambda x: [x.var(), x.std(), torch.stack([x.sum() // 2, x.sum() ** 2])], GRID),
     "strided_writes": (lambda y: [written(y, (..., slice(0, 6, 2), slice(None)), y[:, :, :3] + 1)], CACHE),
     "open_ends": (

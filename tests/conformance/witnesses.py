@@ -129,6 +129,7 @@ WITNESSES = {
     "scatter_in_the_shape_of_the_index": Witness(lambda x: x.scatter(0, x[:1], 2**40), ODD),
     "put_rows": Witness(lambda x: x.index_put([x[:1, :2] - 1], x[2]), NINE),
     # shapes.py
+    "count_what_may_be_empty": Witness(lambda x: (x[:, 2:] > x[:, :0]).any(1), SQUARE),
     "give_0d_tensors_an_axis": Witness(lambda x: x.sum().amax(0), HALVES),
     "sort_a_vector_as_a_row": Witness(lambda x: x.sort()[0] + 1, HALVES),
     "take_the_softmax_of_a_row": Witness(lambda x: x.softmax(0), HALVES),

@@ -14,9 +14,10 @@ from trtparity.checking import rounding
 from trtparity.checking.compare import precision_of
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.indices import Selection
-from trtparity.checking.outcomes import layers_with_offsets
+from trtparity.checking.outcomes import layers_with_offsets, origin_of
 from trtparity.checking.scan_bounds import is_bounded
-from trtparity.graph.marks import ORIGIN
+from trtparity.graph.layers import operands
+from trtparity.graph.marks import MOVED_ZERO_POINT, ORIGIN
 from trtparity.graph.views import VIEWS
 from trtparity.report import Exemption
 
@@ -46,6 +47,9 @@ class Leeway:
             if (scale := node.meta.get(SOFTMAX_SCALE)) and ORIGIN in node.meta
         }
         self._with_offsets = layers_with_offsets(compiled)
+        self.shifts: dict[Node, float] = {}
+        """The steady error of each layer whose input's zero point went into its bias."""
+        self._shifted = {origin_of(node).name for node in compiled.lowered if MOVED_ZERO_POINT in node.meta}
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         """As eager, but for the softmax that an attention kernel rounds."""
@@ -60,6 +64,8 @@ class Leeway:
     def measure_noise(self, node: Any, args: Any, kwargs: Any, value: Any) -> None:
         if node in self.noise or self._source.constants.is_known(node):
             return
+        if node.name in self._shifted and len(multiplied := operands(node)) == 2:
+            self.shifts[node] = rounding.shift_noise(*(args[node.args.index(each)] for each in multiplied))
         if node.target in VIEWS or node.target is operator.getitem:
             self.noise[node] = self.noise.get(node.args[0], 0.0)
         elif node.name in self._with_offsets:

@@ -144,6 +144,8 @@ class NodeByNode:
             return value
         is_scalar = value.numel() == wanted.numel() and min(value.dim(), wanted.dim()) == 0
         got = value.reshape(wanted.shape) if is_scalar else value  # Torch-TensorRT gives scalars an axis
+        if wanted.dtype == torch.bool and all(user.op == "output" for user in node.users):
+            got = got.bool()  # as the engine does with its output
         self.errors[node.name] = 0.0
         if not identical(got, wanted):
             self._judge(node, stretch, got, wanted, operands)
@@ -204,8 +206,16 @@ class NodeByNode:
         selection = Selection.of(own)
         if selection and not selection.is_stable and (selection.is_indices or selection.is_unordered):
             return selection.compare(where, self._arguments[selection.node][0], got, wanted)
+        if _searches_unsorted_edges(own, self._arguments.get(own)):
+            self.leeway.note(
+                own, got != wanted, "its boundaries are not sorted, so the result is unspecified"
+            )
+            self.leeway.choices[own] = got
+            return None
         if not precision_of(wanted):
             return compare_values(where, got, wanted)
+        if shift := max(self.leeway.shifts.get(each, 0.0) for each in stretch.steps):
+            got = got - (got - wanted).nan_to_num(0, 0, 0).clamp(-shift, shift)
         constant = set(filter(self._source.constants.is_known, stretch.given))
         reruns = Reruns(stretch, self._source.compute, self.leeway.noise, constant)
         if self.leeway.fp8_softmax.keys() & stretch.steps:
@@ -239,6 +249,14 @@ class NodeByNode:
 
 def _where(node: Node) -> str:
     return f'node "{node.name}"'
+
+
+def _searches_unsorted_edges(own: Node, args: Any) -> bool:
+    """As they are once a check has resized them by repeating."""
+    if packet(own) not in (aten.searchsorted, aten.bucketize) or own.kwargs.get("sorter") is not None:
+        return False
+    edges = args[packet(own) is aten.bucketize]
+    return bool((edges[..., 1:] < edges[..., :-1]).any())
 
 
 def _holds(dtype: torch.dtype, values: Tensor) -> bool:

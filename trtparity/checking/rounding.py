@@ -100,6 +100,15 @@ def offset_noise(result: Tensor) -> float:
     return max(torch.finfo(result.dtype).eps, 4 * FP32_NOISE) * size
 
 
+def shift_noise(x: Tensor, weight: Tensor) -> float:
+    """The steady error of a bias that holds the input's zero point times the sum of a channel's weights."""
+    if not x.numel() or not weight.numel():
+        return 0.0
+    matrix = weight.float().flatten(1)
+    sums = torch.cat([matrix.sum(1), matrix.sum(0)]) if weight.dim() == 2 else matrix.sum(1)
+    return FP32_NOISE / 4 * float(x.abs().nan_to_num(0, 0).max()) * float(sums.abs().nan_to_num(0, 0).max())
+
+
 def with_rounded_numbers(node: Node, args: Any) -> Any:
     """Eager keeps a Python number in fp32, where an engine stores it in the type of the tensor beside it."""
     precision = precision_of(node.meta.get("val"))

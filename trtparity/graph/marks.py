@@ -24,6 +24,8 @@ REPAIRS = "trtparity_repairs"
 """Each `Repair` that the node came out of, the earliest first."""
 WRITTEN_BACK = "trtparity_written_back"
 """Set on a node that an engine is to compute in place, since the model writes it to that input."""
+MOVED_ZERO_POINT = "trtparity_moved_zero_point"
+"""Set on the result of a layer whose input's zero point went into its bias."""
 WIDE_CONSTANTS = "trtparity_wide_constants"
 """On the output node: the `ORIGIN` of each dequantize that a frontend left to constant folding."""
 

@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from trtparity._host import capabilities
 from trtparity.graph.layers import is_convolution
+from trtparity.graph.marks import MOVED_ZERO_POINT
 from trtparity.graph.nodes import value_of
 from trtparity.graph.rewriting import Rewriter
 from trtparity.graph.views import behind_views
@@ -36,6 +37,7 @@ def move_zero_points_into_biases(graph: Rewriter) -> None:
         move = _Move(graph, layer, source, views, Dequantize.of(source.args))
         if move.is_exact() and move.reaches_a_kernel() and move.cancels_within_fp32():
             result = move.through_the_bias() if move.is_static(move.op) else move.after_the_layer()
+            result.meta[MOVED_ZERO_POINT] = True
             graph.replace(layer.node, graph.emit(layer.node, Tensor.to, result, value_of(layer.node).dtype))
 
 

@@ -57,9 +57,13 @@ def compare_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     return operands.call_with(node, widened, args, kwargs)
 
 
-@general_repair(*POINTWISE, when=lambda node: dtype_of(node) == torch.int8 and _needs_an_int8_constant(node))
+def _leaves_int8(node: Node) -> bool:
+    return dtype_of(node) == torch.int8 and (packet(node) is aten.neg or _needs_an_int8_constant(node))
+
+
+@general_repair(*POINTWISE, when=_leaves_int8)
 def compute_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
-    """TensorRT takes an int8 constant only in front of a dequantize layer."""
+    """TensorRT takes an int8 constant only in front of a dequantize layer, and negates int8 as floats."""
     result: Tensor = operands.call_in(torch.int32, node, args, kwargs)
     return result.to(torch.int8) if packet(node) in _SELECTING else operands.wrapped(result, torch.int8)
 

@@ -115,7 +115,8 @@ def _count_before(edges: Tensor, values: Tensor, right: bool) -> Tensor:
 def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -> Tensor:
     """TensorRT has no search layer. A count needs no `sorter`."""
     edges, values = (second, first) if packet(node) is aten.bucketize else (first, second)
-    values = values if isinstance(values, Tensor) else torch.tensor(values, device=edges.device)
+    if not isinstance(values, Tensor):  # it may be a dynamic size
+        values = torch.zeros((), dtype=torch.int64, device=edges.device) + values
     right = argument(node, "right") or options.get("side") == "right"
     return _count_before(edges, values, right).to(value_of(node).dtype)
 

@@ -59,6 +59,19 @@ def take_the_softmax_of_a_row(node: Node, x: Tensor, dim: int, half_to_float: bo
     return aten._softmax(x.reshape(1, -1), 1, half_to_float).reshape(x.shape)
 
 
+def _may_be_empty(node: Node) -> bool:
+    """PyTorch takes a dynamic size for 2 or more, but an engine also takes 1, so `n - 1` can be 0."""
+    sizes = value_of(node.args[0]).shape
+    return not all(statically_known_true(size > 1) or statically_known_true(size == 1) for size in sizes)
+
+
+@general_repair(aten.any, when=_may_be_empty)
+def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Torch-TensorRT's `any` takes a maximum, and that of nothing is true."""
+    found = x if x.dtype == torch.bool else x != 0
+    return ((found.long() if dim == [] else found.sum(dim, keepdim)) > 0).to(value_of(node).dtype)
+
+
 def _broadcasts(node: Node) -> bool:
     wanted, given = value_of(node).shape, getattr(node.args[1], "meta", {}).get("val")
     if not isinstance(given, Tensor):
