@@ -68,8 +68,8 @@ def _may_be_empty(node: Node) -> bool:
 @general_repair(aten.any, when=_may_be_empty)
 def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Torch-TensorRT's `any` takes a maximum, and that of nothing is true."""
-    found = x if x.dtype == torch.bool else x != 0
-    return ((found.long() if dim == [] else found.sum(dim, keepdim)) > 0).to(value_of(node).dtype)
+    counts = x.bool() if dim == [] else x.bool().sum(dim, keepdim)
+    return counts.bool().to(value_of(node).dtype)
 
 
 def _broadcasts(node: Node) -> bool:
