@@ -43,3 +43,15 @@ def int8_convolution():
     from trtparity._host import capabilities
 
     return bool(os.environ.get("TRTPARITY_EXPECT_INT8_CONVOLUTION")) or capabilities.has("int8_convolution")
+
+
+@pytest.fixture
+def run(capfd):
+    """The command line: its status, and what it printed to stdout and stderr."""
+    from trtparity.cli import main
+
+    def call(*arguments):
+        status = main([str(each) for each in arguments])
+        return status, *capfd.readouterr()
+
+    return call

@@ -28,15 +28,6 @@ def saved(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def run(capfd):
-    def call(*arguments):
-        status = main([str(each) for each in arguments])
-        return status, *capfd.readouterr()
-
-    return call
-
-
 def test_as_a_program_it_prints_only_json(saved):
     command = [sys.executable, "-m", "trtparity", "check", saved, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

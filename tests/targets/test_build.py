@@ -16,7 +16,6 @@ from trtparity._host import offline, running
 from trtparity._host.loading import host
 from trtparity.checking.api import examine
 from trtparity.checking.shipping import checked_engine
-from trtparity.cli import main
 from trtparity.report import Binding, Report
 from trtparity.testing import without_gpu
 
@@ -98,15 +97,6 @@ def test_torch_tensorrts_runtime_gets_the_engine_without_a_second_build(builds):
     assert type(module).__module__.startswith("torch_tensorrt.")
     assert module.serialized_engine is engine
     assert len(builds) == 1
-
-
-@pytest.fixture
-def run(capfd):
-    def call(*arguments):
-        status = main([str(each) for each in arguments])
-        return status, *capfd.readouterr()
-
-    return call
 
 
 def saved(path, model, x, **options):
