@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from fbgemm_gpu import quantize_utils
 from fbgemm_gpu.quantize_utils import fp32_to_mx4, mx4_to_fp32
 from torch.export import Dim
 
@@ -149,6 +150,13 @@ def test_the_helpers_convert_after_prepare():
 def test_the_report_asks_for_prepare(function):
     prepared(function)(groups([127]))  # which must leave no trace in the process
     assert "trtparity.prepare(model)" in str(trtparity.check(Holding(function), (groups([127]),)))
+
+
+def test_a_failed_export_leaves_fbgemm_as_it_was():
+    before = quantize_utils.py_dequantize_mx4
+    with pytest.raises(ZeroDivisionError):
+        torch.export.export(prepared(lambda x: 1 / 0), (torch.ones(1),))
+    assert quantize_utils.py_dequantize_mx4 is before
 
 
 def test_stochastic_rounding_is_refused():

@@ -5,9 +5,9 @@ Registering fake kernels instead would change the whole process, and a saved pro
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -20,7 +20,6 @@ from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4
 from trtparity.quant.mx4 import EVEN, STOCHASTIC
 
 _UTILS_MODULE = "fbgemm_gpu.quantize_utils"
-_calls = threading.local()
 
 
 def _quantize_mx(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -54,17 +53,12 @@ def _swapped_function(original: Callable[..., Any], op: Callable[..., Any]) -> C
     return swapped
 
 
-def _before_forward(module: torch.nn.Module, args: Any) -> None:
-    stack = ExitStack()
-    vars(_calls).setdefault("open", []).append(stack)
-    stack.enter_context(_SwappingOps())
-    for name, op in (("py_quantize_mx4", QUANTIZE_MX4), ("py_dequantize_mx4", DEQUANTIZE_MX4)):
-        if original := getattr(sys.modules.get(_UTILS_MODULE), name, None):
-            stack.enter_context(replaced(sys.modules[_UTILS_MODULE], name, _swapped_function(original, op)))
-
-
-def _after_forward(module: torch.nn.Module, args: Any, result: Any) -> None:
-    _calls.open.pop().close()
+def _call_with_swapped_ops(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with _SwappingOps(), ExitStack() as stack:
+        for name, op in (("py_quantize_mx4", QUANTIZE_MX4), ("py_dequantize_mx4", DEQUANTIZE_MX4)):
+            if original := getattr(utils := sys.modules.get(_UTILS_MODULE), name, None):
+                stack.enter_context(replaced(utils, name, _swapped_function(original, op)))
+        return type(module)._call_impl(module, *args, **kwargs)
 
 
 def is_named_in(message: str) -> bool:
@@ -76,10 +70,6 @@ def swap_ops_during_forward(model: torch.nn.Module) -> None:
     has_own_code = any(
         not type(each).__module__.startswith(("torch.", "trtparity.")) for each in model.modules()
     )
-    if (
-        _UTILS_MODULE in sys.modules
-        and has_own_code
-        and _before_forward not in model._forward_pre_hooks.values()
-    ):
-        model.register_forward_pre_hook(_before_forward, prepend=True)
-        model.register_forward_hook(_after_forward, always_call=True)
+    if _UTILS_MODULE in sys.modules and has_own_code:
+        # Not a pair of hooks: when an export raises, PyTorch skips the second.
+        vars(model)["_call_impl"] = functools.partial(_call_with_swapped_ops, model)
