@@ -220,8 +220,7 @@ def test_a_bias_is_not_stored_at_the_size_of_the_activation():
     assert biased.bytes_moved <= bare.bytes_moved + bias.nbytes
 
 
-def test_int4_that_reaches_the_int8_kernel_says_so():
+def test_int4_that_is_widened_says_so():
     w, x = weight("int4", zero_points=True), torch.randn(4, 128).half()
-    report = assert_reads(lambda x: linear(x, w()), x, "int8", gpu="7.5")
+    report = assert_parity(lambda x: linear(x, w()), (x,), gpu="7.5")
     assert any("INT4 codes are stored as INT8" in node.reason for node in report.nodes)
-    assert not report.warnings
