@@ -15,7 +15,7 @@ import trtparity
 from benchmarks import models
 from benchmarks.measure import Cost, compile_program, cost, hardware, print_table, quiet, step
 from trtparity import pipeline
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity.checking import api
 
@@ -85,7 +85,7 @@ def lowering() -> Iterator[list[str]]:
         with (
             step(f"Lowering {depth} layers"),
             our_passes() as ours,
-            timing((seam("dynamo._compiler"), "post_lowering")) as all_,
+            timing((upstream("dynamo._compiler"), "post_lowering")) as all_,
             redirect_stdout(StringIO()),
         ):
             compile_program(program, args, plugin=True, dryrun=True)

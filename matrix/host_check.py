@@ -9,11 +9,6 @@ from matrix.wheel_source import WheelSource, signature_of
 RELEASES = ("2.8.0", "2.9.0", "2.10.0", "2.11.0", "2.12.1", "2.13.0", "2.14.0", "2.15.0")
 FROM_PYTORCH = {"dynamo.lowering.passes.constant_folding:_TorchTensorRTConstantFolder.run_node"}
 """Inherited, and so not in Torch-TensorRT's own source."""
-APPLIED_ONLY_WITH = {
-    "patches/autocast.py": "dynamo.lowering.passes.rule_based_autocast",
-    "patches/written_buffers.py": "dynamo._compiler:lift_mutated_buffers",
-}
-"""These patches do nothing on a release without that name."""
 
 _source = functools.cache(WheelSource)
 
@@ -31,20 +26,20 @@ def _uses():
 
 def problems_with(version):
     source = _source(version)
-    idle = [path for path, name in APPLIED_ONLY_WITH.items() if source.find(name) is None]
-    uses = (use for use in _uses() if not any(path in use.where for path in idle))
-    problems = {f"{use.where}: {use.seam} {why}" for use in uses for why in _misfits(source, use)}
+    release = tuple(map(int, version.split(".")[:2]))
+    uses = (use for use in _uses() if use.since <= release < use.before)
+    problems = {f"{use.where}: {use.path} {why}" for use in uses for why in _misfits(source, use)}
     return sorted(problems | {f"no lowering pass {name}" for name in _missing_passes(source)})
 
 
 def _misfits(source, use):
-    definition = source.find(use.seam)
+    definition = source.find(use.path)
     if definition is None:
-        yield from () if use.optional or use.seam in FROM_PYTORCH else ["does not exist"]
+        yield from () if use.path in FROM_PYTORCH else ["does not exist"]
         return
     if not isinstance(definition, ast.FunctionDef | ast.ClassDef):
         return
-    is_method = "." in use.seam.partition(":")[2] and not any(
+    is_method = "." in use.path.partition(":")[2] and not any(
         ast.unparse(each) == "staticmethod" for each in definition.decorator_list
     )
     if use.call:

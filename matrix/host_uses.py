@@ -12,7 +12,7 @@ PASSED_IN = (
     "dynamo._settings:CompilationSettings",
     "dynamo.conversion._TRTInterpreter:TRTInterpreter",
 )
-"""The classes whose instances reach our code as arguments, with no call of `seam` to follow."""
+"""The classes whose instances reach our code as arguments, with no call of `upstream` to follow."""
 # Their owners are Python's or PyTorch's: an FX graph has methods of the same names as an interpreter.
 _NOT_CHECKED = {
     *dir(dict),
@@ -29,9 +29,11 @@ _NOT_CHECKED = {
 
 @dataclass(frozen=True)
 class Use:
-    seam: str
+    path: str
     where: str
-    optional: bool = False
+    since: tuple[int, int] = (0, 0)
+    before: tuple[int, int] = (99, 0)
+    """The releases on which our code gets there."""
     call: ast.Call | None = None
     """How we call it."""
     replacement: ast.AST | None = None
@@ -69,14 +71,19 @@ def _callee(node):
     return ast.unparse(node.func) if isinstance(node, ast.Call) else None
 
 
-def _child(seam, name):
-    seam = seam.removesuffix(":")
-    return f"{seam}.{name}" if ":" in seam else f"{seam}:{name}"
+def _releases(call):
+    return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+
+
+def _child(path, name):
+    path = path.removesuffix(":")
+    return f"{path}.{name}" if ":" in path else f"{path}:{name}"
 
 
 class _Module:
     def __init__(self, path, tree, members):
         self._path, self._nodes, self._members = path, list(ast.walk(tree)), members
+        self._releases = next((_releases(node) for node in self._nodes if _callee(node) == "only_on"), {})
         self._values = {
             node.targets[0].id: node.value
             for node in self._nodes
@@ -91,14 +98,14 @@ class _Module:
             return self._text(self._values[node.value.id])
         return node.value
 
-    def _seam(self, node):
-        """The seam that an expression evaluates to, if any."""
-        if _callee(node) in ("seam", "optional_seam"):
+    def _upstream(self, node):
+        """The path that an expression evaluates to, if any."""
+        if _callee(node) == "upstream":
             return None if isinstance(node.args[0], ast.Name) else self._text(node.args[0])
-        if isinstance(node, ast.Name) and _callee(self._values.get(node.id)) in ("seam", "optional_seam"):
-            return self._seam(self._values[node.id])
+        if isinstance(node, ast.Name) and _callee(self._values.get(node.id)) == "upstream":
+            return self._upstream(self._values[node.id])
         if isinstance(node, ast.Attribute):
-            owner = self._seam(node.value)
+            owner = self._upstream(node.value)
             if (
                 owner is None or owner.rpartition(".")[0] in PASSED_IN
             ):  # the types of their members are unknown
@@ -107,18 +114,21 @@ class _Module:
         return None
 
     def uses(self):
-        optional = {self._seam(node) for node in self._nodes if _callee(node) == "optional_seam"}
+        limits = {
+            self._upstream(node): _releases(node) for node in self._nodes if _callee(node) == "upstream"
+        }
         for node in self._nodes:
-            found, extra = self._seam(node), {}
+            found, extra = self._upstream(node), {}
             if found is None and isinstance(node, ast.Call):
-                found, extra = self._seam(node.func), {"call": node}
+                found, extra = self._upstream(node.func), {"call": node}
                 if _callee(node) == "replaced":
                     found, extra = self._replaced(*node.args)
             if found:
-                yield Use(found, f"{self._path}:{node.lineno}", found in optional, **extra)
+                releases = self._releases | limits.get(found, {})
+                yield Use(found, f"{self._path}:{node.lineno}", **releases, **extra)
 
     def _replaced(self, owner, name, value):
-        owner = self._seam(owner) or self._members.get(getattr(name, "value", None))
+        owner = self._upstream(owner) or self._members.get(getattr(name, "value", None))
         value = value.args[0] if _callee(value) == "staticmethod" else value
         function = value if isinstance(value, ast.Lambda) else self._functions.get(getattr(value, "id", None))
         is_named = owner and isinstance(name, ast.Constant) and name.value not in _NOT_CHECKED

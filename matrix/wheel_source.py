@@ -60,9 +60,9 @@ class WheelSource:
         stem = module.replace(".", "/")
         return next((each for each in (f"{stem}.py", f"{stem}/__init__.py") if each in self._files), None)
 
-    def find(self, seam):
-        """The definition at a seam's path, or None. An instance stands for its class where that is plain."""
-        module, _, attributes = seam.partition(":")
+    def find(self, name):
+        """The definition at "module:attribute", or None. An instance may stand for its class."""
+        module, _, attributes = name.partition(":")
         path = self._path(f"{PACKAGE}.{module}")
         if path is None or not attributes:
             return path and self._parse(path)
@@ -96,9 +96,9 @@ class WheelSource:
                 return path, node
         return None
 
-    def members(self, seam):
+    def members(self, name):
         """The names that a class defines, or sets on its instances."""
-        owner = self.find(seam)
+        owner = self.find(name)
         attributes = (node for node in ast.walk(owner) if isinstance(node, ast.Attribute))
         stored = {
             each.attr

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trtparity import ptq, reference, testing
     from trtparity.checking import BuildError, build, check
     from trtparity.converters.net import Net
-    from trtparity.graph.rewriting import is_constant
+    from trtparity.lowering.rewriting import is_constant
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
@@ -30,7 +30,7 @@ _HOMES = {
     "disable": "plugin",
     "enable": "plugin",
     "enabled": "plugin",
-    "is_constant": "graph.rewriting",
+    "is_constant": "lowering.rewriting",
     "prepare": "preparing",
 }
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from trtparity._host.patches.failed_conversions import Fault
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import HELD_BACK, hold_back
-from trtparity.lowering.sizes_in_pytorch import copy_sizes_into_pytorch
+from trtparity.lowering.placement.sizes import copy_sizes_into_pytorch
 
 logger = logging.getLogger("trtparity")
 

@@ -10,25 +10,26 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.context import Lowering, Options
 from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
-from trtparity.lowering.patterns.bit_arithmetic import keep_bit_arithmetic_in_pytorch, reinterprets_bits
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
 from trtparity.lowering.patterns.idle_observers import FUSED_OBSERVER, drop_idle_writes
 from trtparity.lowering.patterns.int_mm_casts import join_int_mm_and_cast
 from trtparity.lowering.patterns.mx4_bytes import read_mx4_bytes_as_stored
+from trtparity.lowering.placement.rules import RULES
+from trtparity.lowering.placement.sizes import compute_sizes_beside_their_users, takes_a_computed_number
 from trtparity.lowering.quantization.attention import choose_fp8_attention
 from trtparity.lowering.quantization.block_activations import lower_block_activations
 from trtparity.lowering.quantization.channel_scales import move_channel_scales_after_layers
 from trtparity.lowering.quantization.expansion import (
-    WEIGHT,
     store_expanded_weights_as_floats,
     warn_of_expanded_weights,
 )
 from trtparity.lowering.quantization.per_channel import recode_mx_per_channel
-from trtparity.lowering.quantization.planning import plan_conversion
+from trtparity.lowering.quantization.recipes import choose_recipes
 from trtparity.lowering.quantization.recoding import recode
 from trtparity.lowering.quantization.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
@@ -39,11 +40,6 @@ from trtparity.lowering.repairing import (
     lacks_value,
     needs_repair,
 )
-from trtparity.lowering.repairs.data_dependent_sizes import (
-    has_a_data_dependent_size,
-    keep_data_dependent_sizes_in_pytorch,
-)
-from trtparity.lowering.repairs.dtype_support import has_a_lacking_dtype, keep_lacking_dtypes_in_pytorch
 from trtparity.lowering.repairs.writes import has_dynamic_bounds, keep_writes_to_inputs
 from trtparity.lowering.replacing import apply_frontends, has_frontend
 from trtparity.lowering.size_arithmetic import (
@@ -52,8 +48,6 @@ from trtparity.lowering.size_arithmetic import (
     is_an_unconverted_size,
     recompute_sizes,
 )
-from trtparity.lowering.sizes_in_pytorch import compute_sizes_beside_their_users, takes_a_computed_number
-from trtparity.lowering.target_types import keep_bf16_in_pytorch, touches_bf16
 from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.lowering.user_scans import expand_user_scans, is_users_scan
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
@@ -103,8 +97,7 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
     # The patterns and frontends below know the matmul only by its own op.
     Pass(Stage.BEFORE_FOLDING, unwrap_out_dtype, _calls(OUT_DTYPE)),
-    # Before the two patterns that take nodes out of such arithmetic, and would hide what it is.
-    Pass(Stage.BEFORE_FOLDING, keep_bit_arithmetic_in_pytorch, reinterprets_bits),
+    *(Pass(Stage.BEFORE_FOLDING, rule.apply, rule.needed_for) for rule in RULES if rule.is_early),
     Pass(Stage.BEFORE_FOLDING, recognise_decoded_weights, may_hold_codes),
     Pass(Stage.BEFORE_FOLDING, recognise_fp8_casts, is_cast_to_fp8),
     # These two prepare the nodes that a frontend then replaces.
@@ -125,7 +118,7 @@ PASSES = [
     Pass(Stage.LAST, recode, _is_quantized),
     Pass(Stage.LAST, move_zero_points_into_biases, _is_quantized),
     # The next three passes need to know which activations reach a DQ layer.
-    Pass(Stage.LAST, plan_conversion, _is_quantized),
+    Pass(Stage.LAST, choose_recipes, _is_quantized),
     Pass(Stage.LAST, reach_weight_kernels, _is_quantized),
     Pass(Stage.LAST, move_channel_scales_after_layers, _is_quantized),
     # Only the weights that found no kernel above are left to store.
@@ -136,17 +129,14 @@ PASSES = [
     Pass(Stage.LAST, apply_repairs, needs_repair),
     # After the repairs, which leave some sizes unused.
     Pass(Stage.LAST, recompute_sizes, is_an_unconverted_size),
-    # Again, since a plan depends on a node's neighbours, and those are final now.
-    Pass(Stage.LAST, plan_conversion, _is_quantized),
-    # These three only mark nodes, by the final graph and its plans.
+    # Again, since a recipe depends on a node's neighbours, and those are final now.
+    Pass(Stage.LAST, choose_recipes, _is_quantized),
+    # These three only mark nodes, by the final graph and its recipes.
     Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
     Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
     Pass(Stage.LAST, mark_twin_scans, _calls(torch.ops.aten.cumsum.default)),
-    # After the last pass that adds nodes to an engine, so that theirs stay out too.
-    Pass(Stage.LAST, keep_bf16_in_pytorch, touches_bf16),
-    # These two ask which converters accept their nodes, and those read the plan.
-    Pass(Stage.LAST, keep_data_dependent_sizes_in_pytorch, has_a_data_dependent_size),
-    Pass(Stage.LAST, keep_lacking_dtypes_in_pytorch, has_a_lacking_dtype),
+    # After the last pass that adds nodes. The rules ask the converters, whose checks read the recipes.
+    *(Pass(Stage.LAST, rule.apply, rule.needed_for) for rule in RULES if not rule.is_early),
     # By now it is known which nodes stay in PyTorch.
     Pass(Stage.LAST, compute_sizes_beside_their_users, takes_a_computed_number),
 ]

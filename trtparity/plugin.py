@@ -13,7 +13,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from trtparity import pipeline, registry
-from trtparity._host import seams, targets
+from trtparity._host import host_api, targets
 from trtparity._host.patches.autocast import autocasting_only_floats
 from trtparity._host.patches.buffer_lifting import before_lifting
 from trtparity._host.patches.complex_numbers import keeping_complex_numbers
@@ -130,7 +130,7 @@ def _lower(stage: Stage, options: Options, gm: GraphModule, settings: Any = None
     """The passes compute on the CPU, so that none meets two devices, and all do on a GPU what tests saw."""
     if settings is not None:
         targets.follow(settings)
-        seams.finish_cleanup(gm)
+        host_api.finish_cleanup(gm)
     with as_if_on_the_cpu(gm, offloaded=stage is Stage.LAST and settings.offload_module_to_cpu):
         return pipeline.run(stage, options, gm, settings)
 
@@ -145,8 +145,8 @@ def _install(options: Options) -> ExitStack:
     def trtparity_last(gm: GraphModule, settings: Any) -> GraphModule:
         return _lower(Stage.LAST, options, gm, settings)
 
-    seams.require_late_seams()
-    stock = seams.stock_converters()
+    host_api.require_late_names()
+    stock = host_api.stock_converters()
     load_extensions()
     owned = dict.fromkeys([*registry.converters, *(op for op in stock if str(op) in registry.frontends)])
     with ExitStack() as stack:  # undoes the steps so far if one fails
@@ -158,13 +158,13 @@ def _install(options: Options) -> ExitStack:
         stack.enter_context(writing_buffers())
         stack.enter_context(autocasting_only_floats(has_frontend))
         stack.enter_context(before_lifting(functools.partial(_lower, Stage.BEFORE_LIFTING, options)))
-        stack.enter_context(seams.lowering_with(trtparity_before_folding, before=["constant_fold"]))
+        stack.enter_context(host_api.lowering_with(trtparity_before_folding, before=["constant_fold"]))
         stack.enter_context(
-            seams.lowering_with(
+            host_api.lowering_with(
                 trtparity_before_pruning, before=["remove_num_users_is_0_nodes", "batch_cheap_fx_cleanups"]
             )
         )
-        stack.enter_context(seams.lowering_with(trtparity_last))
+        stack.enter_context(host_api.lowering_with(trtparity_last))
         stack.enter_context(allowing_uint8_from(owned))
         stack.enter_context(constants_beside(owned))
         stack.enter_context(kept_in_pytorch(lambda node: HELD_BACK in node.meta))
@@ -202,7 +202,7 @@ def _choose_converter(node: Node, settings: Any) -> Convert | None:
 def _has_a_users_converter(node: Node, settings: Any) -> bool:
     """One that is neither Torch-TensorRT's nor trtparity's, however it was registered."""
     if node.target not in registry.converters:
-        return seams.package_of_converter(node) not in (None, "torch_tensorrt")
+        return host_api.package_of_converter(node) not in (None, "torch_tensorrt")
     return not registry.is_built_in(_choose_converter(node, settings))
 
 

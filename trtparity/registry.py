@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import Tag
 from torch import ops as torch_ops
@@ -15,6 +15,8 @@ from torch.fx import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Check = Callable[[Node, Any], "str | None"]
+Scope = Literal["all", "converted", "unconverted"]
+"""The nodes of an op that a repair sees: all, those that a converter takes, or those that none takes."""
 
 
 class Refusal(Exception):
@@ -29,9 +31,7 @@ class Registration:
     """Counts up with each registration."""
     check: Check | None = None
     when: Callable[[Node], object] | None = None
-    is_general: bool = False
-    """It comes from `general_repair` or `stand_in`."""
-    stands_in: bool = False
+    scope: Scope = "all"
 
     def precedence(self) -> tuple[int, int]:
         """Sorts the winner first."""
@@ -146,21 +146,18 @@ def repair(op: Any, *, when: Callable[[Node], object] | None = None) -> Callable
     """
     if when is not None and not callable(when):
         raise TypeError(f"when is {when!r}; pass a function of a node that says whether to repair it")
-    return _registers(repairs, [_repair_key(op)], when=when)
+    return node_repair(_repair_key(op), when=when, scope="all")
 
 
-def general_repair(*ops: Any, when: Callable[[Node], object]) -> Callable[[Function], Function]:
-    """A repair for a fault that the converters of several ops share; a `torch.Tag` stands for all its ops.
+def node_repair(
+    *ops: Any, when: Callable[[Node], object] | None = None, scope: Scope = "converted"
+) -> Callable[[Function], Function]:
+    """Registers a repair of several ops; a `torch.Tag` stands for all that have it.
 
-    The function gets the node before the op's arguments. It never sees a node that no converter takes.
+    Unless the scope is "all", as it is for `repair`, the function gets the node before the op's arguments.
     """
     keys = [op if isinstance(op, Tag) else _repair_key(op) for op in ops]
-    return _registers(repairs, keys, when=when, is_general=True)
-
-
-def stand_in(*ops: Any, when: Callable[[Node], object] | None = None) -> Callable[[Function], Function]:
-    """Like `general_repair`, but it sees only the nodes that no converter takes."""
-    return _registers(repairs, list(map(_repair_key, ops)), when=when, is_general=True, stands_in=True)
+    return _registers(repairs, keys, when=when, scope=scope)
 
 
 def unregister(function: Callable[..., Any]) -> None:

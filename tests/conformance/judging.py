@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import trtparity
 from tests.conformance.cases import VARIANTS
 from tests.support import export
-from trtparity._host import compiling, seams
+from trtparity._host import compiling, host_api
 from trtparity.checking import outcomes
 from trtparity.graph.constants import with_ancestors
 from trtparity.testing import without_gpu
@@ -127,7 +127,7 @@ def _compile(program, inputs, stock):
         return gm
 
     plugin = contextlib.nullcontext() if stock else trtparity.enabled()
-    with plugin, without_gpu() as partitions, seams.lowering_with(note):
+    with plugin, without_gpu() as partitions, host_api.lowering_with(note):
         module = compiling.compile_program(program, inputs, {"min_block_size": 1})
         in_engines = {node.name for each in partitions for node in each.nodes if node.op == "call_function"}
         reasons = {

@@ -4,7 +4,7 @@ import torch
 import trtparity
 from tests.gpu.engines import compiled, exported
 from tests.plugin.models import BEYOND_FLOAT32, Positions, QuantizedLinear, assert_equal
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 
 pytestmark = pytest.mark.gpu
 X = torch.randn(4, 32)
@@ -12,7 +12,7 @@ X = torch.randn(4, 32)
 
 @pytest.fixture
 def cache(torch_tensorrt):
-    class Cache(seam("dynamo._engine_cache:BaseEngineCache")):
+    class Cache(upstream("dynamo._engine_cache:BaseEngineCache")):
         def __init__(self):
             self.entries, self.saves = {}, 0
 

@@ -4,12 +4,12 @@ import sys
 
 import torch
 
-from trtparity._host import seams
-from trtparity._host.loading import seam
+from trtparity._host import host_api
+from trtparity._host.loading import upstream
 
 
 def passes():
-    return seam("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES").passes
+    return upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES").passes
 
 
 def _functions(owner):
@@ -18,7 +18,7 @@ def _functions(owner):
 
 def snapshot():
     """Functions, converters and passes compare by identity."""
-    converters = [(op, id(entries), list(entries)) for op, entries in seams.stock_converters().items()]
+    converters = [(op, id(entries), list(entries)) for op, entries in host_api.stock_converters().items()]
     state = {"converters": converters, "passes": list(passes()), "torch.cuda": _functions(torch.cuda)}
     for name, module in list(sys.modules.items()):
         if name.startswith("torch_tensorrt."):

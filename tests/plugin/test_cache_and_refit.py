@@ -8,7 +8,7 @@ import torch
 import trtparity
 from tests.plugin.models import BEYOND_FLOAT32, Positions, QuantizedLinear
 from tests.support import Function
-from trtparity._host.loading import host, seam
+from trtparity._host.loading import host, upstream
 from trtparity._host.offline import Partition
 from trtparity._host.patching import replaced
 from trtparity.testing import assuming, without_gpu
@@ -25,7 +25,7 @@ def for_the_engine(ask, model, x, plugin):
         return Partition(name, source)
 
     program = torch.export.export(model, (x,))
-    with plugin, without_gpu(), replaced(seam("dynamo._compiler"), "convert_module", convert_module):
+    with plugin, without_gpu(), replaced(upstream("dynamo._compiler"), "convert_module", convert_module):
         host().dynamo.compile(program, arg_inputs=[x], min_block_size=1, immutable_weights=False)
     (answer,) = answers
     return answer
@@ -33,13 +33,13 @@ def for_the_engine(ask, model, x, plugin):
 
 def key(model, x=X, *, stock=False, **options):
     def ask(*args):
-        return seam("dynamo._engine_cache:DiskEngineCache").get_hash(*args)
+        return upstream("dynamo._engine_cache:DiskEngineCache").get_hash(*args)
 
     return for_the_engine(ask, model, x, nullcontext() if stock else trtparity.enabled(**options))
 
 
 def refit_map(model, **options):
-    ask = seam("dynamo._refit:construct_refit_mapping")
+    ask = upstream("dynamo._refit:construct_refit_mapping")
     return for_the_engine(ask, model, X, trtparity.enabled(**options))
 
 
@@ -126,7 +126,7 @@ def test_weights_that_need_other_layers_match_none_of_our_constants(change, opti
 
 
 def test_older_releases_do_not_pair_our_constants_by_value():
-    interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    interpreter_class = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     if not hasattr(interpreter_class, "_save_weight_mapping"):
         pytest.skip("this Torch-TensorRT pairs weights by name only")
 

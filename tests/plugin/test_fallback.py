@@ -8,8 +8,8 @@ import torch
 
 import trtparity
 from tests.support import export
-from trtparity._host import seams
-from trtparity._host.loading import host, seam
+from trtparity._host import host_api
+from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
 from trtparity.testing import assert_parity, without_gpu
 
@@ -38,10 +38,10 @@ def break_tanh(monkeypatch):
             attempts.append(arguments[-1])
             return fault(*arguments)
 
-        attempts, (stock,) = [], seams.stock_converters()[aten.tanh.default]
+        attempts, (stock,) = [], host_api.stock_converters()[aten.tanh.default]
         convert.__module__ = stock.converter_implementation.__module__
         broken = dataclasses.replace(stock, converter_implementation=convert)
-        monkeypatch.setitem(seams.stock_converters(), aten.tanh.default, [broken])
+        monkeypatch.setitem(host_api.stock_converters(), aten.tanh.default, [broken])
         return attempts
 
     return put_in
@@ -92,7 +92,7 @@ def test_the_message_is_the_reason_and_sizes_stay_numbers(break_tanh):
 def test_it_works_on_torch_tensorrts_own_path(break_tanh, caplog):
     """No engine is left to load, so this needs no GPU."""
     break_tanh(raises)
-    compiler, convert = seam("dynamo._compiler"), seam("dynamo.conversion._conversion:convert_module")
+    compiler, convert = upstream("dynamo._compiler"), upstream("dynamo.conversion._conversion:convert_module")
     with trtparity.enabled(), without_gpu() as partitions, replaced(compiler, "convert_module", convert):
         module = host().dynamo.compile(export(lambda x: x.tanh(), (X,)), arg_inputs=[X], min_block_size=1)
     assert (torch.equal(module(X), X.tanh()), partitions) == (True, [])
@@ -132,15 +132,15 @@ def test_a_users_converter_still_raises(fault):
 
 
 def test_so_does_one_registered_with_torch_tensorrt(monkeypatch):
-    (stock,) = seams.stock_converters()[aten.tanh.default]
+    (stock,) = host_api.stock_converters()[aten.tanh.default]
     theirs = dataclasses.replace(stock, converter_implementation=raises)
-    monkeypatch.setitem(seams.stock_converters(), aten.tanh.default, [theirs, stock])
+    monkeypatch.setitem(host_api.stock_converters(), aten.tanh.default, [theirs, stock])
     with pytest.raises(RuntimeError, match="no such layer"):
         compiled(lambda x: x.exp().tanh())
 
 
 def test_a_compile_that_succeeds_converts_once_and_says_nothing(break_tanh, caplog):
-    stock = seams.stock_converters()[aten.tanh.default][0].converter_implementation
+    stock = host_api.stock_converters()[aten.tanh.default][0].converter_implementation
     attempts = break_tanh(stock)
     with caplog.at_level(logging.INFO, "trtparity"):
         compiled(lambda x: x.exp().tanh())

@@ -7,7 +7,7 @@ from torch.nn import functional
 import trtparity
 from tests.plugin.test_entry_points import jit
 from tests.support import build
-from trtparity._host import seams
+from trtparity._host import host_api
 from trtparity.testing import assert_parity
 
 aten = torch.ops.aten
@@ -79,7 +79,7 @@ def test_a_refusal_keeps_the_node_in_pytorch_even_where_ours_has_a_repair(repair
 
 
 def test_ours_repair_a_node_behind_a_users_converter():
-    stock = seams.stock_converters()[aten.div.Tensor][0].converter_implementation
+    stock = host_api.stock_converters()[aten.div.Tensor][0].converter_implementation
     convert = trtparity.converter(aten.div.Tensor)(lambda *arguments: stock(*arguments))
     try:
         assert_parity(lambda x: x.cumsum(0) / 3, (X.long(),))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.plugin.models import MODELS, QuantizedLinear, WithRefusedNodes, assert_equal, qd
-from trtparity._host.loading import optional_seam
+from trtparity._host import releases
 from trtparity.testing import assert_parity
 
 each_partitioner = pytest.mark.parametrize("fast", [True, False], ids=["fast", "global"])
@@ -34,7 +34,7 @@ def test_torch_executed_ops(name, op, spelling, fast):
 
 
 def test_torch_executed_modules():
-    if not optional_seam("dynamo.partitioning.common:node_in_torch_executed_module"):
+    if releases.is_before(2, 15):
         pytest.skip("this Torch-TensorRT ignores torch_executed_modules")
     model = torch.nn.Sequential(QuantizedLinear(), torch.nn.Tanh())
     listed = [f"{QuantizedLinear.__module__}.QuantizedLinear"]

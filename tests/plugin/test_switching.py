@@ -8,8 +8,8 @@ from tests.plugin.host_state import changes_since, passes, snapshot
 from tests.plugin.models import BEYOND_FLOAT32, MODELS, Positions, assert_equal
 from tests.support import build
 from trtparity import plugin
-from trtparity._host import releases, seams
-from trtparity._host.loading import HostError, seam
+from trtparity._host import host_api, releases
+from trtparity._host.loading import HostError, upstream
 from trtparity.plugin import CheckError
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ def test_an_exception_in_the_middle_of_a_compile(stage, error, untouched):
     trtparity.converter(aten.cumsum.default, check=failing_in("check", lambda *_: None))(convert)
     try:
         with (
-            seams.lowering_with(failing_in("pass", lambda gm, _: gm)),
+            host_api.lowering_with(failing_in("pass", lambda gm, _: gm)),
             pytest.raises(error, match="purpose"),
         ):
             build(Positions(), (BEYOND_FLOAT32,))
@@ -97,9 +97,9 @@ def test_an_exception_in_the_middle_of_a_compile(stage, error, untouched):
 @pytest.mark.parametrize("op", [aten.cumsum.default, torch.ops.trtparity.quantize.default], ids=str)
 @pytest.mark.parametrize("priority", ["HIGH", "STANDARD"])
 def test_a_converter_that_others_register_meanwhile_stays(op, priority, untouched):
-    registry = seams.stock_converters()
+    registry = host_api.stock_converters()
     stock = list(registry.get(op, []))
-    module = seam("dynamo.conversion._ConverterRegistry")
+    module = upstream("dynamo.conversion._ConverterRegistry")
 
     def foreign(ctx, target, args, kwargs, name):
         raise NotImplementedError
@@ -135,10 +135,10 @@ def test_a_pass_that_others_add_meanwhile_stays(untouched):
         ("dynamo.conversion._TRTInterpreter:TRTInterpreter", "_populate_trt_builder_config"),
     ],
 )
-def test_a_missing_seam_fails_at_once_and_installs_nothing(owner, name, torch_tensorrt, monkeypatch):
+def test_a_missing_name_fails_at_once_and_installs_nothing(owner, name, torch_tensorrt, monkeypatch):
     if name == "_populate_trt_builder_config" and not releases.is_before(2, 13):
         pytest.skip("only releases with weakly typed networks need this patch")
-    monkeypatch.delattr(seam(owner), name)
+    monkeypatch.delattr(upstream(owner), name)
     before = snapshot()
     with pytest.raises(HostError, match=f"{re.escape(torch_tensorrt.__version__)} has no .*{name}"):
         trtparity.enable()
@@ -147,7 +147,7 @@ def test_a_missing_seam_fails_at_once_and_installs_nothing(owner, name, torch_te
 
 
 def test_a_missing_pass_fails_at_once_and_installs_nothing(torch_tensorrt, monkeypatch):
-    manager = seam("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES")
+    manager = upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES")
     monkeypatch.setattr(manager, "passes", [each for each in passes() if each.__name__ != "constant_fold"])
     before = snapshot()
     with pytest.raises(HostError, match=f"{re.escape(torch_tensorrt.__version__)} has no .*constant_fold"):

@@ -11,7 +11,7 @@ from tests.plugin.models import INT8, QuantizedLinear, qd
 from tests.support import export
 from tests.targets.fake_cuda import CUDA, exported_on_cuda, fake_on_cuda, model_on_cuda, relabel
 from tests.weights.models import Holding, linear, quantized
-from trtparity._host import seams
+from trtparity._host import host_api
 from trtparity._host.loading import host
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.source import Call
@@ -129,8 +129,8 @@ def test_no_pass_mixes_devices(make, offload):
     with (
         trtparity.enabled(),
         without_gpu() as partitions,
-        seams.lowering_with(lambda gm, settings: relabel(gm, staying=is_scalar), first=True),
-        seams.lowering_with(note),
+        host_api.lowering_with(lambda gm, settings: relabel(gm, staying=is_scalar), first=True),
+        host_api.lowering_with(note),
     ):
         settings = {"min_block_size": 1, "offload_module_to_cpu": offload, "require_full_compilation": True}
         module = host().dynamo.compile(export(model, (x,)), arg_inputs=[x], **settings)

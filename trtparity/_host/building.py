@@ -10,7 +10,7 @@ import torch
 
 from trtparity._host import kernel_plan, targets
 from trtparity._host.kernel_plan import KernelPlan
-from trtparity._host.loading import HostError, seam, tensorrt
+from trtparity._host.loading import HostError, tensorrt, upstream
 from trtparity._host.patching import replaced
 
 _ERRORS = ("critical", "error")
@@ -26,7 +26,7 @@ def collected_errors() -> Iterator[list[str]]:
             errors.append(message)
 
     # Not a logging filter, which would see nothing after `logging.disable`.
-    logger = seam("logging:_LOGGER")
+    logger = upstream("logging:_LOGGER")
     with ExitStack() as stack:
         for level in ("critical", "error", "warning", "info", "debug"):
             stack.enter_context(replaced(logger, level, collect if level in _ERRORS else lambda *_: None))
@@ -62,7 +62,7 @@ def build(builder: Any, network: Any, config: Any) -> Built | None:
         if message.startswith(("Layers:", "Total Activation Memory")):
             messages.append(message)
 
-    logger = seam("logging:_LOGGER")
+    logger = upstream("logging:_LOGGER")
     with replaced(logger, "debug", keep), replaced(logger, "info", keep):
         engine = builder.build_serialized_network(network, config)
     if engine is None:
@@ -74,7 +74,7 @@ def build(builder: Any, network: Any, config: Any) -> Built | None:
 def deserialized(serialized: Any) -> Any:
     """None if the engine was built for another GPU, or there is none."""
     try:
-        return tensorrt().Runtime(seam("logging:TRT_LOGGER")).deserialize_cuda_engine(serialized)
+        return tensorrt().Runtime(upstream("logging:TRT_LOGGER")).deserialize_cuda_engine(serialized)
     except TypeError:  # the bindings' way to say that there is no runtime
         return None
 

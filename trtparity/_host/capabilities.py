@@ -26,7 +26,7 @@ def _reads(type_name: str, network: Callable[..., Any], *args: Any, count: int =
         if result is None or result.plan is None:
             return result is not None
         multiplying = (kernel for kernel in result.plan.kernels if kernel.multiplies)
-        return sum(each.type == type_name for kernel in multiplying for each in kernel.operands) >= count
+        return sum(each.type == type_name for kernel in multiplying for each in kernel.tensors) >= count
 
     return answer
 

@@ -14,11 +14,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from trtparity._host.loading import host, seam
+from trtparity._host.loading import host, upstream
 
 
 def _parameters() -> Mapping[str, Any]:
-    return inspect.signature(seam("dynamo:compile")).parameters
+    return inspect.signature(upstream("dynamo:compile")).parameters
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -67,13 +67,15 @@ def _check_op_name(name: str) -> None:
 
 
 def _converted_names() -> set[str]:
-    return {f"torch.ops.{op}" for op in seam("dynamo.conversion._ConverterRegistry:DYNAMO_ATEN_CONVERTERS")}
+    return {
+        f"torch.ops.{op}" for op in upstream("dynamo.conversion._ConverterRegistry:DYNAMO_ATEN_CONVERTERS")
+    }
 
 
 @contextmanager
 def leaving_no_settings() -> Iterator[None]:
     """Each compile stores its settings, and the ops that it was told to skip, in the converter registry."""
-    registry = vars(seam("dynamo.conversion._ConverterRegistry:DYNAMO_CONVERTERS"))
+    registry = vars(upstream("dynamo.conversion._ConverterRegistry:DYNAMO_CONVERTERS"))
     before = dict(registry)
     try:
         yield
@@ -84,7 +86,7 @@ def leaving_no_settings() -> Iterator[None]:
 @functools.cache
 def own_decompositions() -> dict[Any, Any]:
     """Those that Torch-TensorRT applies by default, and that are not PyTorch's."""
-    table = seam("dynamo.lowering._decompositions:get_decompositions")()
+    table = upstream("dynamo.lowering._decompositions:get_decompositions")()
     return {
         op: each for op, each in table.items() if getattr(each, "__module__", "").startswith("torch_tensorrt")
     }
@@ -98,5 +100,7 @@ def compile_program(
     examples = [
         each.contiguous() for each in inputs if isinstance(each, torch.Tensor) and each.dtype not in unknown
     ]
-    module: GraphModule = seam("dynamo:compile")(program, arg_inputs=examples or [torch.zeros(1)], **settings)
+    module: GraphModule = upstream("dynamo:compile")(
+        program, arg_inputs=examples or [torch.zeros(1)], **settings
+    )
     return module

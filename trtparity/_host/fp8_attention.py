@@ -6,11 +6,8 @@ import functools
 from typing import Any, NamedTuple
 
 from trtparity._host import targets
-from trtparity._host.loading import optional_seam
+from trtparity._host.loading import upstream
 from trtparity._host.probing import Probe, built
-
-SOFTMAX_SCALE = "_fp8_softmax_scale"
-"""In an attention node's `meta`, it makes Torch-TensorRT ask for that kernel and accept no other."""
 
 
 class Input(NamedTuple):
@@ -26,7 +23,7 @@ def builds(operands: tuple[Input, ...], mask: Input | None, is_causal: bool) -> 
 
 @functools.cache
 def _builds(operands: tuple[Input, ...], mask: Input | None, is_causal: bool, target: targets.Target) -> bool:
-    if optional_seam("dynamo.conversion.impl.attention:_maybe_set_fp8_softmax") is None:
+    if upstream("dynamo.conversion.impl.attention:_maybe_set_fp8_softmax", since=(2, 13)) is None:
         return False
 
     def network(probe: Probe) -> Any:

@@ -50,7 +50,7 @@ class PlannedKernel(NamedTuple):
     """The indices of the network's layers that it has a part in."""
 
     @property
-    def operands(self) -> list[Operand]:
+    def tensors(self) -> list[Operand]:
         return [*self.inputs, *self.constants, *self.outputs]
 
     @property

@@ -14,6 +14,10 @@ import torch
 
 from trtparity._host.patching import replaced
 
+Release = tuple[int, int]
+OLDEST, NEWEST = (2, 8), (2, 15)
+KNOWN = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+
 DEFAULT_CAPABILITY = (12, 0)
 """The GPU that engines are built for when there is none, and none is named."""
 
@@ -57,29 +61,30 @@ def host() -> Any:
     return torch_tensorrt
 
 
-def seam(path: str) -> Any:
-    """Torch-TensorRT's object at "module:attribute", with the module relative to `torch_tensorrt`."""
+def release() -> Release:
+    major, minor = map(int, host().__version__.split(".")[:2])
+    return major, minor
+
+
+def upstream(path: str, *, since: Release = OLDEST) -> Any:
+    """Torch-TensorRT's object at "module:attribute", with the module relative to `torch_tensorrt`.
+
+    None on the releases before `since`. On all others, a missing name is an error.
+    """
+    if max(release(), OLDEST) < since:
+        return None
     module, _, attributes = path.partition(":")
-    version = host().__version__
     try:
         found = importlib.import_module(f"torch_tensorrt.{module}")
         return functools.reduce(getattr, filter(None, attributes.split(".")), found)
     except (ImportError, AttributeError) as error:
-        raise unsupported_host(path, version) from error
+        raise unsupported_host(path) from error
 
 
-def optional_seam(path: str) -> Any:
-    """Like `seam`, for what only some releases have; None on the others."""
-    try:
-        return seam(path)
-    except HostError:
-        host()  # a missing Torch-TensorRT is still an error
-        return None
-
-
-def unsupported_host(missing: str, version: str) -> HostError:
+def unsupported_host(missing: str) -> HostError:
     return HostError(
-        f"Torch-TensorRT {version} has no {missing}, which trtparity needs. Install one of 2.8 to 2.15."
+        f"Torch-TensorRT {host().__version__} has no {missing}, which trtparity needs. "
+        f"Install one of {KNOWN}."
     )
 
 

@@ -17,15 +17,14 @@ from trtparity._host.blaming import first_unbuildable
 from trtparity._host.building import build, collected_errors, require_builder
 from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
-from trtparity._host.loading import answering_cuda_queries, optional_seam, seam, tensorrt
+from trtparity._host.loading import answering_cuda_queries, tensorrt, upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity._host.running import Engine
 from trtparity._host.silence import STDERR, diverted
+from trtparity.graph.marks import OUTPUT_INDEX
 
 Tap = Callable[[Node, torch.Tensor], torch.Tensor]
 
-OUTPUT_INDEX = "trtparity_output_index"
-"""In a node's `meta`: its place among the model's outputs, which then names the engine's output."""
 
 _NOT_AN_ENGINE = (
     "this module was compiled under without_gpu(), so it holds the CPU evaluator and no engine, and cannot "
@@ -60,11 +59,11 @@ class Partition(torch.nn.Module):
     def build(self, source: GraphModule, inputs: Sequence[Any], settings: Any, keep: bool = False) -> None:
         targets.follow(settings)
         self.inputs = inputs
-        output_dtypes = seam("dynamo.conversion._conversion:infer_module_output_dtypes")(
+        output_dtypes = upstream("dynamo.conversion._conversion:infer_module_output_dtypes")(
             source, truncate_double=settings.truncate_double
         )
         with collected_errors() as errors, targets.current().on_its_device():
-            interpreter = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")(
+            interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")(
                 source, inputs, output_dtypes=output_dtypes, compilation_settings=settings
             )
             self._interpreter = interpreter  # it owns the network and the weights' memory
@@ -186,7 +185,7 @@ class Partition(torch.nn.Module):
         for name, (input_name, _) in self.aliased_io.items():
             outputs[name] = fed[input_name].copy_(outputs[name])
         if self.aliased_io:  # an engine's module hides the caches that only the network had to return
-            count = optional_seam("dynamo.runtime._TorchTensorRTModule:user_output_count")
+            count = upstream("dynamo.runtime._TorchTensorRTModule:user_output_count", since=(2, 14))
             names = names[: count(names, self.aliased_io)]
         ordered = tuple(outputs[name] for name in names)
         return ordered[0] if len(ordered) == 1 else ordered
@@ -230,7 +229,7 @@ def without_gpu(*, gpu: str | None = None, keep_going: bool = False) -> Iterator
 
 
 def keeping_tensors_on_the_cpu() -> AbstractContextManager[None]:
-    to_device = seam("dynamo.utils:to_torch_device")
+    to_device = upstream("dynamo.utils:to_torch_device")
     return replaced_throughout("torch_tensorrt", to_device, lambda _: torch.device("cpu"))
 
 
@@ -258,6 +257,6 @@ def building_partitions(
         targets.building_for(gpu),
         answering_cuda_queries(),
         targets.shown_as_the_device(),
-        replaced(seam("dynamo._compiler"), "convert_module", convert_module),
+        replaced(upstream("dynamo._compiler"), "convert_module", convert_module),
     ):
         yield partitions

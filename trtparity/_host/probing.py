@@ -10,7 +10,7 @@ import numpy as np
 
 from trtparity._host import targets
 from trtparity._host.building import Built, build, collected_errors, require_builder
-from trtparity._host.loading import seam, tensorrt
+from trtparity._host.loading import tensorrt, upstream
 from trtparity._host.silence import STDERR, diverted
 
 
@@ -19,7 +19,7 @@ class Probe:
 
     def __init__(self) -> None:
         self.trt = tensorrt()
-        self.builder = self.trt.Builder(seam("logging:TRT_LOGGER"))
+        self.builder = self.trt.Builder(upstream("logging:TRT_LOGGER"))
         self.net = self.builder.create_network(
             1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )

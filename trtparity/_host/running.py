@@ -11,7 +11,7 @@ import torch
 
 from trtparity._host import targets
 from trtparity._host.building import collected_errors, deserialized
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.probing import Probe, built
 from trtparity._host.silence import STDERR, diverted
@@ -42,7 +42,7 @@ def _runs(target: targets.Target) -> bool:
 def runtime_module(interpreter: Any, engine: bytes, aliased_io: Mapping[str, Any], name: str) -> Any:
     """What Torch-TensorRT's `convert_module` returns, without building the interpreter's network again."""
     source, context = interpreter.module, vars(interpreter.ctx)
-    shapes = optional_seam("dynamo.conversion._conversion:extract_symbolic_shape_expressions")
+    shapes = upstream("dynamo.conversion._conversion:extract_symbolic_shape_expressions", since=(2, 11))
     result = SimpleNamespace(  # all that any release reads
         serialized_engine=engine,
         input_names=interpreter._input_names,
@@ -55,7 +55,7 @@ def runtime_module(interpreter: Any, engine: bytes, aliased_io: Mapping[str, Any
         num_user_outputs=vars(interpreter).get("_num_user_outputs"),
         pytorch_plugin_ops=sorted(context.get("pytorch_plugin_ops", ())),
     )
-    conversion = seam("dynamo.conversion._conversion")
+    conversion = upstream("dynamo.conversion._conversion")
     with replaced(conversion, "interpret_module_to_result", lambda *_, **__: result):
         return conversion.convert_module(
             source, interpreter.input_specs, settings=interpreter.compilation_settings, name=name

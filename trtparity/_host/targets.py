@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trtparity._host.loading import DEFAULT_CAPABILITY, seam, tensorrt
+from trtparity._host.loading import DEFAULT_CAPABILITY, tensorrt, upstream
 from trtparity._host.patching import replaced
 
 Capability = tuple[int, int]
@@ -69,7 +69,7 @@ def _checked(name: str, present: Capability | None) -> Capability:
 def choose(gpu: str | None, device: Any = None, declared: Sequence[Capability] | None = None) -> Target:
     """From `gpu=`, and Torch-TensorRT's `device` and `target_compute_capabilities`."""
     is_given = torch.cuda.is_available() and device is not None
-    index = seam("dynamo.utils:to_torch_tensorrt_device")(device).gpu_id if is_given else None
+    index = upstream("dynamo.utils:to_torch_tensorrt_device")(device).gpu_id if is_given else None
     if index is None or index < 0:
         index = torch.cuda.current_device() if torch.cuda.is_available() else 0
     present = device_capability(index)

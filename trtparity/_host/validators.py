@@ -6,14 +6,14 @@ from typing import Any
 
 from torch.fx import Node
 
-from trtparity._host.loading import seam
+from trtparity._host.host_api import stock_converters, validates
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
-from trtparity._host.seams import stock_converters, validates
 
 
 def validate(node: Node, settings: Any) -> tuple[list[Any], list[str]]:
     """The converters whose validators accept the node, and what the validators logged meanwhile."""
-    logger = seam("dynamo.conversion.aten_ops_converters:_LOGGER")
+    logger = upstream("dynamo.conversion.aten_ops_converters:_LOGGER")
     logged: list[str] = []
 
     def note(message: object, *args: object, **_: object) -> None:

@@ -54,7 +54,7 @@ def compare_codes(
 def compare_dequantized(
     where: str, op: Dequantize, got: Tensor, wanted: Tensor, inexact: bool, unspecified: Tensor | None
 ) -> Difference | None:
-    """`op` holds values. An `inexact` plan rounds the scale or the product once more than eager."""
+    """`op` holds values. An `inexact` recipe rounds the scale or the product once more than eager."""
     got, wanted = widened(got), widened(wanted)
     wrong = ~same(got, wanted)
     if inexact:

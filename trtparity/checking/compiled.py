@@ -11,18 +11,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils import _pytree as pytree
 
-from trtparity._host import buffers, compiling, seams
-from trtparity._host.offline import (
-    OUTPUT_INDEX,
-    Partition,
-    Tap,
-    building_partitions,
-    keeping_tensors_on_the_cpu,
-)
+from trtparity._host import buffers, compiling, host_api
+from trtparity._host.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
 from trtparity.checking.devices import call_on_the_cpu
 from trtparity.checking.source import Call, Source, private
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import gpu_of, move_to_cpu
+from trtparity.graph.marks import OUTPUT_INDEX
 
 
 class Compiled:
@@ -54,7 +49,7 @@ class Compiled:
             return gm
 
         def note_lowered(gm: GraphModule, settings: Any) -> GraphModule:
-            seams.finish_cleanup(gm)
+            host_api.finish_cleanup(gm)
             graph = copy_graph(gm.graph)  # the global partitioner erases the nodes that it moves
             graph.owning_module, self.lowered = gm, list(graph.nodes)
             for copied, node in zip(self.lowered, gm.graph.nodes, strict=True):
@@ -65,8 +60,8 @@ class Compiled:
 
         with (
             building_partitions(keep_going=True, keep_engines=self._keep_engines) as self.partitions,
-            seams.lowering_with(note_source, first=True),
-            seams.lowering_with(note_lowered),
+            host_api.lowering_with(note_source, first=True),
+            host_api.lowering_with(note_lowered),
             stack,
         ):
             if not is_on_gpu:

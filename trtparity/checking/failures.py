@@ -17,7 +17,7 @@ from trtparity.checking.compiled import Compiled, NodeError
 from trtparity.checking.decompositions import wrongly_decomposed
 from trtparity.checking.source import origin_in_model, users_line
 from trtparity.checking.subject import first_line
-from trtparity.graph.marks import ORIGIN, Verdict
+from trtparity.graph.marks import ORIGIN, Conversion
 from trtparity.reference import EvaluationError
 from trtparity.report import Failure, NodeReport, Report
 
@@ -44,7 +44,7 @@ def of_exported_graph(report: Report, program: ExportedProgram, inputs: Sequence
 
 def of_compile(report: Report, program: ExportedProgram, error: Exception) -> Failure:
     if isinstance(node := getattr(error, "node", None), Node):  # a frontend or a check
-        report.nodes.append(row := outcomes.describe(node, Verdict("failed", str(error))))
+        report.nodes.append(row := outcomes.describe(node, Conversion("failed", str(error))))
         return Failure("convert", str(error), node.name, line=row.line)
     message = f"Torch-TensorRT raised {first_line(error)}"
     if not all(isinstance(value, str) for value in program.graph_signature.user_outputs):

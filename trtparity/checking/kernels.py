@@ -52,14 +52,14 @@ def _layers(partition: Partition) -> list[tuple[Node, Any]]:
 
 
 def _has_dynamic_sizes(partition: Partition) -> bool:
-    return any(-1 in each.shape for kernel in _kernels(partition) for each in kernel.operands)
+    return any(-1 in each.shape for kernel in _kernels(partition) for each in kernel.tensors)
 
 
 def kernels_of(partition: Partition) -> Iterator[Kernel]:
     layers = _layers(partition)
     sizes = KernelSizes([layer for _, layer in layers], partition.shapes or {})
     for kernel in _kernels(partition):
-        counts = zip(kernel.operands, sizes.elements(kernel), strict=True)
+        counts = zip(kernel.tensors, sizes.elements(kernel), strict=True)
         yield Kernel(
             kernel.name,
             kernel.kind,

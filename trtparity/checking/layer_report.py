@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from trtparity._host.fp8_attention import SOFTMAX_SCALE
 from trtparity._host.kernel_plan import PlannedKernel
 from trtparity.checking.outcomes import origin_of
 from trtparity.graph.constants import Constants
-from trtparity.graph.layers import is_convolution, layer_kind, operands
-from trtparity.graph.marks import PLAN
+from trtparity.graph.layers import factors, is_convolution, layer_kind
+from trtparity.graph.marks import (
+    CORRECTS_OFFSETS,
+    HAS_FP8_KERNEL,
+    READS_NARROW,
+    RECIPE,
+    SOFTMAX_SCALE,
+    WEIGHT,
+)
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering.quantization.attention import HAS_FP8_KERNEL
-from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS, READS_NARROW
-from trtparity.lowering.quantization.expansion import WEIGHT, Weight, warning
+from trtparity.lowering.quantization.expansion import Weight, warning
 from trtparity.lowering.quantization.fusion import is_seen_through
 from trtparity.quant import DEQUANTIZE, QUANTIZE, ROUND_TO_BLOCKS
 from trtparity.report import LayerReport, NodeReport
@@ -54,11 +58,11 @@ def layer_reports(
         constant = constants.is_known(node)
         if (source := dequantized.get(node)) is None:
             return _Operand(str(value_of(node).dtype).removeprefix("torch."), "float", "", constant)
-        if PLAN not in source.meta:  # ModelOpt's op, with the plugin off
+        if RECIPE not in source.meta:  # ModelOpt's op, with the plugin off
             return _Operand("Q/DQ", "native", "", constant)
-        row, plan = rows[source.name], source.meta[PLAN]
-        outcome = "emulated" if plan.scaling == "unit" and row.outcome == "native" else row.outcome
-        return _Operand(plan.element, outcome, row.reason, constant)
+        row, recipe = rows[source.name], source.meta[RECIPE]
+        outcome = "emulated" if recipe.scaling == "unit" and row.outcome == "native" else row.outcome
+        return _Operand(recipe.element, outcome, row.reason, constant)
 
     layers, weights = [], []
     for node in lowered:
@@ -68,7 +72,7 @@ def layer_reports(
         elif is_seen_through(node) and inputs and inputs[0] in dequantized:
             dequantized[node] = dequantized[inputs[0]]
         if layer_kind(node) and CORRECTS_OFFSETS not in node.meta:
-            given = [operand(each) for each in operands(node)]
+            given = [operand(each) for each in factors(node)]
             reads = _types_read(given, kernels.get(node.name, ()))
             weight = _as_planned(node, reads) if rows[node.name].partition else None
             weights += [weight] if weight else []

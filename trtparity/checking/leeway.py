@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity._host.fp8_attention import SOFTMAX_SCALE
 from trtparity.checking import rounding
 from trtparity.checking.compare import precision_of
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.indices import Selection
 from trtparity.checking.outcomes import layers_with_offsets, origin_of
 from trtparity.checking.scan_bounds import is_bounded
-from trtparity.graph.layers import operands
-from trtparity.graph.marks import MOVED_ZERO_POINT, ORIGIN
+from trtparity.graph.layers import factors
+from trtparity.graph.marks import MOVED_ZERO_POINT, ORIGIN, SOFTMAX_SCALE
 from trtparity.graph.views import VIEWS
 from trtparity.report import Exemption
 
@@ -64,7 +63,7 @@ class Leeway:
     def measure_noise(self, node: Any, args: Any, kwargs: Any, value: Any) -> None:
         if node in self.noise or self._source.constants.is_known(node):
             return
-        if node.name in self._shifted and len(multiplied := operands(node)) == 2:
+        if node.name in self._shifted and len(multiplied := factors(node)) == 2:
             self.shifts[node] = rounding.shift_noise(*(args[node.args.index(each)] for each in multiplied))
         if node.target in VIEWS or node.target is operator.getitem:
             self.noise[node] = self.noise.get(node.args[0], 0.0)

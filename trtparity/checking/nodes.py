@@ -28,10 +28,10 @@ from trtparity.checking.leeway import Leeway
 from trtparity.checking.scan_bounds import compare_scan, is_bounded
 from trtparity.checking.shadow import Shadow, Stretch
 from trtparity.checking.source import Call
-from trtparity.graph.marks import EQUALS, PLAN
+from trtparity.graph.marks import EQUALS, RECIPE
 from trtparity.graph.nodes import argument, packet
 from trtparity.graph.views import behind_views
-from trtparity.lowering.quantization.canonical import Dequantize, Plan, Quantize
+from trtparity.lowering.quantization.canonical import Dequantize, Quantize, Recipe
 from trtparity.quant import DEQUANTIZE, QUANTIZE
 from trtparity.report import Difference
 
@@ -118,7 +118,7 @@ class NodeByNode:
 
     def _checked_codes(self, node: Node, op: Quantize, got: Tensor) -> Tensor:
         """Goes on with eager's codes, since a fused layer may be the next value that both sides have."""
-        exact = node.meta.get(PLAN, Plan()).exact_ties and not self._compiled.settings.truncate_double
+        exact = node.meta.get(RECIPE, Recipe()).exact_ties and not self._compiled.settings.truncate_double
         difference, codes, is_nan = compare_codes(_where(node), op, got, exact)
         if difference:
             raise _Diverged(node, difference)
@@ -243,7 +243,7 @@ class NodeByNode:
         for view in views if is_nan is not None else ():
             target: Any = view.target
             is_nan = target(is_nan, *view.args[1:]) if len(view.all_input_nodes) == 1 else torch.tensor(True)
-        inexact = node.meta.get(PLAN, Plan()).inexact or self._compiled.settings.truncate_double
+        inexact = node.meta.get(RECIPE, Recipe()).inexact or self._compiled.settings.truncate_double
         return compare_dequantized(_where(node), Dequantize.of(operands), got, wanted, inexact, is_nan)
 
 

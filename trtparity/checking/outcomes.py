@@ -12,25 +12,26 @@ import torch
 from torch.fx import Node
 
 from trtparity import plugin, registry
-from trtparity._host import seams
+from trtparity._host import host_api
 from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
 from trtparity.checking.compiled import Compiled
 from trtparity.checking.declined import why_declined
 from trtparity.checking.source import Origin, op_name
 from trtparity.graph.constants import with_ancestors
-from trtparity.graph.layers import operands
+from trtparity.graph.layers import factors
 from trtparity.graph.marks import (
+    CONVERSION,
+    CORRECTS_OFFSETS,
     EQUALS,
     HELD_BACK,
     ORIGIN,
+    READS_NARROW,
     REPAIRS,
     REWRITTEN,
-    VERDICT,
     WIDE_CONSTANTS,
-    Verdict,
+    Conversion,
 )
-from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS, READS_NARROW
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
 from trtparity.report.findings import OFFSETS_CANCEL, REPAIRED
@@ -43,10 +44,10 @@ def origin_of(node: Node) -> Origin:
     return origin
 
 
-def describe(node: Node, verdict: Verdict) -> NodeReport:
+def describe(node: Node, conversion: Conversion) -> NodeReport:
     origin, op = origin_of(node), op_name(node.target)
     source_op = origin.op if origin.op != op else ""
-    return NodeReport(node.name, op, *verdict, source_op, origin.module, origin.line)
+    return NodeReport(node.name, op, *conversion, source_op, origin.module, origin.line)
 
 
 def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
@@ -63,11 +64,11 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
         if node.name in homes:
             partition, converted = homes[node.name]
             layers = [layer_type(layer) for layer in partition.layers.get(converted, ())]
-            verdict = _in_engine(partition, converted, layers, plugin_on)
-            reports.append(replace(describe(node, verdict), partition=partition.name, layers=layers))
+            conversion = _in_engine(partition, converted, layers, plugin_on)
+            reports.append(replace(describe(node, conversion), partition=partition.name, layers=layers))
         elif not is_bookkeeping(node):
             reports.append(
-                describe(node, Verdict("refused", why_in_pytorch(node, compiled.settings, plugin_on)))
+                describe(node, Conversion("refused", why_in_pytorch(node, compiled.settings, plugin_on)))
             )
     return [*reports, *(_folded(compiled) if plugin_on else ())]
 
@@ -81,11 +82,13 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
             inputs = (each.name for each in own[name].all_input_nodes)
             made_from += [each for each in inputs if each in origins and each not in made_from]
         origin = next((o for name in made_from if (o := origins[name]).op in registry.frontends), None)
-        verdict = (
-            Verdict("emulated", "its frontend computes it at compile time") if origin else Verdict("stock")
+        conversion = (
+            Conversion("emulated", "its frontend computes it at compile time")
+            if origin
+            else Conversion("stock")
         )
         origin = origin or origin_of(node)
-        return NodeReport(origin.name, origin.op, *verdict, "", origin.module, origin.line)
+        return NodeReport(origin.name, origin.op, *conversion, "", origin.module, origin.line)
     listed = {each.name: each for each in nodes}
     maker = node.all_input_nodes[0] if is_bookkeeping(node) else node
     row = listed.get(maker.name) or listed.get(node.name)
@@ -109,36 +112,36 @@ def has_our_converter(node: Node) -> bool:
     return node.target in registry.converters
 
 
-def _in_engine(partition: Partition, node: Node, layers: list[str], plugin_on: bool) -> Verdict:
+def _in_engine(partition: Partition, node: Node, layers: list[str], plugin_on: bool) -> Conversion:
     if node is partition.failed_node:
-        return Verdict("failed", str(partition.error))
-    stated: Verdict | None = node.meta.get(VERDICT)
+        return Conversion("failed", str(partition.error))
+    stated: Conversion | None = node.meta.get(CONVERSION)
     repairs = " and ".join(dict.fromkeys(each.summary for each in node.meta.get(REPAIRS, ())))
     if stated and stated.outcome != "refused":  # a frontend's refusal leaves the node to a converter
-        verdict = stated
+        conversion = stated
     elif plugin_on and has_our_converter(node):
-        verdict = Verdict("emulated" if _TYPED_LAYERS.isdisjoint(layers) else "native")
+        conversion = Conversion("emulated" if _TYPED_LAYERS.isdisjoint(layers) else "native")
     else:
-        verdict = Verdict(
+        conversion = Conversion(
             "stock", "a frontend or a pass added it" if REWRITTEN in node.meta and not repairs else ""
         )
-    reasons = [verdict.reason, repairs and f"{REPAIRED} {repairs}"]
-    return verdict._replace(reason="; ".join(filter(None, reasons)))
+    reasons = [conversion.reason, repairs and f"{REPAIRED} {repairs}"]
+    return conversion._replace(reason="; ".join(filter(None, reasons)))
 
 
 def why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
-    if seams.asked_to_run_in_torch(node, settings):
+    if host_api.asked_to_run_in_torch(node, settings):
         return "it is listed in torch_executed_ops"
-    stated: Verdict = node.meta.get(VERDICT, Verdict("stock"))
+    stated: Conversion = node.meta.get(CONVERSION, Conversion("stock"))
     if HELD_BACK in node.meta:
         return stated.reason
     ours = plugin.converter_or_reason(node, settings) if plugin_on else None
     if isinstance(ours, str):
         return ours
-    if not ours and not seams.accepts(node, settings):
+    if not ours and not host_api.accepts(node, settings):
         if stated.outcome == "refused":
             return stated.reason
-        if node.target in seams.stock_converters():
+        if node.target in host_api.stock_converters():
             return why_declined(node, settings)
         return "it has no converter; add one with trtparity.converter"
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
@@ -155,7 +158,7 @@ def _folded(compiled: Compiled) -> Iterator[NodeReport]:
     present = {origin_of(node).name for node in compiled.lowered if node.op == "call_function"}
     # Weights that were joined for one kernel go by the name of the first.
     layers = (origin for node in compiled.lowered for _, origin in node.meta.get(READS_NARROW, ()) if origin)
-    multiplied = (each for layer in layers for each in operands(source.nodes[layer.name]))
+    multiplied = (each for layer in layers for each in factors(source.nodes[layer.name]))
     weights = filter(source.constants.is_known, multiplied)
     present |= {each.name for weight in weights for each in with_ancestors(weight)}
     from_frontends = {each.name for node in compiled.lowered for each in node.meta.get(WIDE_CONSTANTS, ())}

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.layers import layer_kind, operands
+from trtparity.graph.layers import factors, layer_kind
 from trtparity.graph.nodes import value_of
 from trtparity.report import text
 
@@ -187,6 +187,6 @@ def _dynamic_byte_counts(program: ExportedProgram) -> set[Any]:
         values = (each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
         counts += [math.prod(each.shape) * each.itemsize for each in values]
         if layer_kind(node) == "attention":
-            query, key, _ = map(value_of, operands(node))
+            query, key, _ = map(value_of, factors(node))
             counts.append(math.prod(query.shape[:-1]) * key.shape[-2] * 4)
     return {each.node.expr for each in counts if isinstance(each, torch.SymInt)}

@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from trtparity import registry
 from trtparity._host import capabilities, targets
 from trtparity._version import __version__
-from trtparity.graph.marks import PLAN, REPAIRS
+from trtparity.graph.marks import RECIPE, REPAIRS
 from trtparity.quant import DEQUANTIZE, QUANTIZE
 
 
@@ -58,7 +58,7 @@ def _layout(gm: GraphModule) -> tuple[str, dict[Node, int]]:
         return f"%{numbers.setdefault(argument, len(numbers))}{kind}{body}"
 
     lines = [
-        f"{node.target} {map_aggregate((node.args, node.kwargs), show)} {show(node)} {node.meta.get(PLAN)}"
+        f"{node.target} {map_aggregate((node.args, node.kwargs), show)} {show(node)} {node.meta.get(RECIPE)}"
         for node in gm.graph.nodes
         if node.op in ("call_function", "output")
     ]

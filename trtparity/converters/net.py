@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import seams, weak_typing
+from trtparity._host import host_api, weak_typing
 from trtparity._host.layers import SIGNATURE
 from trtparity._host.loading import tensorrt
 from trtparity.converters.cache_key import refit_stamp
-from trtparity.graph.marks import VERDICT, Outcome, Verdict
+from trtparity.graph.marks import CONVERSION, Conversion, Outcome
 
 Tensor = Any
 """TensorRT's `ITensor`."""
@@ -48,7 +48,7 @@ class Net:
 
     def report(self, outcome: Outcome, reason: str = "") -> None:
         """Says in `check`'s report how the node was converted."""
-        self.node.meta[VERDICT] = Verdict(outcome, reason)
+        self.node.meta[CONVERSION] = Conversion(outcome, reason)
 
     def named(self, layer: Any, kind: str) -> Any:
         if layer is None:
@@ -82,7 +82,7 @@ class Net:
             return self.add("slice", self.constant(value.new_zeros(ones)), [0] * len(shape), shape, ones)
         weights = self.trt.Weights(self.type(packed or value.dtype), value.data_ptr(), math.prod(shape))
         layer = self.named(self.network.add_constant(shape, weights), "constant")
-        seams.hold_until_built(self._ctx, value, f"{layer.name} CONSTANT" if refit else None)
+        host_api.hold_until_built(self._ctx, value, f"{layer.name} CONSTANT" if refit else None)
         return layer.get_output(0)
 
     def tensor(self, value: Tensor | torch.Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -11,7 +11,7 @@ from trtparity.graph.nodes import argument, schema
 
 class _Op(NamedTuple):
     kind: Literal["matmul", "convolution", "attention"]
-    operands: tuple[str, ...]
+    factors: tuple[str, ...]
 
 
 _CONVOLUTIONS = [
@@ -51,13 +51,13 @@ def is_convolution(node: Node) -> bool:
     return layer_kind(node) == "convolution"
 
 
-def operand_names(node: Node) -> tuple[str, ...]:
+def factor_names(node: Node) -> tuple[str, ...]:
     """The arguments that a layer multiplies; none for any other node."""
-    return op.operands if (op := _op(node)) else ()
+    return op.factors if (op := _op(node)) else ()
 
 
-def operands(node: Node) -> list[Any]:
-    return [argument(node, name) for name in operand_names(node)]
+def factors(node: Node) -> list[Any]:
+    return [argument(node, name) for name in factor_names(node)]
 
 
 def is_transposed_convolution(node: Node) -> bool:

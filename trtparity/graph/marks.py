@@ -14,11 +14,11 @@ EQUALS = "trtparity_equals"
 """The name of the model's own node whose value this one has."""
 REWRITTEN = "trtparity_rewritten"
 """Set on every node that trtparity added."""
-VERDICT = "trtparity_verdict"
-"""The node's `Verdict`, once a pass or a converter has one."""
+CONVERSION = "trtparity_conversion"
+"""The node's `Conversion`, once a pass or a converter has one."""
 HELD_BACK = "trtparity_held_back"
 """Set on a node that stays in PyTorch, whoever has a converter for its op."""
-PLAN = "trtparity_plan"
+RECIPE = "trtparity_recipe"
 """How a quantize or dequantize node is to be converted."""
 REPAIRS = "trtparity_repairs"
 """Each `Repair` that the node came out of, the earliest first."""
@@ -28,9 +28,28 @@ MOVED_ZERO_POINT = "trtparity_moved_zero_point"
 """Set on the result of a layer whose input's zero point went into its bias."""
 WIDE_CONSTANTS = "trtparity_wide_constants"
 """On the output node: the `ORIGIN` of each dequantize that a frontend left to constant folding."""
+WEIGHT = "trtparity_weight"
+"""On a layer whose weight the model has narrow: its `Weight`."""
+READS_NARROW = "trtparity_reads_narrow"
+"""On a matmul whose weight has the form that its kernel reads narrow: the name and the origin of each
+layer of the model that it computes."""
+CORRECTS_OFFSETS = "trtparity_corrects_offsets"
+"""On the small matmul that applies such a weight's zero points: the same list."""
+NVFP4_ACTIVATION = "trtparity_nvfp4_activation"
+"""Set on a dequantize of FP4 codes and FP8 scales that the engine computes for the FP4 kernel."""
+HAS_FP8_KERNEL = "trtparity_has_fp8_kernel"
+"""Set on an attention for which the builder has an FP8 kernel, whether or not it gets it."""
+SOFTMAX_SCALE = "_fp8_softmax_scale"
+"""Torch-TensorRT's own mark. On an attention, it asks for that kernel and accepts no other."""
+HAS_TWIN = "trtparity_has_twin"
+"""Set on a `cumsum` whose tensor another one may sum along another axis."""
+OUTPUT_INDEX = "trtparity_output_index"
+"""The node's place among the model's outputs, which then names the engine's output."""
 
 
-class Verdict(NamedTuple):
+class Conversion(NamedTuple):
+    """What became of a node, and why."""
+
     outcome: Outcome
     reason: str = ""
 
@@ -45,4 +64,4 @@ class Repair(NamedTuple):
 
 
 def hold_back(node: Node, reason: str) -> None:
-    node.meta.update({HELD_BACK: True, VERDICT: Verdict("refused", reason)})
+    node.meta.update({HELD_BACK: True, CONVERSION: Conversion("refused", reason)})

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from trtparity._host import seams
-from trtparity.graph.rewriting import Rewriter
+from trtparity._host import host_api
+from trtparity.graph.marks import HELD_BACK
+from trtparity.lowering.rewriting import Rewriter
 
 
 @dataclass(frozen=True)
@@ -32,4 +33,8 @@ class Lowering(Rewriter):
 
     def may_rewrite(self, node: Node) -> bool:
         """False for a node that the user's settings keep in PyTorch."""
-        return not seams.asked_to_run_in_torch(node, self.settings)
+        return not host_api.asked_to_run_in_torch(node, self.settings)
+
+    def converts(self, node: Node) -> bool:
+        """Whether the node goes to an engine, as far as is known by now."""
+        return HELD_BACK not in node.meta and self.may_rewrite(node) and host_api.accepts(node, self.settings)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trtparity.graph.nodes import is_integral
 from trtparity.lowering.repairs.attention import sees_a_key
-from trtparity.lowering.repairs.sizes import is_dynamic
+from trtparity.lowering.sizes import is_dynamic
 
 aten = torch.ops.aten
 

@@ -15,13 +15,13 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity import registry
-from trtparity._host import seams
-from trtparity.graph.marks import EQUALS, HELD_BACK, PLAN, REPAIRS, VERDICT, Repair, hold_back
+from trtparity._host import host_api
+from trtparity.graph.marks import CONVERSION, EQUALS, HELD_BACK, RECIPE, REPAIRS, Repair, hold_back
 from trtparity.graph.nodes import dtype_of, packet, schema
-from trtparity.graph.rewriting import Recorder, Rewriter
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.repairs.dtype_support import lacking_dtype
+from trtparity.lowering.placement.dtypes import lacking_dtype
 from trtparity.lowering.replacing import FrontendError, misfit
+from trtparity.lowering.rewriting import Recorder, Rewriter
 from trtparity.lowering.size_guards import SizeGuard
 from trtparity.registry import BUILT_IN, Refusal, Registration
 
@@ -105,10 +105,10 @@ def apply_repairs(graph: Lowering, only: Callable[[Node], object] = bool) -> Non
 
 
 def _serves(registration: Registration, node: Node, settings: Any) -> bool:
-    if registration.stands_in:
-        return node.target not in registry.converters and not seams.accepts(node, settings)
+    if registration.scope == "unconverted":
+        return node.target not in registry.converters and not host_api.accepts(node, settings)
     has_type = dtype_of(node) != torch.float64 or settings.truncate_double
-    return has_type and seams.accepts(node, settings)
+    return registration.scope == "all" or (has_type and host_api.accepts(node, settings))
 
 
 def _repair(graph: Lowering, node: Node) -> list[Node]:
@@ -119,9 +119,9 @@ def _repair(graph: Lowering, node: Node) -> list[Node]:
         # Our own repairs know nothing of the fault that made someone else's refuse.
         if not graph.may_rewrite(node) or (is_built_in and is_vetoed):
             break
-        if registration.is_general and not _serves(registration, node, graph.settings):
+        if not _serves(registration, node, graph.settings):
             continue
-        if registration.stands_in and (lacking := lacking_dtype(node, graph.settings)):
+        if registration.scope == "unconverted" and (lacking := lacking_dtype(node, graph.settings)):
             reason = reason or lacking
             continue
         try:
@@ -141,7 +141,7 @@ def _repair(graph: Lowering, node: Node) -> list[Node]:
 
 def _replace(graph: Lowering, node: Node, registration: Registration) -> list[Node]:
     function = registration.function
-    function = functools.partial(function, node) if registration.is_general else function
+    function = function if registration.scope == "all" else functools.partial(function, node)
     with graph.collecting(node) as added:
         try:
             result = _RepairRecorder(graph, node).record(function, node.args, node.kwargs)
@@ -174,7 +174,7 @@ def _mark(node: Node, added: list[Node], registration: Registration) -> None:
     for each in added:
         each.meta[REPAIRS] = (*node.meta.get(REPAIRS, ()), repair)
         # Torch-TensorRT's passes leave instructions to an op's converter here, such as an attention's scale.
-        for key in node.meta.keys() - {EQUALS, PLAN} if each.target is node.target else {VERDICT}:
+        for key in node.meta.keys() - {EQUALS, RECIPE} if each.target is node.target else {CONVERSION}:
             if key in node.meta:
                 each.meta.setdefault(key, node.meta[key])
 
@@ -200,7 +200,7 @@ class _RepairRecorder(Recorder):
         return {size for size, value in replacements.items() if value.is_number}
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
-        is_whole = op is self._origin.target or seams.converts_whole(op)
+        is_whole = op is self._origin.target or host_api.converts_whole(op)
         return NotImplemented if is_whole else super()._decomposed(op, args, kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -10,14 +10,14 @@ import torch
 from torch.fx import Node
 
 from trtparity import registry
-from trtparity.graph.marks import ORIGIN, VERDICT, WIDE_CONSTANTS, Verdict
+from trtparity.graph.marks import CONVERSION, ORIGIN, WIDE_CONSTANTS, Conversion
 from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.lowering.context import Lowering
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE, format_named
 
 _name_of = functools.cache(str)
-_verdicts: dict[Any, Verdict] = {}
+_conversions: dict[Any, Conversion] = {}
 
 
 class FrontendError(RuntimeError):
@@ -58,24 +58,24 @@ def _lower(graph: Rewriter, node: Node) -> None:
         _mark_for_the_report(graph, registration.function, added)
         graph.replace(node, result)
         return
-    node.meta[VERDICT] = Verdict("refused", reasons[0])
+    node.meta[CONVERSION] = Conversion("refused", reasons[0])
 
 
 def emulates(reason: str) -> Callable[[registry.Function], registry.Function]:
     """Makes the report list a frontend's nodes as emulated."""
 
     def note(frontend: registry.Function) -> registry.Function:
-        _verdicts[frontend] = Verdict("emulated", reason)
+        _conversions[frontend] = Conversion("emulated", reason)
         return frontend
 
     return note
 
 
 def _mark_for_the_report(graph: Rewriter, frontend: Any, added: list[Node]) -> None:
-    verdict = next((each for function, each in _verdicts.items() if function is frontend), None)
+    conversion = next((each for function, each in _conversions.items() if function is frontend), None)
     for node in added:
-        if verdict:
-            node.meta[VERDICT] = verdict
+        if conversion:
+            node.meta[CONVERSION] = conversion
         is_wide = node.target is DEQUANTIZE and format_named(str(node.args[3])).bits > 8
         if is_wide and ORIGIN in node.meta and graph.constants.is_known(node):
             graph.gm.graph.output_node().meta.setdefault(WIDE_CONSTANTS, []).append(node.meta[ORIGIN])

@@ -16,10 +16,10 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv
 
-from trtparity._host import seams
+from trtparity._host import host_api
 from trtparity.graph.constants import with_ancestors
-from trtparity.graph.rewriting import Recorder
 from trtparity.lowering.context import Lowering
+from trtparity.lowering.rewriting import Recorder
 from trtparity.registry import Refusal
 
 _AS_POWERS = {"sym_float": 1.0, "_sym_sqrt": 0.5}
@@ -30,7 +30,9 @@ def _is_a_size(node: Node) -> bool:
 
 
 def is_an_unconverted_size(node: Node) -> bool:
-    return (_is_a_size(node) or _exponent(node) is not None) and node.target not in seams.stock_converters()
+    return (
+        _is_a_size(node) or _exponent(node) is not None
+    ) and node.target not in host_api.stock_converters()
 
 
 def _exponent(node: Node) -> float | None:

@@ -8,14 +8,13 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.equal_nodes import first_equals
+from trtparity.graph.marks import HAS_TWIN
 from trtparity.graph.nodes import argument, packet, value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.graph.views import VIEWS
+from trtparity.lowering.rewriting import Rewriter
 
 aten = torch.ops.aten
 
-HAS_TWIN = "trtparity_has_twin"
-"""Set on a `cumsum` whose tensor another one may sum along another axis."""
 
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 

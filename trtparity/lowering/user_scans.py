@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.marks import VERDICT, Verdict, hold_back
+from trtparity.graph.marks import CONVERSION, Conversion, hold_back
 from trtparity.graph.nodes import size_range
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.repairs.sizes import is_dynamic
+from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ State = Sequence[Tensor]
 
 BLOCK = 4
 _LONGEST_AXIS = 2**31 - 1
-_EMULATED = Verdict(
+_EMULATED = Conversion(
     "emulated", "TensorRT's cumulative layer can only sum, so ordinary layers scan in parallel"
 )
 
@@ -59,7 +59,7 @@ def _expand(graph: Lowering, node: Any) -> None:
     with graph.collecting(node) as added:
         results = graph.emit(node, scan, elements, captured)
     for each in added:
-        each.meta[VERDICT] = _EMULATED
+        each.meta[CONVERSION] = _EMULATED
     graph.replace(node, results)
     if not holder.users:
         graph.gm.graph.erase_node(holder)

@@ -121,13 +121,13 @@ def _rounding_nodes(placement: Placement) -> set[Node]:
 def _snrs(runs: PartialRuns, batches: Sequence[Call], variants: list[set[Node]], label: str) -> list[float]:
     """For each set of nodes, the outputs' SNR in dB with those alone quantized."""
     signal, noises = 0.0, [0.0] * len(variants)
-    plans = [runs.plan(each) for each in variants]
-    for batch, index in with_progress(list(itertools.product(batches, range(len(plans)))), label, "run"):
+    reruns = [runs.variant(each) for each in variants]
+    for batch, index in with_progress(list(itertools.product(batches, range(len(reruns)))), label, "run"):
         if index == 0:
-            floats = runs.in_float(batch, plans)
+            floats = runs.in_float(batch, reruns)
             wanted = runs.outputs(floats)
             signal += sum(float(each[each.isfinite()].double().square().sum()) for each in wanted)
-        noises[index] += sum(map(_noise, runs.outputs(runs.quantized(floats, plans[index])), wanted))
+        noises[index] += sum(map(_noise, runs.outputs(runs.quantized(floats, reruns[index])), wanted))
     if not signal:
         raise ValueError(
             "the model's outputs hold no float but 0, NaN and infinity, so there is no error to measure; "

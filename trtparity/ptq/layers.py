@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.constants import with_ancestors
-from trtparity.graph.layers import is_convolution, is_transposed_convolution, layer_kind, operand_names
+from trtparity.graph.layers import factor_names, is_convolution, is_transposed_convolution, layer_kind
 from trtparity.graph.nodes import argument, packet, schema, value_of
 from trtparity.ptq.node_queries import (
     is_float,
@@ -111,7 +111,7 @@ def why_not_float_constant(editor: ProgramEditor, node: Node) -> str | None:
 def _as_layer(editor: ProgramEditor, node: Node) -> Layer | None:
     if not is_convolution(node) and packet(node) is not aten.linear:
         return _product_as_layer(editor, node)
-    data, weight = (Argument(node, name) for name in operand_names(node))
+    data, weight = (Argument(node, name) for name in factor_names(node))
     if value_of(weight.get()).dim() < 2:
         return None
     arguments = data, weight, Argument(node, "bias")
@@ -123,7 +123,7 @@ def _as_layer(editor: ProgramEditor, node: Node) -> Layer | None:
 def _product_as_layer(editor: ProgramEditor, node: Node) -> Layer | None:
     if packet(node) is aten.mv:  # saved histograms hold nothing for its vector
         return None
-    left, right = (Argument(node, name) for name in operand_names(node))
+    left, right = (Argument(node, name) for name in factor_names(node))
     for data, factor, axis in ((left, right, 1), (right, left, 0)):
         weight = _matrix_behind(factor)
         if weight is not None and editor.is_constant(weight.get()):

@@ -14,7 +14,7 @@ from trtparity.ptq.program_editor import ProgramEditor
 Values = dict[Node, Any]
 
 
-class Plan(NamedTuple):
+class Variant(NamedTuple):
     quantized: Collection[Node]
     steps: list[Node]
     """Those nodes, and all that follows from them."""
@@ -31,27 +31,27 @@ class PartialRuns:
         self._float_arguments = {node: (node.args, node.kwargs) for node in calls}
         self._inputs = {node: node.all_input_nodes for node in self._float_arguments}
 
-    def plan(self, quantized: Collection[Node]) -> Plan:
+    def variant(self, quantized: Collection[Node]) -> Variant:
         steps: dict[Node, None] = {}
         for node, inputs in self._inputs.items():
             if node in quantized or any(each in steps for each in inputs):
                 steps[node] = None
         reused = {each for node in steps for each in self._inputs[node] if each not in steps}
-        return Plan(quantized, list(steps), reused)
+        return Variant(quantized, list(steps), reused)
 
-    def in_float(self, call: Call, plans: Iterable[Plan]) -> Values:
+    def in_float(self, call: Call, variants: Iterable[Variant]) -> Values:
         values = self._editor.input_values(call)
-        kept = set(values).union(*(plan.reused for plan in plans))
-        return self._run(values, Plan((), list(self._inputs), kept))
+        kept = set(values).union(*(variant.reused for variant in variants))
+        return self._run(values, Variant((), list(self._inputs), kept))
 
-    def quantized(self, floats: Values, plan: Plan) -> Values:
-        return self._run(dict(floats), plan)
+    def quantized(self, floats: Values, variant: Variant) -> Values:
+        return self._run(dict(floats), variant)
 
     def outputs(self, values: Values) -> list[torch.Tensor]:
         results = (values[node] for node in self._outputs)
         return [each for each in results if isinstance(each, torch.Tensor) and each.is_floating_point()]
 
-    def _run(self, values: Values, plan: Plan) -> Values:
+    def _run(self, values: Values, variant: Variant) -> Values:
         def call(node: Any, arguments: Any) -> Any:
             args, kwargs = map_arg(arguments, value)
             return node.target(*args, **kwargs)
@@ -60,10 +60,10 @@ class PartialRuns:
             """Inserted nodes are computed as they are needed."""
             return values[node] if node in values else call(node, (node.args, node.kwargs))
 
-        kept = plan.reused.union(self._outputs)
-        last_user = {each: node for node in plan.steps for each in self._inputs[node] if each not in kept}
-        for node in plan.steps:
-            is_quantized = node in plan.quantized
+        kept = variant.reused.union(self._outputs)
+        last_user = {each: node for node in variant.steps for each in self._inputs[node] if each not in kept}
+        for node in variant.steps:
+            is_quantized = node in variant.quantized
             values[node] = call(
                 node, (node.args, node.kwargs) if is_quantized else self._float_arguments[node]
             )

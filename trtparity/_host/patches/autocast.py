@@ -10,36 +10,32 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity._host.releases import only_on
+from trtparity.graph.nodes import dtype_of
 
 aten = torch.ops.aten
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def _dtype(node: Node) -> Any:
-    return getattr(node.meta.get("val"), "dtype", None)
-
-
 def _is_float(node: Node) -> bool:
-    return _dtype(node) in _FLOATS
+    return dtype_of(node) in _FLOATS
 
 
+@only_on(since=(2, 10))
 @contextmanager
 def autocasting_only_floats(quantizes: Callable[[Node], bool]) -> Iterator[None]:
     """`quantizes` picks the ATen nodes whose result would jump by a step with their input's last bit."""
-    if optional_seam("dynamo.lowering.passes.rule_based_autocast") is None:
-        yield
-        return
-    rules: Any = optional_seam("dynamo.lowering.passes.rule_based_autocast")
+    rules: Any = upstream("dynamo.lowering.passes.rule_based_autocast")
     classifier, stock_pass = vars(rules)["NodeClassifier"], vars(rules)["rule_based_autocast"]
-    passes = seam("dynamo.lowering.passes._aten_lowering_pass:ATEN_PRE_LOWERING_PASSES").passes
+    passes = upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_PRE_LOWERING_PASSES").passes
 
     def rule_based_autocast(gm: GraphModule, settings: Any) -> Any:
         if not settings.enable_autocast:
             return stock_pass(gm, settings)
-        exempt, dtypes = _exempt(gm, quantizes), {node: _dtype(node) for node in gm.graph.nodes}
+        exempt, dtypes = _exempt(gm, quantizes), {node: dtype_of(node) for node in gm.graph.nodes}
         names, stock_run = {node.name for node in exempt}, classifier.run
 
         def classify(*args: Any) -> Any:
@@ -49,7 +45,7 @@ def autocasting_only_floats(quantizes: Callable[[Node], bool]) -> Iterator[None]
             gm = stock_pass(gm, settings)
         for node in filter(exempt.__contains__, gm.graph.nodes):
             for operand in node.all_input_nodes:
-                if _dtype(operand) != dtypes[operand]:
+                if dtype_of(operand) != dtypes[operand]:
                     with gm.graph.inserting_before(node):
                         cast = gm.graph.call_function(aten.to.dtype, (operand, dtypes[operand]))
                     cast.meta.update(operand.meta, val=operand.meta["val"].to(dtypes[operand]))
@@ -76,7 +72,7 @@ def _exempt(gm: GraphModule, quantizes: Callable[[Node], bool]) -> set[Node]:
     exact: set[Node] = set()
     for node in calls:
         operands = node.all_input_nodes
-        from_integers = any(_dtype(each) not in (*_FLOATS, torch.bool, None) for each in operands)
+        from_integers = any(dtype_of(each) not in (*_FLOATS, torch.bool, None) for each in operands)
         is_foreign = getattr(node.target, "namespace", "aten") != "aten" and node.target not in skipped
         follows = _is_elementwise(node) and (from_integers or not exact.isdisjoint(operands))
         if is_foreign or quantizes(node) or follows:

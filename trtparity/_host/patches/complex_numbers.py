@@ -11,8 +11,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.releases import only_on
 
 aten = torch.ops.aten
 
@@ -33,14 +34,15 @@ def _is_taken_for_a_pair(node: Node) -> bool:
     return is_source and node.target not in _KNOWN_SOURCES
 
 
+@only_on(since=(2, 12))
 @contextmanager
 def keeping_complex_numbers() -> Iterator[None]:
-    stock_adapt = optional_seam("dynamo._compiler:_insert_complex_io_adapters")
-    if stock_adapt is None:
-        yield
-        return
-    rewriter = seam("dynamo.lowering.passes.complex_graph_rewrite:ComplexGraphRewriter")
-    stock_rewrite, stock_compile = rewriter.rewrite_subgraph_nodes, seam("dynamo._compiler:compile_module")
+    stock_adapt = upstream("dynamo._compiler:_insert_complex_io_adapters")
+    rewriter = upstream("dynamo.lowering.passes.complex_graph_rewrite:ComplexGraphRewriter")
+    stock_rewrite, stock_compile = (
+        rewriter.rewrite_subgraph_nodes,
+        upstream("dynamo._compiler:compile_module"),
+    )
 
     def rewrite(self: Any, subgraphs: Any) -> None:
         if any(map(_is_taken_for_a_pair, self.gm.graph.nodes)):  # so complex nodes run in PyTorch
@@ -54,10 +56,10 @@ def keeping_complex_numbers() -> Iterator[None]:
         def adapt(*args: Any) -> None:
             adapted.append(stock_adapt(*args))
 
-        with replaced(seam("dynamo._compiler"), "_insert_complex_io_adapters", adapt):
+        with replaced(upstream("dynamo._compiler"), "_insert_complex_io_adapters", adapt):
             module = stock_compile(gm, *args, **kwargs)
         if not adapted:  # it returns early where it builds no engine
-            stock_adapt(module, gm, seam("dynamo._settings:CompilationSettings")())
+            stock_adapt(module, gm, upstream("dynamo._settings:CompilationSettings")())
         if indices := gm.meta.get("complex_output_indices"):
             _return_complex(module, indices)
         return module
@@ -74,9 +76,9 @@ def keeping_complex_numbers() -> Iterator[None]:
             ]
         return retraced
 
-    passes = seam("dynamo.lowering.passes._aten_lowering_pass")
-    stock_retrace = optional_seam(
-        "dynamo.lowering.passes._aten_lowering_pass:_complex_decomposition_adapter_pass"
+    passes = upstream("dynamo.lowering.passes._aten_lowering_pass")
+    stock_retrace = upstream(
+        "dynamo.lowering.passes._aten_lowering_pass:_complex_decomposition_adapter_pass", since=(2, 14)
     )
     with ExitStack() as stack:
         stack.enter_context(replaced(rewriter, "rewrite_subgraph_nodes", rewrite))

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
 def kept_out_of_folding(keep: Callable[[Node], bool]) -> AbstractContextManager[None]:
     """Not through `is_impure` or an exclusion rule: the folder asks those after computing the weight."""
-    folder = seam("dynamo.lowering.passes.constant_folding:_TorchTensorRTConstantFolder")
+    folder = upstream("dynamo.lowering.passes.constant_folding:_TorchTensorRTConstantFolder")
     stock_run = folder.run_node
 
     def run_node(self: Any, node: Node) -> Any:

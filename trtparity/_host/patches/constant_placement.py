@@ -6,13 +6,13 @@ from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import Any
 
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
 def constants_beside(ops: Container[Any]) -> AbstractContextManager[None]:
-    partitioner_class = seam("dynamo.partitioning._global_partitioner:TRTPartitioner")
-    stock_proposal = seam("dynamo.partitioning._global_partitioner:TRTPartitioner.propose_partitions")
+    partitioner_class = upstream("dynamo.partitioning._global_partitioner:TRTPartitioner")
+    stock_proposal = upstream("dynamo.partitioning._global_partitioner:TRTPartitioner.propose_partitions")
 
     def propose_partitions(partitioner: Any) -> Any:
         partitions = stock_proposal(partitioner)

@@ -9,8 +9,8 @@ from typing import Any
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from trtparity._host.loading import seam
-from trtparity._host.seams import stock_converters
+from trtparity._host.host_api import stock_converters
+from trtparity._host.loading import upstream
 
 Convert = Callable[[Any, Any, tuple[Any, ...], dict[str, Any], str], Any]
 
@@ -35,7 +35,7 @@ def converting(op: Any, choose: Callable[[Node, Any], Convert | None]) -> Iterat
         return result
 
     registry = stock_converters()
-    register = seam("dynamo.conversion._ConverterRegistry:dynamo_tensorrt_converter")
+    register = upstream("dynamo.conversion._ConverterRegistry:dynamo_tensorrt_converter")
     stock = registry.get(op, [])
     register(op, capability_validator=accepts, supports_dynamic_shapes=True)(convert)
     entry = registry[op].pop()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 
 _TABLE = "dynamo.lowering._decomposition_groups:TORCH_TRT_DECOMPOSITIONS"
 
@@ -15,7 +15,7 @@ _TABLE = "dynamo.lowering._decomposition_groups:TORCH_TRT_DECOMPOSITIONS"
 @contextmanager
 def decomposing(changes: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
     """None keeps an op whole. A decomposition that the user registered stays."""
-    table = seam(_TABLE)
+    table = upstream(_TABLE)
     stock = {op: table.get(op) for op in changes}
     stock = {
         op: each for op, each in stock.items() if not each or each.__module__.startswith("torch_tensorrt.")
@@ -39,8 +39,8 @@ def decomposing(changes: Mapping[Any, Callable[..., Any] | None]) -> Iterator[No
 def decomposing_through(op: Any, wrap: Callable[..., Any]) -> Iterator[None]:
     """Calls `wrap(decomposition, *args, **kwargs)`, also for the variant that `use_fp32_acc` chooses."""
     tables = [
-        seam(_TABLE),
-        optional_seam("dynamo.lowering._decompositions:FP32_ACC_ATTENTION_DECOMPOSITIONS"),
+        upstream(_TABLE),
+        upstream("dynamo.lowering._decompositions:FP32_ACC_ATTENTION_DECOMPOSITIONS", since=(2, 14)),
     ]
     changes = [
         (table, table[op], functools.partial(wrap, table[op])) for table in tables if op in (table or ())

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from trtparity._host.seams import stock_converters
+from trtparity._host.host_api import stock_converters
 
 aten = torch.ops.aten
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
 def keying_engines_by(describe: Callable[[GraphModule], str]) -> AbstractContextManager[None]:
-    cache = seam("dynamo._engine_cache:BaseEngineCache")
-    stock_hash = seam("dynamo._engine_cache:BaseEngineCache.get_hash")
+    cache = upstream("dynamo._engine_cache:BaseEngineCache")
+    stock_hash = upstream("dynamo._engine_cache:BaseEngineCache.get_hash")
 
     def get_hash(gm: GraphModule, *args: Any, **kwargs: Any) -> str:
         return hashlib.sha256(f"{stock_hash(gm, *args, **kwargs)} {describe(gm)}".encode()).hexdigest()

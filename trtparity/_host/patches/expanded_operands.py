@@ -12,15 +12,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
 def broadcasting_beside(is_quantized: Callable[[Node], bool]) -> AbstractContextManager[None]:
-    interpreter = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
-    elementwise = seam("dynamo.conversion.impl.elementwise.base:")
-    stock_construct = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter._construct_trt_network_def")
-    add_axes = seam("dynamo.conversion.converter_utils:broadcast")
+    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    elementwise = upstream("dynamo.conversion.impl.elementwise.base:")
+    stock_construct = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter._construct_trt_network_def")
+    add_axes = upstream("dynamo.conversion.converter_utils:broadcast")
 
     def with_equal_ranks(ctx: Any, target: Any, source_ir: Any, name: str, lhs_val: Any, rhs_val: Any) -> Any:
         return add_axes(ctx, lhs_val, rhs_val, f"{name}_lhs", f"{name}_rhs")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.fx import GraphModule, Node
 
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.offline import Partition
 from trtparity._host.patching import replaced, replaced_throughout
 
@@ -38,8 +38,8 @@ class _StartOver(Exception):
 
 
 def recovering(recovery_for: Callable[[GraphModule], Recovery]) -> AbstractContextManager[None]:
-    compiler, stock_compile = seam("dynamo._compiler"), seam("dynamo._compiler:compile_module")
-    interpreter = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    compiler, stock_compile = upstream("dynamo._compiler"), upstream("dynamo._compiler:compile_module")
+    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
 
     def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         recovery, convert, stock_run = recovery_for(gm), compiler.convert_module, interpreter.run

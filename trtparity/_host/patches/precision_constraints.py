@@ -1,20 +1,23 @@
-"""Pins the types of our layers in a weakly typed network, before the builder gets it."""
+"""Pins the types of our layers in a weakly typed network, before the builder gets it.
+
+From 2.13 on, every network is strongly typed.
+"""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from trtparity._host.loading import optional_seam, seam, tensorrt
+from trtparity._host.loading import tensorrt, upstream
 from trtparity._host.patching import replaced
+from trtparity._host.releases import only_on
 from trtparity._host.weak_typing import constraints
 
 
+@only_on(before=(2, 13))
 def pinning_types() -> AbstractContextManager[None]:
-    if optional_seam("dynamo._settings:CompilationSettings.use_explicit_typing") is None:
-        return nullcontext()  # from 2.13 on, every network is strongly typed
-    interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
-    stock_config = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter._populate_trt_builder_config")
+    interpreter_class = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    stock_config = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter._populate_trt_builder_config")
 
     def populate_config(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
         config = stock_config(interpreter, *args, **kwargs)

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from trtparity._host.layers import SIGNATURE
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
 def explaining_refit_errors() -> AbstractContextManager[None]:
-    stock_refit = seam("dynamo._refit:_refit_single_trt_engine_with_gm")
+    stock_refit = upstream("dynamo._refit:_refit_single_trt_engine_with_gm")
 
     def refit(*args: Any, **kwargs: Any) -> None:
         try:
@@ -24,4 +24,4 @@ def explaining_refit_errors() -> AbstractContextManager[None]:
                 f"is no longer 0 or exact_rounding changed; compile them instead of refitting ({error})"
             ) from error
 
-    return replaced(seam("dynamo._refit"), "_refit_single_trt_engine_with_gm", refit)
+    return replaced(upstream("dynamo._refit"), "_refit_single_trt_engine_with_gm", refit)

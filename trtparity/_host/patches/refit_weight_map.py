@@ -6,22 +6,22 @@ the unpaired stale. Without that map, they convert the new model and pair by nam
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from trtparity._host.layers import is_ours, layers_of
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity._host.releases import only_on
 
 
+@only_on(before=(2, 13))
 def refitting_by_name() -> AbstractContextManager[None]:
-    stock_mapping = optional_seam("dynamo.conversion._TRTInterpreter:TRTInterpreter._save_weight_mapping")
-    if stock_mapping is None:
-        return nullcontext()
+    stock_mapping = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter._save_weight_mapping")
 
     def save_weight_mapping(interpreter: Any) -> None:
         if not any(map(is_ours, layers_of(interpreter.ctx.net))):
             stock_mapping(interpreter)
 
-    interpreter_class = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    interpreter_class = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     return replaced(interpreter_class, "_save_weight_mapping", save_weight_mapping)

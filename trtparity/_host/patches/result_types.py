@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import seams
-from trtparity._host.loading import seam, tensorrt
+from trtparity._host import host_api
+from trtparity._host.loading import tensorrt, upstream
 from trtparity._host.patching import replaced
 
 _TYPES = {
@@ -27,7 +27,7 @@ _TYPES = {
 
 
 def typing_results() -> AbstractContextManager[None]:
-    interpreter, trt = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter"), tensorrt()
+    interpreter, trt = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter"), tensorrt()
     stock_call = interpreter.call_function
 
     def call_function(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
@@ -64,7 +64,9 @@ def _typed(network: Any, node: Node, result: Any, wanted: torch.Tensor) -> Any:
     has_its_type = all(is_returned) or result.dtype.name == _TYPES[wanted.dtype]
     # A dynamic reshape leaves its `-1` unknown, and a split, a squeeze or an attention needs that size.
     lacks_a_size = fits and not all(is_returned) and any(a < 0 < b for a, b in zip(shape, sizes, strict=True))
-    if (fits and has_its_type and not lacks_a_size) or seams.package_of_converter(node) != "torch_tensorrt":
+    if (fits and has_its_type and not lacks_a_size) or host_api.package_of_converter(
+        node
+    ) != "torch_tensorrt":
         return result
     if lacks_a_size and 0 not in sizes:
         layer = network.add_shuffle(result)

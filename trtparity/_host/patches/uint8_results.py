@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Container
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from trtparity._host.loading import optional_seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced_throughout
+from trtparity._host.releases import only_on
 
 
+@only_on(since=(2, 15))
 def allowing_uint8_from(ops: Container[Any]) -> AbstractContextManager[None]:
-    stock_test = optional_seam("dynamo.conversion.converter_utils:makes_uint8_tensor")
-    if stock_test is None:
-        return nullcontext()
+    stock_test = upstream("dynamo.conversion.converter_utils:makes_uint8_tensor")
 
     def makes_uint8_tensor(node: Any) -> bool:
         maker = node.args[0] if node.target is operator.getitem else node

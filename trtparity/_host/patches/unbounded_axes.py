@@ -8,12 +8,12 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
-from trtparity._host.loading import seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
 def bounding_axes() -> AbstractContextManager[None]:
-    stock_range = seam("dynamo.partitioning.common:extract_var_range_info")
+    stock_range = upstream("dynamo.partitioning.common:extract_var_range_info")
 
     def range_of(*args: Any, **kwargs: Any) -> Any:
         found = stock_range(*args, **kwargs)
@@ -22,4 +22,4 @@ def bounding_axes() -> AbstractContextManager[None]:
             return {**found, "max": max(needed, 4096)}
         return found
 
-    return replaced(seam("dynamo.partitioning.common:"), "extract_var_range_info", range_of)
+    return replaced(upstream("dynamo.partitioning.common:"), "extract_var_range_info", range_of)

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host import capabilities
-from trtparity._host.loading import host, optional_seam, seam
+from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
 
 CARRIER = torch.float16
@@ -74,7 +74,7 @@ def carrying_narrow_bindings(enter: Convert, leave: Convert) -> Iterator[None]:
 @contextmanager
 def _in_networks(enter: Convert, leave: Convert) -> Iterator[None]:
     """Not as nodes: a refit lowers the graph anew, and must find the same one."""
-    interpreter = seam("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     stock_input, stock_output = interpreter.placeholder, interpreter.output
 
     def convert(self: Any, function: Convert, node: Node, x: Any, dtype: torch.dtype) -> Any:
@@ -101,7 +101,7 @@ def _in_networks(enter: Convert, leave: Convert) -> Iterator[None]:
 
 
 def _around_engines() -> Any:
-    compiler, stock_compile = seam("dynamo._compiler"), seam("dynamo._compiler:compile_module")
+    compiler, stock_compile = upstream("dynamo._compiler"), upstream("dynamo._compiler:compile_module")
 
     def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         convert, casts = compiler.convert_module, dict[str, list[list[Any]]]()
@@ -121,7 +121,9 @@ def _around_engines() -> Any:
 
         # Without a partitioner, 2.15 returns the bare engine, and no graph to hold the casts.
         is_narrow = any(_dtype(node) in _NARROW for nodes in _edges(gm) for node in nodes)
-        may_be_bare = is_narrow and optional_seam("dynamo._compiler:_placeholders_are_engine_bindings")
+        may_be_bare = is_narrow and upstream(
+            "dynamo._compiler:_placeholders_are_engine_bindings", since=(2, 15)
+        )
         with (
             replaced(compiler, "convert_module", convert_module),
             replaced(compiler, may_be_bare.__name__, lambda _: False) if may_be_bare else nullcontext(),

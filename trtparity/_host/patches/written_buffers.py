@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
 from trtparity._host import buffers
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity._host.releases import only_on
 
 
 class _WritingBuffers(CodeGen):
@@ -33,12 +34,10 @@ class _WritingBuffers(CodeGen):
         return f"{''.join(writes)}return {returned!r}"
 
 
+@only_on(since=(2, 14))
 @contextmanager
 def writing_buffers() -> Iterator[None]:
-    stock_lift = optional_seam("dynamo._compiler:lift_mutated_buffers")
-    if stock_lift is None:
-        yield
-        return
+    stock_lift = upstream("dynamo._compiler:lift_mutated_buffers")
 
     def lift(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         for write in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
@@ -50,7 +49,7 @@ def writing_buffers() -> Iterator[None]:
             gm.graph.set_codegen(_WritingBuffers(buffers.among_the_outputs(gm)))
             gm.recompile()
 
-    compiler = seam("dynamo._compiler")
+    compiler = upstream("dynamo._compiler")
     with (
         replaced(compiler, "lift_mutated_buffers", lift),
         replaced(compiler, "hide_copyback_outputs", write_hidden_outputs),

@@ -10,13 +10,13 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from trtparity._host.loading import optional_seam, seam
+from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
 
 
 def updates_in_place(value: Node, settings: Any) -> bool:
     """Whether an engine computes it in the memory of its input, as a KV cache."""
-    will_alias = optional_seam("dynamo.lowering._buffer_lifting:_kv_write_will_alias")
+    will_alias = upstream("dynamo.lowering._buffer_lifting:_kv_write_will_alias", since=(2, 14))
     return bool(will_alias and will_alias(value, tuple(value.meta["val"].shape), settings))
 
 
@@ -27,7 +27,7 @@ def write_after_each_call(target: Node, value: Node) -> None:
 
 
 def writing_inputs() -> AbstractContextManager[None]:
-    stock_compile = seam("dynamo._compiler:compile_module")
+    stock_compile = upstream("dynamo._compiler:compile_module")
 
     def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         output = gm.graph.output_node()
@@ -58,7 +58,7 @@ def _write_last_results(module: GraphModule, positions: Sequence[int]) -> None:
 
 def writing_inputs_under_torch_compile() -> AbstractContextManager[None]:
     """There, buffers are inputs too, and Torch-TensorRT lets the model write to clones of them."""
-    stock_backend = seam("dynamo.backend.backends:_pretraced_backend")
+    stock_backend = upstream("dynamo.backend.backends:_pretraced_backend")
 
     def backend(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         inputs, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
@@ -82,4 +82,4 @@ def writing_inputs_under_torch_compile() -> AbstractContextManager[None]:
 
         return call
 
-    return replaced(seam("dynamo.backend.backends"), "_pretraced_backend", backend)
+    return replaced(upstream("dynamo.backend.backends"), "_pretraced_backend", backend)

@@ -7,7 +7,7 @@ import torch
 from trtparity.converters.net import Net, Tensor
 from trtparity.converters.quantization import scales
 from trtparity.graph.nodes import value_of
-from trtparity.lowering.quantization.canonical import Plan
+from trtparity.lowering.quantization.canonical import Recipe
 from trtparity.quant import FORMATS, Format
 from trtparity.quant.packing import pack, unpack
 
@@ -30,12 +30,12 @@ def as_element(net: Net, codes: Tensor, format: Format, element: Format) -> Tens
     return scales.typed_layer(net, "quantize", steps, scales.unit_scale(net), element.storage)
 
 
-def as_floats(net: Net, codes: Tensor, format: Format, plan: Plan) -> Tensor:
+def as_floats(net: Net, codes: Tensor, format: Format, recipe: Recipe) -> Tensor:
     """The codes in fp32, for ordinary layers."""
     is_constant = isinstance(codes, torch.Tensor)
-    if is_constant and format.is_packed(codes.dtype) and (plan.in_halves or not codes.numel()):
+    if is_constant and format.is_packed(codes.dtype) and (recipe.in_halves or not codes.numel()):
         codes = unpack(codes, format)
-    if is_constant and plan.in_halves:
+    if is_constant and recipe.in_halves:
         return net.cast(net.tensor(codes, torch.float16), torch.float32)
     widest = FORMATS[format.wider or format.name]
     if is_constant and (widest.tensorrt is None or not codes.numel()):
@@ -43,11 +43,13 @@ def as_floats(net: Net, codes: Tensor, format: Format, plan: Plan) -> Tensor:
     if (
         is_constant
         or net.dtype(codes) == torch.float8_e4m3fn
-        or (plan.scaling == "unit" and format.name == "int8")
+        or (recipe.scaling == "unit" and format.name == "int8")
     ):
-        one = scales.computed(net, scales.unit_scale(net)) if plan.computed_scale else scales.unit_scale(net)
+        one = (
+            scales.computed(net, scales.unit_scale(net)) if recipe.computed_scale else scales.unit_scale(net)
+        )
         steps = scales.typed_layer(
-            net, "dequantize", as_element(net, codes, format, FORMATS[plan.element]), one, torch.float32
+            net, "dequantize", as_element(net, codes, format, FORMATS[recipe.element]), one, torch.float32
         )
     else:
         steps = _read_at_run_time(net, codes, format)

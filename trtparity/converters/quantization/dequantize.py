@@ -12,8 +12,8 @@ from trtparity.converters.net import Net, Tensor
 from trtparity.converters.quantization import codes, scales
 from trtparity.converters.quantization.float64 import multiply_exactly, refuse_exact_product
 from trtparity.graph.nodes import value_of
-from trtparity.lowering.quantization.canonical import Dequantize, Plan, plan_of
-from trtparity.lowering.quantization.planning import takes_e8m0
+from trtparity.lowering.quantization.canonical import Dequantize, Recipe, recipe_of
+from trtparity.lowering.quantization.recipes import takes_e8m0
 from trtparity.quant import DEQUANTIZE, FORMATS, HALVES
 from trtparity.quant.blocks import blocked_axes, varying_axes
 from trtparity.registry import converter
@@ -26,7 +26,7 @@ def check_dequantize(node: Node, settings: Any) -> str | None:
     if (
         op.scale.op == "get_attr"
         and value_of(op.scale).dtype == torch.float64
-        and plan_of(node).scaling != "layer"
+        and recipe_of(node).scaling != "layer"
     ):
         return None if settings.truncate_double else refuse_exact_product(op)
     return None
@@ -34,16 +34,16 @@ def check_dequantize(node: Node, settings: Any) -> str | None:
 
 @converter(DEQUANTIZE, check=check_dequantize)
 def dequantize(ctx: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Tensor:
-    net, plan = scales.begin(ctx, name)
+    net, recipe = scales.begin(ctx, name)
     op = Dequantize.of(args)
     dtype = torch.float32 if op.dtype == torch.float64 else op.dtype
-    if plan.scaling == "layer":
-        return net.cast(_with_the_layer(net, op._replace(dtype=dtype), plan), dtype)
-    return net.cast(_with_arithmetic(net, op, plan), dtype)
+    if recipe.scaling == "layer":
+        return net.cast(_with_the_layer(net, op._replace(dtype=dtype), recipe), dtype)
+    return net.cast(_with_arithmetic(net, op, recipe), dtype)
 
 
-def _with_the_layer(net: Net, op: Dequantize, plan: Plan) -> Tensor:
-    element, shape = FORMATS[plan.element], tuple(value_of(net.node).shape)
+def _with_the_layer(net: Net, op: Dequantize, recipe: Recipe) -> Tensor:
+    element, shape = FORMATS[recipe.element], tuple(value_of(net.node).shape)
     scale_shape = tuple(value_of(net.node.args[1]).shape)
     matrix = shape
     is_constant = isinstance(op.codes, torch.Tensor)
@@ -70,14 +70,14 @@ def _with_the_layer(net: Net, op: Dequantize, plan: Plan) -> Tensor:
         scale = _float_scale(
             net, op, scale_shape if blocked else [-1] * len(varying_axes(scale_shape)), keeps_halves
         )
-        scale = scales.computed(net, scale) if plan.computed_scale else scale
+        scale = scales.computed(net, scale) if recipe.computed_scale else scale
         # A 16-bit scale rounds the product to its own type, and 4-bit codes must come out in their scale's.
         given = net.dtype(op.scale) if net.dtype(op.scale) in HALVES else net.dtype(scale)
         to = given if given in HALVES or element.bits == 4 else op.dtype
     values = scales.typed_layer(
         net, "dequantize", codes.as_element(net, op.codes, op.format, element), scale, to, axis
     )
-    values = net.clip(values, torch.finfo(to).min, torch.finfo(to).max) if plan.fenced else values
+    values = net.clip(values, torch.finfo(to).min, torch.finfo(to).max) if recipe.fenced else values
     return values if matrix is shape else net.reshape(values, shape)
 
 
@@ -88,14 +88,14 @@ def _float_scale(net: Net, op: Dequantize, shape: Sequence[int], keeps_halves: b
     return net.tensor((1 / scale if op.divide else scale).reshape(shape))
 
 
-def _with_arithmetic(net: Net, op: Dequantize, plan: Plan) -> Tensor:
+def _with_arithmetic(net: Net, op: Dequantize, recipe: Recipe) -> Tensor:
     nodes = Dequantize.of(net.node.args)
     blocks = scales.Blocks(net, value_of(net.node).shape, nodes[1:3])
     exact = torch.int64 if op.format.bits > 16 else torch.float32
     steps = (
         net.tensor(op.codes, exact)
         if exact == torch.int64
-        else codes.as_floats(net, op.codes, op.format, plan)
+        else codes.as_floats(net, op.codes, op.format, recipe)
     )
     steps, product = blocks.split(steps), net.dtype(op.scale)
     if product == torch.float64 and not refuse_exact_product(nodes):

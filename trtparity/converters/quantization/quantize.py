@@ -19,7 +19,7 @@ from trtparity.converters.quantization.float64_ties import (
 )
 from trtparity.converters.quantization.powers import power_below
 from trtparity.graph.nodes import value_of
-from trtparity.lowering.quantization.canonical import Plan, Quantize, plan_of
+from trtparity.lowering.quantization.canonical import Quantize, Recipe, recipe_of
 from trtparity.quant import FORMATS, HALVES, QUANTIZE, Format, Rounding
 from trtparity.quant.blocks import varying_axes
 from trtparity.quant.ops import product_dtype
@@ -30,22 +30,22 @@ def check_quantize(node: Node, settings: Any) -> str | None:
     if reason := scales.check_operands(node, settings) or dtype_widening.refuse_result(node):
         return reason
     op = Quantize.of(node.args)
-    return refuse_exact_ties(op) if _needs_float64_ties(op, plan_of(node)) else None
+    return refuse_exact_ties(op) if _needs_float64_ties(op, recipe_of(node)) else None
 
 
-def _needs_float64_ties(op: Quantize, plan: Plan) -> bool:
+def _needs_float64_ties(op: Quantize, recipe: Recipe) -> bool:
     is_fused = op.rule.zero_point == "fused" and op.zero_point is not None
-    return plan.exact_ties and plan.scaling != "layer" and (op.rule.compute == torch.float64 or is_fused)
+    return recipe.exact_ties and recipe.scaling != "layer" and (op.rule.compute == torch.float64 or is_fused)
 
 
 @converter(QUANTIZE, check=check_quantize)
 def quantize(ctx: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Tensor:
-    net, plan = scales.begin(ctx, name)
-    op, element = Quantize.of(args), FORMATS[plan.element]
-    if plan.scaling == "layer" and isinstance(op.scale, torch.Tensor):
+    net, recipe = scales.begin(ctx, name)
+    op, element = Quantize.of(args), FORMATS[recipe.element]
+    if recipe.scaling == "layer" and isinstance(op.scale, torch.Tensor):
         return _with_the_layer(net, op, element)
-    codes = _with_arithmetic(net, op, plan)
-    if plan.scaling == "none" and not _is_typed_fp8(element):
+    codes = _with_arithmetic(net, op, recipe)
+    if recipe.scaling == "none" and not _is_typed_fp8(element):
         return dtype_widening.store(net, codes, op.format.storage)
     return scales.typed_layer(net, "quantize", codes, scales.unit_scale(net), element.storage)
 
@@ -69,7 +69,7 @@ def _with_the_layer(net: Net, op: Quantize, element: Format) -> Tensor:
     )
 
 
-def _with_arithmetic(net: Net, op: Quantize, plan: Plan) -> Tensor:
+def _with_arithmetic(net: Net, op: Quantize, recipe: Recipe) -> Tensor:
     """The codes in fp32, rounded wherever the source rounds."""
     nodes, rule = Quantize.of(net.node.args), op.rule
     compute = rule.compute if rule.compute in HALVES else torch.float32
@@ -83,7 +83,7 @@ def _with_arithmetic(net: Net, op: Quantize, plan: Plan) -> Tensor:
             steps = net.binary("SUM", net.cast(steps, compute), zero_point)
         return net.cast(steps, torch.float32)
 
-    in_float64 = _needs_float64_ties(op, plan)
+    in_float64 = _needs_float64_ties(op, recipe)
     if in_float64 and not is_tabulable(nodes):
         added_first = op.zero_point is not None and rule.zero_point == "before"
         zero_point = blocks.parameter(op.zero_point, nodes.zero_point, compute) if added_first else None

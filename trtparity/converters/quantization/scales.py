@@ -11,14 +11,14 @@ from torch.fx import Node
 from trtparity._host import capabilities
 from trtparity.converters import dtype_widening
 from trtparity.converters.net import Net, Tensor
-from trtparity.graph.marks import PLAN
+from trtparity.graph.marks import RECIPE
 from trtparity.graph.nodes import value_of
-from trtparity.lowering.quantization.canonical import Plan, plan_of
+from trtparity.lowering.quantization.canonical import Recipe, recipe_of
 from trtparity.quant.blocks import blocked_axes, varying_axes
 
 
 def check_operands(node: Node, settings: Any) -> str | None:
-    if PLAN not in node.meta:
+    if RECIPE not in node.meta:
         return "the graph was lowered while trtparity was off; call trtparity.enable() before compiling"
     inputs = [each for each in node.all_input_nodes if each.op != "get_attr"]
     if (
@@ -32,11 +32,11 @@ def check_operands(node: Node, settings: Any) -> str | None:
     return next(filter(None, reasons), None)
 
 
-def begin(ctx: Any, name: str) -> tuple[Net, Plan]:
-    plan = plan_of(ctx.current_node)
+def begin(ctx: Any, name: str) -> tuple[Net, Recipe]:
+    recipe = recipe_of(ctx.current_node)
     net = Net(ctx, name)
-    net.report("emulated" if plan.scaling == "none" else "native", plan.reason)
-    return net, plan
+    net.report("emulated" if recipe.scaling == "none" else "native", recipe.reason)
+    return net, recipe
 
 
 def typed_layer(

@@ -9,7 +9,7 @@ import torch
 from trtparity._host import capabilities
 from trtparity.converters.net import Net, Tensor
 from trtparity.converters.scans.dtypes import Scan, check_scan
-from trtparity.lowering.twin_scans import HAS_TWIN
+from trtparity.graph.marks import HAS_TWIN
 from trtparity.registry import converter
 
 

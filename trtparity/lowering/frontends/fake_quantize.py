@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.parameters import number, per_channel, per_tensor
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import Rounding, dequantize, quantize
 from trtparity.quant.formats import integer_format_for
 from trtparity.registry import Refusal, frontend

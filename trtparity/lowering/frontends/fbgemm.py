@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from trtparity.graph.rewriting import is_constant
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4, dequantize, mx4
 from trtparity.registry import Refusal, frontend
 

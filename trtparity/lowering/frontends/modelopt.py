@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.parameters import broadcast
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import FORMATS, Rounding, dequantize, quantize
 from trtparity.quant.formats import integer_format_for
 from trtparity.registry import Refusal, frontend

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.parameters import format_of
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import FORMATS, dequantize
 from trtparity.quant.blocks import in_blocks
 from trtparity.quant.packing import pack

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.replacing import emulates
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import format_stored_as
 from trtparity.registry import Refusal
 

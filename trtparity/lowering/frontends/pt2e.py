@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.fake_quantize import fake_quantize
 from trtparity.lowering.frontends.parameters import (
     broadcast,
@@ -17,6 +16,7 @@ from trtparity.lowering.frontends.parameters import (
     per_channel,
     per_tensor,
 )
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import spread
 from trtparity.registry import frontend

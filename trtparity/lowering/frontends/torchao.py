@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.rewriting import is_constant
 from trtparity.lowering.frontends.parameters import broadcast, computes_scales, format_of, narrowest
+from trtparity.lowering.rewriting import is_constant
 from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import in_blocks, split
 from trtparity.registry import Refusal, frontend

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.layers import operands
+from trtparity.graph.layers import factors
 from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.frontends.parameters import broadcast, per_tensor
 from trtparity.lowering.patterns import recognition
 from trtparity.lowering.replacing import has_frontend
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant.blocks import in_blocks
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ class _Decoding:
         value = value_of(node)
         if not readers or not value.is_floating_point() or value.itemsize not in (2, 4) or value.dim() < 2:
             return False
-        is_multiplied = any(node in operands(user) or user.target in _LOOKUPS for user in readers)
+        is_multiplied = any(node in factors(user) or user.target in _LOOKUPS for user in readers)
         return is_multiplied or _behind_casts(node).target in _SCALINGS
 
     def _narrow(self, node: Any) -> None:

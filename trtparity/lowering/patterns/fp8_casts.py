@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.graph.views import users_behind_views
 from trtparity.lowering.frontends.parameters import broadcast, per_tensor
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import dequantize, format_stored_as, quantize
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trtparity.graph.rewriting import Rewriter
+from trtparity.lowering.rewriting import Rewriter
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE_MX4
 
 

@@ -1,1 +1,1 @@
-"""Brings quantize and dequantize nodes into the forms that the builder fuses, and plans their layers."""
+"""Brings quantize and dequantize nodes into the forms that the builder fuses, and chooses their layers."""

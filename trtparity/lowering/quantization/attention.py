@@ -8,39 +8,37 @@ import torch
 from torch.fx import Node
 
 from trtparity._host import fp8_attention
-from trtparity.graph.layers import layer_kind, operands
+from trtparity.graph.layers import factors, layer_kind
+from trtparity.graph.marks import HAS_FP8_KERNEL, SOFTMAX_SCALE
 from trtparity.graph.nodes import size_range, value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
 from trtparity.quant import FORMATS
 
-HAS_FP8_KERNEL = "trtparity_has_fp8_kernel"
-"""Set on an attention node for which the builder has that kernel, whether or not it gets it."""
-
 _TYPE_NAMES = {torch.float16: "HALF", torch.bfloat16: "BF16", torch.bool: "BOOL"}
 
 
 def choose_fp8_attention(graph: Lowering) -> None:
     attentions = [node for node in graph.gm.graph.nodes if layer_kind(node) == "attention"]
-    sources = {node: [behind_views(each)[0] for each in operands(node)] for node in attentions}
-    planned = fusion.planned_operands(graph.constants, (each for three in sources.values() for each in three))
+    sources = {node: [behind_views(each)[0] for each in factors(node)] for node in attentions}
+    native = fusion.native_operands(graph.constants, (each for three in sources.values() for each in three))
     for node in attentions:
         is_fp8 = all(
-            each in planned and planned[each].element == "fp8" and value_of(each.args[1]).numel() == 1
+            each in native and native[each].element == "fp8" and value_of(each.args[1]).numel() == 1
             for each in sources[node]
         )
         if is_fp8 and _has_kernel(node):
             node.meta[HAS_FP8_KERNEL] = True
             if graph.options.prefer == "speed":
-                node.meta[fp8_attention.SOFTMAX_SCALE] = 1 / FORMATS["fp8"].highest
+                node.meta[SOFTMAX_SCALE] = 1 / FORMATS["fp8"].highest
 
 
 def _has_kernel(node: Any) -> bool:
     names = [each.name for each in node.target._schema.arguments]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     mask, query = given.get("attn_mask", given.get("attn_bias")), value_of(node.args[0])
-    if query.dtype not in _TYPE_NAMES or any(value_of(each).dim() != 4 for each in operands(node)):
+    if query.dtype not in _TYPE_NAMES or any(value_of(each).dim() != 4 for each in factors(node)):
         return False
 
     def described(tensor: Node) -> fp8_attention.Input:
@@ -51,5 +49,5 @@ def _has_kernel(node: Any) -> bool:
             type_name, tuple((max(low, 1), high or 4096 * max(low, 1)) for low, high in ranges)
         )
 
-    tensors = tuple(map(described, operands(node)))
+    tensors = tuple(map(described, factors(node)))
     return fp8_attention.builds(tensors, mask and described(mask), bool(given.get("is_causal")))

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity._host import capabilities
-from trtparity.graph.marks import PLAN, VERDICT, Verdict
+from trtparity.graph.marks import CONVERSION, NVFP4_ACTIVATION, RECIPE, Conversion
 from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
-from trtparity.lowering.quantization.canonical import NVFP4_ACTIVATION, Plan, is_sound
+from trtparity.lowering.quantization.canonical import Recipe, is_sound
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
 from trtparity.quant.block_scaling import FP8_RULES, BlockScaling, in_whole_blocks
 
@@ -35,18 +35,18 @@ def lower_block_activations(graph: Lowering) -> None:
         node: fusion.operand_of(graph.constants, node, str(node.args[3 if node.target is DEQUANTIZE else 2]))
         for node in graph.nodes(DEQUANTIZE, ROUND_TO_BLOCKS)
     }
-    met = fusion.meetings(graph.gm.graph.nodes, narrow)
+    fed = fusion.consumers(graph.gm.graph.nodes, narrow)
     for node in nodes:
-        reason = _obstacle(graph, node, graph.options.exact_rounding) or _missing_kernel(met[node])
-        feeds_kernel = reason and _meets_only_nvfp4(graph, node, met[node])
+        reason = _obstacle(graph, node, graph.options.exact_rounding) or _missing_kernel(fed[node])
+        feeds_kernel = reason and _feeds_only_nvfp4(graph, node, fed[node])
         lower = _for_the_fp4_kernel if feeds_kernel else _emulated if reason else _as_the_layer_takes_it
         with graph.collecting(node) as added:
             result = graph.emit(node, lower, *node.args)
         for each in added:
             if reason:
-                each.meta[VERDICT] = Verdict("emulated", reason)
+                each.meta[CONVERSION] = Conversion("emulated", reason)
             elif each.target is ROUND_TO_BLOCKS:
-                each.meta[PLAN] = Plan("layer", str(node.args[2]))
+                each.meta[RECIPE] = Recipe("layer", str(node.args[2]))
         if feeds_kernel:
             result.meta[NVFP4_ACTIVATION] = True
         graph.replace(node, result)
@@ -71,23 +71,23 @@ def _obstacle(graph: Rewriter, node: Any, exact_rounding: bool) -> str | None:
     return None
 
 
-def _missing_kernel(met: Iterable[fusion.Meeting]) -> str | None:
-    for meeting in met:
-        if meeting.convolution:
+def _missing_kernel(fed: Iterable[fusion.Consumer]) -> str | None:
+    for consumer in fed:
+        if consumer.convolution:
             return "TensorRT has no convolution on activations in blocks"
-        if any(not (each.constant and each.block and "fp" in each.element) for each in meeting.others):
+        if any(not (each.constant and each.block and "fp" in each.element) for each in consumer.others):
             return "TensorRT multiplies activations in blocks only with FP4 or FP8 weights in blocks"
     return None
 
 
-def _meets_only_nvfp4(graph: Lowering, node: Any, met: set[fusion.Meeting]) -> bool:
+def _feeds_only_nvfp4(graph: Lowering, node: Any, fed: set[fusion.Consumer]) -> bool:
     x, outer_scale, format, block, rule = node.args
     shape, weights = value_of(x).shape, {fusion.Operand(*fusion.NVFP4, constant=True)}
     return (
         (format, block) == fusion.NVFP4
         and rule in FP8_RULES
-        and bool(met)
-        and all(not each.convolution and each.others == weights for each in met)
+        and bool(fed)
+        and all(not each.convolution and each.others == weights for each in fed)
         and len(shape) in (2, 3)
         and isinstance(shape[-1], int)
         and shape[-1] % block == 0

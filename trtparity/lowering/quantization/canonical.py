@@ -1,4 +1,4 @@
-"""Reads the canonical ops' nodes, and holds the plan for converting one."""
+"""Reads the canonical ops' nodes, and holds the recipe for converting one."""
 
 from __future__ import annotations
 
@@ -8,17 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.fx import Node
 
-from trtparity.graph.marks import PLAN
+from trtparity.graph.marks import RECIPE
 from trtparity.quant import Format, Rounding, format_named
 from trtparity.quant.ops import product_dtype
-
-READS_NARROW = "trtparity_reads_narrow"
-"""Set on a matmul whose weight is in the form that its kernel reads narrow: the name and the
-origin of each layer of the model that it computes."""
-NVFP4_ACTIVATION = "trtparity_nvfp4_activation"
-"""Set on a dequantize of FP4 codes and FP8 scales that the engine computes for the FP4 kernel."""
-CORRECTS_OFFSETS = "trtparity_corrects_offsets"
-"""Set on the small matmul that applies such a weight's zero points: the same list."""
 
 
 class Quantize(NamedTuple):
@@ -59,7 +51,7 @@ class Dequantize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
     scaling: Literal["layer", "unit", "none"] = "none"
     """TensorRT's Q or DQ layer applies the scale; or it runs at scale 1 beside ordinary layers; or there
     is none, unless the codes' type can be read or written no other way."""
@@ -77,9 +69,9 @@ class Plan:
     """TensorRT lacks the weight's float format, so its codes are stored as fp16, which holds them all."""
 
 
-def plan_of(node: Node) -> Plan:
-    plan: Plan = node.meta[PLAN]
-    return plan
+def recipe_of(node: Node) -> Recipe:
+    recipe: Recipe = node.meta[RECIPE]
+    return recipe
 
 
 def is_sound(scale: torch.Tensor) -> bool:

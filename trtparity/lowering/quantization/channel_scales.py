@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from trtparity.graph.layers import is_convolution
-from trtparity.graph.marks import PLAN
+from trtparity.graph.marks import RECIPE
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
-from trtparity.lowering.quantization.canonical import Dequantize, Plan
+from trtparity.lowering.quantization.canonical import Dequantize, Recipe
 from trtparity.lowering.quantization.narrow_weight import narrow_weight
 from trtparity.lowering.quantization.weight_kernels import may_rebuild
 from trtparity.lowering.quantization.weighted_layer import WeightedLayer
@@ -30,7 +30,7 @@ _EXPONENTS = range(-14, 8)
 
 def move_channel_scales_after_layers(graph: Lowering) -> None:
     nodes = [] if graph.options.exact_rounding else list(graph.gm.graph.nodes)
-    native = fusion.planned_operands(graph.constants, nodes)
+    native = fusion.native_operands(graph.constants, nodes)
     for layer in filter(None, map(WeightedLayer.of, nodes)):
         sources = [behind_views(each)[0] for each in (layer.input, layer.weight)]
         is_native = all(
@@ -72,7 +72,7 @@ def _move(graph: Lowering, layer: WeightedLayer) -> None:
         ).to(dtype)
 
     values = graph.emit(weight.source, lambda: dequantize(weight.codes.contiguous(), common, dtype=dtype))
-    values.meta[PLAN] = Plan("layer", weight.format.name)
+    values.meta[RECIPE] = Recipe("layer", weight.format.name)
     product = layer.without_bias(graph, values)
     graph.replace(node, graph.emit(node, scaled, product, layer.bias))
     product.name = node.name

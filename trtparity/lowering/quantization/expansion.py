@@ -11,18 +11,15 @@ from torch.fx import Node
 
 from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
-from trtparity.graph.layers import is_convolution, is_transposed_convolution, layer_kind, operands
-from trtparity.graph.marks import EQUALS
+from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution, layer_kind
+from trtparity.graph.marks import EQUALS, READS_NARROW, WEIGHT
 from trtparity.graph.nodes import value_of
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
-from trtparity.lowering.quantization.canonical import READS_NARROW, Dequantize
+from trtparity.lowering.quantization.canonical import Dequantize
 from trtparity.lowering.quantization.weight_kernels import has_weight_kernel
 from trtparity.quant import DEQUANTIZE
 from trtparity.quant.blocks import varying_axes
-
-WEIGHT = "trtparity_weight"
-"""The `Weight` of a layer whose weight the model has narrow."""
 
 _LOGGER = logging.getLogger("trtparity")
 _NO_CONVOLUTION = (
@@ -94,11 +91,11 @@ def _size(count: int) -> str:
 def _weights(graph: Lowering) -> Iterator[tuple[Node, Node, Weight]]:
     """Each layer in an engine that has a narrow weight, with that operand."""
     nodes, constants = list(graph.gm.graph.nodes), graph.constants
-    behind = fusion.operands_behind(nodes, fusion.planned_operands(constants, nodes))
+    behind = fusion.operands_behind(nodes, fusion.native_operands(constants, nodes))
     for layer in nodes:
         if layer_kind(layer) not in ("matmul", "convolution") or not graph.may_rewrite(layer):
             continue
-        known = list(filter(constants.is_known, operands(layer)))
+        known = list(filter(constants.is_known, factors(layer)))
         if len(known) != 1 or not (sources := _dequantizes_behind(constants, known[0])):
             continue
         if not all(map(graph.may_rewrite, sources)):
@@ -124,7 +121,7 @@ def _dequantizes_behind(constants: Constants, operand: Node) -> list[Node]:
 
 
 def _has_kernel_for_both(layer: Node, behind: dict[Node, frozenset[fusion.Operand]]) -> bool:
-    sides = [behind.get(each, frozenset()) for each in operands(layer)]
+    sides = [behind.get(each, frozenset()) for each in factors(layer)]
     kinds = {(each.element, each.block) for side in sides for each in side}
     if not all(sides) or len(kinds) > 1 or is_transposed_convolution(layer):
         return False

@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
-from trtparity.graph.layers import is_convolution, is_transposed_convolution, operands
-from trtparity.graph.marks import PLAN
+from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution
+from trtparity.graph.marks import RECIPE
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import VIEWS
 from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
@@ -46,7 +46,7 @@ class Operand(NamedTuple):
     constant: bool
 
 
-class Meeting(NamedTuple):
+class Consumer(NamedTuple):
     """A layer that a DQ feeds, and the DQs behind its other operands."""
 
     convolution: bool
@@ -80,13 +80,15 @@ def operand_of(constants: Constants, node: Any, element: str) -> Operand:
     return Operand(element, int(blocks[0]) if blocks else 0, constants.is_known(node.args[0]))
 
 
-def planned_operands(constants: Constants, nodes: Iterable[Node]) -> dict[Node, Operand]:
-    """The nodes whose plan is a DQ layer with their scale."""
-    plans = ((node, node.meta.get(PLAN)) for node in nodes if node.target in (DEQUANTIZE, ROUND_TO_BLOCKS))
+def native_operands(constants: Constants, nodes: Iterable[Node]) -> dict[Node, Operand]:
+    """The nodes whose recipe is a DQ layer with their scale."""
+    recipes = (
+        (node, node.meta.get(RECIPE)) for node in nodes if node.target in (DEQUANTIZE, ROUND_TO_BLOCKS)
+    )
     return {
-        node: operand_of(constants, node, plan.element)
-        for node, plan in plans
-        if plan and plan.scaling == "layer" and not plan.fenced
+        node: operand_of(constants, node, recipe.element)
+        for node, recipe in recipes
+        if recipe and recipe.scaling == "layer" and not recipe.fenced
     }
 
 
@@ -98,28 +100,28 @@ def operands_behind(nodes: Iterable[Node], native: Mapping[Node, Operand]) -> di
     return behind
 
 
-def meetings(nodes: Iterable[Node], native: Mapping[Node, Operand]) -> dict[Node, set[Meeting]]:
+def consumers(nodes: Iterable[Node], native: Mapping[Node, Operand]) -> dict[Node, set[Consumer]]:
     """For each native DQ, the kinds of layer that it feeds. One pass each way keeps this linear."""
     nodes = list(nodes)
     behind = operands_behind(nodes, native)
-    ahead: dict[Node, set[Meeting]] = {node: set() for node in nodes}
+    ahead: dict[Node, set[Consumer]] = {node: set() for node in nodes}
     for node in reversed(nodes):
-        multiplied = operands(node)
+        multiplied = factors(node)
         for position, operand in enumerate(multiplied):
             others = frozenset().union(
                 *(behind.get(each, ()) for i, each in enumerate(multiplied) if i != position)
             )
-            ahead[operand].add(Meeting(is_convolution(node), is_transposed_convolution(node), others))
+            ahead[operand].add(Consumer(is_convolution(node), is_transposed_convolution(node), others))
         if is_seen_through(node):
             for each in node.all_input_nodes:
                 ahead[each] |= ahead[node]
     return {node: ahead[node] for node in native}
 
 
-def missing_kernel(operand: Operand, met: Iterable[Meeting]) -> str | None:
+def missing_kernel(operand: Operand, fed: Iterable[Consumer]) -> str | None:
     """Why `operand` must not stay a DQ. Of a weight and an activation, the activation gives way."""
-    for meeting in sorted(met, key=lambda each: (each.convolution, sorted(each.others))):
-        for other in sorted(meeting.others):
+    for consumer in sorted(fed, key=lambda each: (each.convolution, sorted(each.others))):
+        for other in sorted(consumer.others):
             if operand.constant and not other.constant:
                 continue
             if {(each.element, each.block) for each in (operand, other)} == {NVFP4}:
@@ -133,7 +135,7 @@ def missing_kernel(operand: Operand, met: Iterable[Meeting]) -> str | None:
             ):
                 blocks = " in blocks" if other.block else ""
                 return f"TensorRT has no kernel for {name} against {other.element.upper()}{blocks}"
-            is_plain_convolution = meeting.convolution and not meeting.transposed
+            is_plain_convolution = consumer.convolution and not consumer.transposed
             if is_plain_convolution and not capabilities.has(f"{operand.element}_convolution"):
                 return no_convolution(name)
     return None

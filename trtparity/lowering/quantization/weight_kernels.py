@@ -14,13 +14,13 @@ from torch.fx import Node
 from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.equal_nodes import first_equals
-from trtparity.graph.layers import layer_kind, operands
-from trtparity.graph.marks import ORIGIN
+from trtparity.graph.layers import factors, layer_kind
+from trtparity.graph.marks import CORRECTS_OFFSETS, ORIGIN, READS_NARROW
 from trtparity.graph.nodes import argument, value_of
 from trtparity.graph.views import RESHAPES, TRANSPOSES
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
-from trtparity.lowering.quantization.canonical import CORRECTS_OFFSETS, READS_NARROW, plan_of
+from trtparity.lowering.quantization.canonical import recipe_of
 from trtparity.lowering.quantization.kernel_form import KernelForm, joined, kernel_form
 from trtparity.lowering.quantization.narrow_weight import NarrowWeight, narrow_weight
 from trtparity.lowering.repairing import needs_repair
@@ -39,12 +39,12 @@ class _Layer(NamedTuple):
 
 def reach_weight_kernels(graph: Lowering) -> None:
     nodes, constants = list(graph.gm.graph.nodes), graph.constants
-    behind = fusion.operands_behind(nodes, fusion.planned_operands(constants, nodes))
+    behind = fusion.operands_behind(nodes, fusion.native_operands(constants, nodes))
     layers = []
     for node in nodes:
-        if layer_kind(node) != "matmul" or all(behind.get(each) for each in operands(node)):
+        if layer_kind(node) != "matmul" or all(behind.get(each) for each in factors(node)):
             continue  # with a DQ behind both, another kernel reads both narrow
-        first, second = operands(node)
+        first, second = factors(node)
         if not constants.is_known(first):
             layers.append(_Layer(node, first, _without_broadcast(node, second), weight_first=False))
         elif not constants.is_known(second):
@@ -133,7 +133,7 @@ def _rebuild(graph: Lowering, sharing: list[_Layer]) -> None:
 def _multiply(
     graph: Lowering, layers: Sequence[_Layer], widths: list[int], form: KernelForm, values: Node
 ) -> None:
-    x = operands(layers[0].node)[layers[0].weight_first]  # an earlier layer may have replaced `layer.x`
+    x = factors(layers[0].node)[layers[0].weight_first]  # an earlier layer may have replaced `layer.x`
     is_swapped = layers[0].weight_first and value_of(x).dim() > 1
 
     def product(x: Tensor, values: Tensor) -> Tensor:
@@ -166,7 +166,7 @@ def _is_unshared(operand: Any, source: Node) -> bool:
         operand is source
         and value_of(source).dim() == 2
         and all(len(each.users) == 1 for each in parts)
-        and plan_of(source).scaling == "layer"
+        and recipe_of(source).scaling == "layer"
     )
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.graph.views import RESHAPES, behind_views
 from trtparity.lowering.quantization.canonical import Dequantize
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE
 from trtparity.quant.blocks import varying_axes
 

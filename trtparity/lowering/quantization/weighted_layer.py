@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from trtparity.graph.layers import is_convolution, operands
+from trtparity.graph.layers import factors, is_convolution
 from trtparity.graph.nodes import argument, value_of
-from trtparity.graph.rewriting import Rewriter
+from trtparity.lowering.rewriting import Rewriter
 
 aten = torch.ops.aten
 
@@ -26,9 +26,9 @@ class WeightedLayer(NamedTuple):
 
     @staticmethod
     def of(node: Node) -> WeightedLayer | None:
-        if len(operands(node)) != 2:
+        if len(factors(node)) != 2:
             return None
-        rank = value_of(operands(node)[1]).dim()
+        rank = value_of(factors(node)[1]).dim()
         if node.target is aten.convolution.default:
             if argument(node, "transposed"):
                 return None
@@ -46,11 +46,11 @@ class WeightedLayer(NamedTuple):
 
     @property
     def input(self) -> Node:
-        return operands(self.node)[0]
+        return factors(self.node)[0]
 
     @property
     def weight(self) -> Node:
-        return operands(self.node)[1]
+        return factors(self.node)[1]
 
     def per_output(self, vector: torch.Tensor) -> torch.Tensor:
         """One value per output channel, shaped to broadcast against the result."""

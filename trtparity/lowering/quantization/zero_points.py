@@ -18,10 +18,10 @@ from trtparity._host import capabilities
 from trtparity.graph.layers import is_convolution
 from trtparity.graph.marks import MOVED_ZERO_POINT
 from trtparity.graph.nodes import value_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, is_sound
 from trtparity.lowering.quantization.weighted_layer import WeightedLayer
+from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE, HALVES, QUANTIZE, Rounding
 from trtparity.quant.blocks import blocked_axes, varying_axes
 

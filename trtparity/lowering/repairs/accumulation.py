@@ -12,10 +12,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from trtparity._host import releases
 from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.lowering.repairs.operands import wrapped
-from trtparity.lowering.repairs.sizes import is_dynamic, largest, positions
+from trtparity.lowering.operands import wrapped
 from trtparity.lowering.repairs.writes import as_rows, cropped
-from trtparity.registry import Refusal, general_repair, stand_in
+from trtparity.lowering.sizes import is_dynamic, largest, positions
+from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
@@ -60,7 +60,13 @@ def _reduced_into(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: st
     return result
 
 
-@stand_in(aten.scatter_add.default, aten.scatter_reduce.two, aten.scatter.reduce, aten.scatter.value_reduce)
+@node_repair(
+    aten.scatter_add.default,
+    aten.scatter_reduce.two,
+    aten.scatter.reduce,
+    aten.scatter.value_reduce,
+    scope="unconverted",
+)
 def scatter_by_comparing(
     node: Node,
     x: Tensor,
@@ -106,8 +112,8 @@ def _accumulates(node: Node) -> bool:
 
 
 # Older releases accept such a node, and add only one of the writes to a place.
-@general_repair(aten.index_put.default, when=lambda node: _accumulates(node) and releases.is_before(2, 14))
-@stand_in(aten.index_put.default, when=_accumulates)
+@node_repair(aten.index_put.default, when=lambda node: _accumulates(node) and releases.is_before(2, 14))
+@node_repair(aten.index_put.default, when=_accumulates, scope="unconverted")
 def add_rows(node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
     """Torch-TensorRT accumulates only with a plugin, which TensorRT-RTX lacks."""
     matrix, rows, values, restored = as_rows(x, indices, values)
@@ -121,7 +127,7 @@ def _fills_one_mask(node: Node) -> bool:
     return is_alone and not free_unbacked_symbols(value_of(node.args[2]))
 
 
-@stand_in(aten.index_put.default, when=_fills_one_mask)
+@node_repair(aten.index_put.default, when=_fills_one_mask, scope="unconverted")
 def fill_by_mask(
     node: Node, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
 ) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, value_of
-from trtparity.lowering.repairs.operands import is_stored, stored_value
-from trtparity.lowering.repairs.sizes import positions
-from trtparity.registry import general_repair, stand_in
+from trtparity.lowering.operands import is_stored, stored_value
+from trtparity.lowering.sizes import positions
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def _is_inference(node: Node) -> bool:
     return not argument(node, "dropout_p")
 
 
-@general_repair(ATTENTION, when=lambda node: _is_inference(node) and _may_hide_a_whole_row(node))
+@node_repair(ATTENTION, when=lambda node: _is_inference(node) and _may_hide_a_whole_row(node))
 def zero_rows_that_see_no_key(
     node: Node, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -48,8 +48,8 @@ def _has_no_layer(node: Node) -> bool:
     return _is_inference(node) and (value_of(node).dim() != 4 or any(map(is_stored, node.args[:3])))
 
 
-@general_repair(ATTENTION, when=_has_no_layer)
-@stand_in(ATTENTION, when=_is_inference)
+@node_repair(ATTENTION, when=_has_no_layer)
+@node_repair(ATTENTION, when=_is_inference, scope="unconverted")
 def attend_by_matmuls(node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **_: Any) -> Tensor:
     """Torch-TensorRT takes only four axes, one batch size, one head size, and no constant operand."""
     dtype, scale = query.dtype, argument(node, "scale")

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, packet, value_of
-from trtparity.registry import general_repair
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def _is_causal_and_not_square(node: Node) -> bool:
     return bool(argument(node, "is_causal")) and not has_bias and not statically_known_true(queries == keys)
 
 
-@general_repair(
+@node_repair(
     *(aten.scaled_dot_product_attention, aten._scaled_dot_product_efficient_attention),
     when=_is_causal_and_not_square,
 )

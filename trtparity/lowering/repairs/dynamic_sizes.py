@@ -12,8 +12,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, value_of
-from trtparity.lowering.repairs.sizes import is_dynamic
-from trtparity.registry import general_repair, stand_in
+from trtparity.lowering.sizes import is_dynamic
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -24,8 +24,8 @@ def _splits_a_dynamic_axis(node: Node) -> bool:
     return is_dynamic(value_of(node.args[0]).shape[argument(node, "dim")])
 
 
-@general_repair(*_SPLITS, when=_splits_a_dynamic_axis)
-@stand_in(*_SPLITS)
+@node_repair(*_SPLITS, when=_splits_a_dynamic_axis)
+@node_repair(*_SPLITS, scope="unconverted")
 def split_into_slices(node: Node, x: Tensor, /, *_: Any, **__: Any) -> list[Tensor]:
     """Torch-TensorRT splits only a static axis."""
     dim = argument(node, "dim")
@@ -39,7 +39,7 @@ def _repeats_by_a_size(node: Node) -> bool:
     return len(counts) > len(shape) if is_dynamic(*shape) else any(isinstance(each, Node) for each in counts)
 
 
-@general_repair(aten.repeat.default, when=_repeats_by_a_size)
+@node_repair(aten.repeat.default, when=_repeats_by_a_size)
 def repeat_by_broadcasting(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
     """Torch-TensorRT repeats no static tensor by a dynamic count, and adds no axis to a dynamic one."""
     x = x[(None,) * (len(counts) - x.dim())]
@@ -56,7 +56,7 @@ def repeat_by_broadcasting(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
     return x
 
 
-@stand_in(aten.diagonal.default)
+@node_repair(aten.diagonal.default, scope="unconverted")
 def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """Torch-TensorRT's `diagonal` takes no dynamic shape."""
     steps = torch.arange(value_of(node).shape[-1], device=x.device)
@@ -65,7 +65,7 @@ def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, d
     return x.flatten(-2).index_select(-1, places)
 
 
-@stand_in(torch.ops.prims.broadcast_in_dim.default)
+@node_repair(torch.ops.prims.broadcast_in_dim.default, scope="unconverted")
 def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[int]) -> Tensor:
     """Torch-TensorRT puts back a reduced axis only at static sizes."""
     for axis in sorted({*range(len(shape))} - {*kept}):
@@ -73,16 +73,16 @@ def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[i
     return x.expand(shape)
 
 
-@general_repair(
-    aten.arange.start_step, when=lambda node: any(isinstance(each, Node) for each in node.args[::2])
-)
+@node_repair(aten.arange.start_step, when=lambda node: any(isinstance(each, Node) for each in node.args[::2]))
 def count_from_zero(node: Node, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
     """Torch-TensorRT gives a dynamic start or step another type than the rest of the range."""
     wanted = value_of(node)
     return (torch.arange(wanted.shape[0], device=wanted.device) * step + start).to(wanted.dtype)
 
 
-@stand_in(aten._cdist_forward.default, when=lambda node: 0 < argument(node, "p") < math.inf)
+@node_repair(
+    aten._cdist_forward.default, when=lambda node: 0 < argument(node, "p") < math.inf, scope="unconverted"
+)
 def measure_all_pairs(node: Node, first: Tensor, second: Tensor, p: float, mode: Any) -> Tensor:
     """Torch-TensorRT's `cdist` takes no dynamic shape."""
     return (first.unsqueeze(-2) - second.unsqueeze(-3)).abs().pow(p).sum(-1).pow(1 / p)

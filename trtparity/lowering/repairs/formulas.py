@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity.lowering.repairs.ordering import compare_all
 from trtparity.quant import HALVES
-from trtparity.registry import stand_in
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
 }
 
 
-@stand_in(*_FORMULAS)
+@node_repair(*_FORMULAS, scope="unconverted")
 def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT has no converter for it, but has them for its parts."""
     args = pytree.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALVES else x, args)

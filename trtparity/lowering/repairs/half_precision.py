@@ -12,9 +12,9 @@ from torch.fx import Node
 from trtparity._host import releases
 from trtparity.graph.marks import REWRITTEN
 from trtparity.graph.nodes import dtype_of, packet, value_of
-from trtparity.lowering.repairs import operands
+from trtparity.lowering import operands
 from trtparity.quant import HALVES
-from trtparity.registry import general_repair, repair
+from trtparity.registry import node_repair, repair
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ def _loses_a_number(node: Node) -> bool:
     return abs(rounded - number) > allowed * abs(number)
 
 
-@general_repair(aten.mul, aten.div, when=_loses_a_number)
+@node_repair(aten.mul, aten.div, when=_loses_a_number)
 def scale_in_float32(node: Node, /, *args: Any) -> Tensor:
     """Torch-TensorRT rounds a number to its tensor's 16-bit type first, which eager does not."""
     return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
@@ -49,13 +49,13 @@ def scales_by_a_wider_0d_tensor(node: Node) -> bool:
     return dtype_of(node) == torch.float16 and is_wider and not node.kwargs
 
 
-@general_repair(aten.mul.Tensor, aten.div.Tensor, when=scales_by_a_wider_0d_tensor)
+@node_repair(aten.mul.Tensor, aten.div.Tensor, when=scales_by_a_wider_0d_tensor)
 def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     """Torch-TensorRT rounds a 0-d tensor to fp16 first, where it may overflow."""
     return operands.call_in(torch.float32, node, args, {}).half()
 
 
-@general_repair(aten.remainder, aten.fmod, when=lambda node: dtype_of(node) in HALVES)
+@node_repair(aten.remainder, aten.fmod, when=lambda node: dtype_of(node) in HALVES)
 def take_remainders_in_float32(node: Node, /, *args: Any) -> Tensor:
     """Torch-TensorRT rounds the quotient and its product to 16 bits."""
     dtype = dtype_of(node)
@@ -63,7 +63,7 @@ def take_remainders_in_float32(node: Node, /, *args: Any) -> Tensor:
     return operands.call_in(torch.float32, node, args, {}).to(dtype)
 
 
-@general_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
+@node_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
 def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
     """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""
     return x.float().trunc().bfloat16()

@@ -13,9 +13,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.lowering.repairs.operands import stored_value
-from trtparity.lowering.repairs.sizes import is_dynamic
-from trtparity.registry import Refusal, general_repair, stand_in
+from trtparity.lowering.operands import stored_value
+from trtparity.lowering.sizes import is_dynamic
+from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ def from_the_start(index: Tensor | None, size: Any) -> Tensor | None:
     return None if index is None else index.long() + (index < 0).long() * size
 
 
-@general_repair(aten.index.Tensor, when=_misreads_negative_indices)
+@node_repair(aten.index.Tensor, when=_misreads_negative_indices)
 def count_indices_from_the_start(node: Node, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     """Torch-TensorRT misreads a negative index beside another index, or on a dynamic axis."""
     return aten.index.Tensor(x, list(map(from_the_start, indices, x.shape)))
@@ -55,7 +55,7 @@ def _selects_without_a_known_position(node: Node) -> bool:
     return is_dynamic(index) or (index < 0 and is_dynamic(size))
 
 
-@general_repair(aten.select.int, when=_selects_without_a_known_position)
+@node_repair(aten.select.int, when=_selects_without_a_known_position)
 def select_from_the_start(node: Node, x: Tensor, dim: int, index: Any) -> Tensor:
     """TensorRT leaves a negative index on a dynamic axis undefined."""
     return x.index_select(dim, first_position(x, dim, index)).squeeze(dim)
@@ -83,7 +83,7 @@ def _misreads_a_slice(node: Node) -> bool:
     return not statically_known_true(end <= size) or (is_dynamic(end) and not statically_known_true(end >= 0))
 
 
-@general_repair(aten.slice.Tensor, when=_misreads_a_slice)
+@node_repair(aten.slice.Tensor, when=_misreads_a_slice)
 def slice_by_position(
     node: Node, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
@@ -116,8 +116,12 @@ def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
     return order
 
 
-@general_repair(aten.as_strided.default, when=_reads_another_layout)
-@stand_in(aten.as_strided.default, when=lambda node: not statically_known_true(value_of(node).numel() == 0))
+@node_repair(aten.as_strided.default, when=_reads_another_layout)
+@node_repair(
+    aten.as_strided.default,
+    when=lambda node: not statically_known_true(value_of(node).numel() == 0),
+    scope="unconverted",
+)
 def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
     """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and only to a static one."""
     layout = value_of(node.args[0])

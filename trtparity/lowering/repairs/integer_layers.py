@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of, is_integral, packet, value_of
-from trtparity.lowering.repairs.operands import wrapped
-from trtparity.lowering.repairs.sizes import largest
-from trtparity.registry import Refusal, general_repair
+from trtparity.lowering.operands import wrapped
+from trtparity.lowering.sizes import largest
+from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ def _is_integral(node: Node) -> bool:
     return is_integral(dtype_of(node))
 
 
-@general_repair(aten.mm, aten.bmm, aten.mv, aten.dot, aten.matmul, aten.addmm, aten.linear, when=_is_integral)
+@node_repair(aten.mm, aten.bmm, aten.mv, aten.dot, aten.matmul, aten.addmm, aten.linear, when=_is_integral)
 def multiply_and_sum(node: Node, /, *args: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """TensorRT multiplies no integer matrices."""
     if packet(node) is aten.addmm:
@@ -42,12 +42,12 @@ def multiply_and_sum(node: Node, /, *args: Any, beta: Any = 1, alpha: Any = 1) -
     return wrapped(result if bias is None else result + bias.long() * int(beta), value_of(node).dtype)
 
 
-@general_repair(aten.convolution, "tensorrt.conv_asym_pad", when=_is_integral)
+@node_repair(aten.convolution, "tensorrt.conv_asym_pad", when=_is_integral)
 def refuse_integer_convolution(node: Node, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise Refusal("TensorRT convolves no integers; cast the operands to a float type")
 
 
-@general_repair(
+@node_repair(
     *(aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d),
     when=lambda node: dtype_of(node) in (torch.int32, torch.int64),
 )

@@ -10,13 +10,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import dtype_of, packet, value_of
-from trtparity.lowering.repairs.sizes import is_dynamic
-from trtparity.registry import stand_in
+from trtparity.lowering.sizes import is_dynamic
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
 
-@stand_in(
+@node_repair(
     *(aten.view_copy.default, aten.permute_copy, aten.t_copy, aten.transpose_copy, aten.expand_copy),
     *(aten.squeeze_copy, aten.unsqueeze_copy, aten.narrow_copy, aten.slice_copy, aten.select_copy),
     *(
@@ -27,6 +27,7 @@ aten = torch.ops.aten
         aten.as_strided_copy,
     ),
     *(aten.alias_copy, aten.detach_copy),
+    scope="unconverted",
 )
 def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """An engine's tensors share no memory anyway."""
@@ -34,19 +35,21 @@ def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
 
 
-@stand_in(aten.squeeze.default, when=lambda node: not is_dynamic(*value_of(node).shape))
+@node_repair(
+    aten.squeeze.default, when=lambda node: not is_dynamic(*value_of(node).shape), scope="unconverted"
+)
 def squeeze_each_axis(node: Node, x: Tensor) -> Tensor:
     """Torch-TensorRT squeezes only the axes that are named."""
     return x.reshape(value_of(node).shape)
 
 
-@stand_in(aten.all)
+@node_repair(aten.all, scope="unconverted")
 def all_as_not_any(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """Torch-TensorRT converts only `any`."""
     return aten.any(x.logical_not(), *args, **kwargs).logical_not()
 
 
-@stand_in(aten._log_softmax.default)
+@node_repair(aten._log_softmax.default, scope="unconverted")
 def log_softmax_from_the_maximum(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """Torch-TensorRT takes the log of a softmax, which is -inf once that underflows."""
     if statically_known_true(x.numel() == 0):
@@ -55,7 +58,7 @@ def log_softmax_from_the_maximum(node: Node, x: Tensor, dim: int, half_to_float:
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(dtype_of(node))
 
 
-@stand_in(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+@node_repair(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, scope="unconverted")
 def fill_with_zeros(node: Node, /, *_: Any, **__: Any) -> Tensor:
     """Torch-TensorRT makes an empty tensor only of a static shape and without a device."""
     wanted = value_of(node)
@@ -66,13 +69,13 @@ def _stays_on_its_device(node: Node) -> bool:
     return "dtype" not in node.kwargs and value_of(node).device == value_of(node.args[0]).device
 
 
-@stand_in(aten._to_copy.default, when=_stays_on_its_device)
+@node_repair(aten._to_copy.default, when=_stays_on_its_device, scope="unconverted")
 def copy_without_a_cast(node: Node, x: Tensor, /, **_: Any) -> Tensor:
     """Torch-TensorRT converts a copy only if it names a dtype."""
     return x
 
 
-@stand_in(aten.cat.default)
+@node_repair(aten.cat.default, scope="unconverted")
 def join_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
     """Eager skips an empty vector among tensors of another rank. A dynamic KV cache starts as one."""
     return torch.cat([each.to(dtype_of(node)) for each in parts if each.dim() == value_of(node).dim()], dim)

@@ -10,10 +10,10 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import dtype_of, packet, value_of
-from trtparity.lowering.repairs import operands
-from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored
+from trtparity.lowering import operands
+from trtparity.lowering.operands import LOGICAL, POINTWISE, is_stored
 from trtparity.quant import dequantize
-from trtparity.registry import general_repair
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ def _compares_narrow_integers(node: Node) -> bool:
     return dtype != torch.int8 or _needs_an_int8_constant(node)
 
 
-@general_repair(*POINTWISE, when=_compares_narrow_integers)
+@node_repair(*POINTWISE, when=_compares_narrow_integers)
 def compare_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """TensorRT compares no uint8 or int16, and no int8 with a constant."""
     dtype = operands.computing_dtype(node)
@@ -61,7 +61,7 @@ def _leaves_int8(node: Node) -> bool:
     return dtype_of(node) == torch.int8 and (packet(node) is aten.neg or _needs_an_int8_constant(node))
 
 
-@general_repair(*POINTWISE, when=_leaves_int8)
+@node_repair(*POINTWISE, when=_leaves_int8)
 def compute_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     """TensorRT takes an int8 constant only in front of a dequantize layer, and negates int8 as floats."""
     result: Tensor = operands.call_in(torch.int32, node, args, kwargs)
@@ -73,7 +73,7 @@ def _writes_an_int8_constant(node: Node) -> bool:
     return dtype_of(node) == torch.int8 and (packet(node) is aten.constant_pad_nd or any(stored))
 
 
-@general_repair(
+@node_repair(
     *(aten.constant_pad_nd, aten.cat, aten.slice_scatter, aten.scatter, aten.index_put, aten.index_copy),
     when=_writes_an_int8_constant,
 )
@@ -84,7 +84,7 @@ def write_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     return op(*args, **kwargs).to(torch.int8)
 
 
-@general_repair(
+@node_repair(
     aten.argmax,
     aten.argmin,
     aten.any,
@@ -99,7 +99,7 @@ def _widens_fp8(node: Node) -> bool:
     return dtype_of(node.args[0]) == torch.float8_e4m3fn and not is_stored(node.args[0])
 
 
-@general_repair(aten._to_copy.default, when=_widens_fp8)
+@node_repair(aten._to_copy.default, when=_widens_fp8)
 def dequantize_fp8(node: Node, x: Tensor, /, **_: Any) -> Tensor:
     """TensorRT reads FP8 only through a dequantize layer."""
     dtype = value_of(node).dtype

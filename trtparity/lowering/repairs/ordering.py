@@ -11,15 +11,15 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, packet, size_range, value_of
 from trtparity.lowering.repairs.accumulation import MOST_PAIRS
-from trtparity.lowering.repairs.sizes import is_dynamic, largest, positions
-from trtparity.registry import Refusal, general_repair, stand_in
+from trtparity.lowering.sizes import is_dynamic, largest, positions
+from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
 _LONGEST_TOP_K = 3840
 
 
-@stand_in(aten.max.dim, aten.min.dim)
+@node_repair(aten.max.dim, aten.min.dim, scope="unconverted")
 def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """Torch-TensorRT converts it only where the indices go unused."""
     numbers = x.int() if x.dtype == torch.bool else x
@@ -28,7 +28,7 @@ def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) 
     return numbers.amin(dim, keepdim).to(x.dtype), numbers.argmin(dim, keepdim)
 
 
-@general_repair(aten.argmin.default, when=lambda node: value_of(node.args[0]).is_floating_point())
+@node_repair(aten.argmin.default, when=lambda node: value_of(node.args[0]).is_floating_point())
 def find_the_largest_negative(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """A NaN is both the largest and the smallest element in eager, and a top-k layer has one order."""
     return (-x).argmax(*args, **kwargs)
@@ -38,7 +38,7 @@ def _searches_a_vector_from_the_end(node: Node) -> bool:
     return value_of(node.args[0]).dim() == 1 and argument(node, "dim") == -1
 
 
-@general_repair(aten.argmax.default, aten.argmin.default, when=_searches_a_vector_from_the_end)
+@node_repair(aten.argmax.default, aten.argmin.default, when=_searches_a_vector_from_the_end)
 def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     """Torch-TensorRT gives a vector a second axis, and then searches along that one."""
     return packet(node)(x, 0, keepdim)
@@ -68,7 +68,12 @@ def _require_a_short_sort(count: Any) -> None:
     raise Refusal(f"{limit}, not {most}; to stay in the engine, {instead}, and do top-p sampling on those")
 
 
-@stand_in(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() > 0)
+@node_repair(
+    aten.sort.default,
+    aten.topk.default,
+    when=lambda node: value_of(node.args[0]).dim() > 0,
+    scope="unconverted",
+)
 def sort_a_dynamic_count(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
     """Torch-TensorRT gives TensorRT's top-k layer only a constant count."""
     dim = argument(node, "dim") % x.dim()
@@ -80,7 +85,7 @@ def sort_a_dynamic_count(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[
     return values[0].to(x.dtype), indices[0]
 
 
-@stand_in(aten.sort.stable)
+@node_repair(aten.sort.stable, scope="unconverted")
 def sort_ties_by_index(
     node: Node, x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
 ) -> Any:
@@ -111,7 +116,13 @@ def _count_before(edges: Tensor, values: Tensor, right: bool) -> Tensor:
     return compare_all(torch.gt if right else torch.ge, edges, values).logical_not().sum(-1)
 
 
-@stand_in(aten.searchsorted.Tensor, aten.searchsorted.Scalar, aten.bucketize.Tensor, aten.bucketize.Scalar)
+@node_repair(
+    aten.searchsorted.Tensor,
+    aten.searchsorted.Scalar,
+    aten.bucketize.Tensor,
+    aten.bucketize.Scalar,
+    scope="unconverted",
+)
 def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -> Tensor:
     """TensorRT has no search layer. A count needs no `sorter`."""
     edges, values = (second, first) if packet(node) is aten.bucketize else (first, second)
@@ -121,13 +132,19 @@ def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -
     return _count_before(edges, values, right).to(value_of(node).dtype)
 
 
-@stand_in(aten.repeat_interleave.Tensor, when=lambda node: argument(node, "output_size") is not None)
+@node_repair(
+    aten.repeat_interleave.Tensor,
+    when=lambda node: argument(node, "output_size") is not None,
+    scope="unconverted",
+)
 def repeat_by_searching(node: Node, repeats: Tensor, *, output_size: Any) -> Tensor:
     """Each place gets the number of the first run that ends after it."""
     return _count_before(repeats.cumsum(0), positions(repeats, 0, output_size), right=True).to(repeats.dtype)
 
 
-@stand_in(aten.histc.default, when=lambda node: argument(node, "min") < argument(node, "max"))
+@node_repair(
+    aten.histc.default, when=lambda node: argument(node, "min") < argument(node, "max"), scope="unconverted"
+)
 def count_by_comparing(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     """TensorRT has no histogram layer. A mixture of experts counts its tokens with one."""
     bins, low, high = (argument(node, name) for name in ("bins", "min", "max"))

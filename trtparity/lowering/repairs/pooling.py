@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
-from trtparity.graph.rewriting import is_constant
-from trtparity.lowering.repairs.sizes import is_dynamic
 from trtparity.lowering.repairs.writes import cropped
-from trtparity.registry import general_repair, stand_in
+from trtparity.lowering.rewriting import is_constant
+from trtparity.lowering.sizes import is_dynamic
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ def _average_dynamic_windows(x: Tensor, axis: int, count: Any) -> Tensor:
     return (torch.where(places < ends, values, 0.0) / (ends - starts)).sum(-1).movedim(-1, axis)
 
 
-@general_repair(
+@node_repair(
     *(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
     *(aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d),
     when=_has_uneven_windows,
@@ -96,7 +96,7 @@ def _has_floats(node: Node) -> bool:
     return not is_integral(dtype_of(node))
 
 
-@stand_in(aten.avg_pool2d.default, aten.avg_pool3d.default, when=_has_floats)
+@node_repair(aten.avg_pool2d.default, aten.avg_pool3d.default, when=_has_floats, scope="unconverted")
 def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     """Torch-TensorRT takes neither `ceil_mode` nor `divisor_override`."""
     kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
@@ -115,9 +115,10 @@ def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor
     return result if is_constant(share) and bool((share == 1).all()) else (result / share).to(x.dtype)
 
 
-@stand_in(
+@node_repair(
     *(aten.max_pool2d.default, aten.max_pool3d.default),
     when=lambda node: _has_floats(node) and set(_per_axis(node, "dilation")) == {1},
+    scope="unconverted",
 )
 def take_the_maximum_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     """Torch-TensorRT takes no `ceil_mode`."""
@@ -126,7 +127,7 @@ def take_the_maximum_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) 
     return cropped(packet(node)(padded, kernel, stride), value_of(node).shape)
 
 
-@general_repair(
+@node_repair(
     *(aten.max_pool2d.default, aten.max_pool3d.default, aten.avg_pool2d.default, aten.avg_pool3d.default),
     when=lambda node: _has_floats(node) and value_of(node).dim() == len(_per_axis(node, "kernel_size")) + 1,
 )

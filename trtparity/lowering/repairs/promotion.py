@@ -10,10 +10,10 @@ from torch.fx import Node
 
 from trtparity._host import releases
 from trtparity.graph.nodes import dtype_of, is_integral, packet
-from trtparity.lowering.repairs import operands
+from trtparity.lowering import operands
+from trtparity.lowering.operands import LOGICAL, POINTWISE, is_stored, truncates
 from trtparity.lowering.repairs.half_precision import scales_by_a_wider_0d_tensor
-from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored, truncates
-from trtparity.registry import general_repair
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -64,7 +64,7 @@ def _is_not_promoted(node: Node) -> bool:
     return not _converter_promotes(node, wanted)
 
 
-@general_repair(*POINTWISE, when=_is_not_promoted)
+@node_repair(*POINTWISE, when=_is_not_promoted)
 def promote_operands(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT computes in an operand's type, not in the one that PyTorch promotes to."""
     return operands.call_in(operands.computing_dtype(node), node, args, kwargs)
@@ -81,14 +81,14 @@ def _ignores_dtype(node: Node) -> bool:
     return given not in (wanted, dtype_of(node)) and not counts
 
 
-@general_repair(aten.sum, aten.prod, aten.mean, when=_ignores_dtype)
+@node_repair(aten.sum, aten.prod, aten.mean, when=_ignores_dtype)
 def promote_reduction(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT reduces in the input's type, not in the result's."""
     op: Any = node.target
     return op(x.to(_accumulator(node)), *args, **kwargs)
 
 
-@general_repair(aten.slice_scatter, when=lambda node: dtype_of(node.args[1]) != dtype_of(node))
+@node_repair(aten.slice_scatter, when=lambda node: dtype_of(node.args[1]) != dtype_of(node))
 def cast_source(node: Node, x: Tensor, source: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """Torch-TensorRT does not cast what it writes to the destination's type."""
     return aten.slice_scatter.default(x, source.to(x.dtype), *args, **kwargs)
@@ -100,7 +100,7 @@ def _joins_an_unstorable_constant(node: Node) -> bool:
     return any(is_stored(each) and dtype_of(each) in _WITHOUT_A_CONSTANT_TYPE for each in others)
 
 
-@general_repair(aten.cat.default, when=_joins_an_unstorable_constant)
+@node_repair(aten.cat.default, when=_joins_an_unstorable_constant)
 def promote_constant_parts(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
     """Torch-TensorRT casts a constant in the engine, which holds none of this type."""
     return torch.cat([each.to(dtype_of(node)) for each in parts], dim)
@@ -114,13 +114,13 @@ def _scales_in_another_type(node: Node) -> bool:
     return dtype_of(node.args[1]) not in (dtype, None) or dtype == torch.int8 or abs(alpha) >= 2**31
 
 
-@general_repair(aten.add, aten.sub, when=_scales_in_another_type)
+@node_repair(aten.add, aten.sub, when=_scales_in_another_type)
 def scale_by_alpha_first(node: Node, a: Any, b: Any, /, *, alpha: Any) -> Tensor:
     """Torch-TensorRT multiplies by `alpha` before it promotes."""
     return packet(node)(a, (b.to(dtype_of(node)) if isinstance(b, Tensor) else b) * alpha)
 
 
-@general_repair(
+@node_repair(
     *(aten.amax, aten.amin, aten.max.default, aten.min.default, aten.max.dim, aten.min.dim),
     *(aten.argmax, aten.argmin, aten.sort.default, aten.topk),
     when=lambda node: dtype_of(node.args[0]) == torch.bool,

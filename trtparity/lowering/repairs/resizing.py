@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import packet, value_of
-from trtparity.lowering.repairs.sizes import is_dynamic, positions
-from trtparity.registry import general_repair
+from trtparity.lowering.sizes import is_dynamic, positions
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ def _resized(node: Node, x: Tensor, axis: int, length: Any) -> Tensor:
     return sum(others, first)
 
 
-@general_repair(
+@node_repair(
     *(each.vec for each in (*_NEAREST, *_LINEAR, aten.upsample_bicubic2d)), when=_mixes_dynamic_sizes
 )
 def resize_by_gathering(node: Node, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:

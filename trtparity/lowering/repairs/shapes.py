@@ -11,16 +11,16 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import argument, dtype_of, packet, schema, value_of
-from trtparity.graph.rewriting import is_constant
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering.repairs.operands import is_stored
-from trtparity.lowering.repairs.sizes import is_dynamic
-from trtparity.registry import Refusal, general_repair
+from trtparity.lowering.operands import is_stored
+from trtparity.lowering.rewriting import is_constant
+from trtparity.lowering.sizes import is_dynamic
+from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
 
-@general_repair(
+@node_repair(
     *(
         aten.sum,
         torch.ops.prims.sum,
@@ -43,7 +43,7 @@ def give_0d_tensors_an_axis(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     return pytree.tree_map(lambda x, wanted: x.reshape(wanted.shape), result, node.meta["val"])
 
 
-@general_repair(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() == 1)
+@node_repair(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() == 1)
 def sort_a_vector_as_a_row(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
     """TensorRT's top-k layer needs two axes."""
     if packet(node) is aten.sort:
@@ -53,7 +53,7 @@ def sort_a_vector_as_a_row(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
     return values[0], indices[0]
 
 
-@general_repair(aten._softmax, when=lambda node: value_of(node).dim() < 2)
+@node_repair(aten._softmax, when=lambda node: value_of(node).dim() < 2)
 def take_the_softmax_of_a_row(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """TensorRT's softmax layer needs two axes."""
     return aten._softmax(x.reshape(1, -1), 1, half_to_float).reshape(x.shape)
@@ -65,7 +65,7 @@ def _may_be_empty(node: Node) -> bool:
     return not all(statically_known_true(size > 1) or statically_known_true(size == 1) for size in sizes)
 
 
-@general_repair(aten.any, when=_may_be_empty)
+@node_repair(aten.any, when=_may_be_empty)
 def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Torch-TensorRT's `any` takes a maximum, and that of nothing is true."""
     counts = x.bool() if dim == [] else x.bool().sum(dim, keepdim)
@@ -81,13 +81,13 @@ def _broadcasts(node: Node) -> bool:
     )
 
 
-@general_repair(aten.copy.default, when=_broadcasts)
+@node_repair(aten.copy.default, when=_broadcasts)
 def broadcast_a_copy(node: Node, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """Torch-TensorRT's copy keeps the source's shape."""
     return source.to(x.dtype).expand(x.shape)
 
 
-@general_repair(aten.native_group_norm, when=lambda node: value_of(node.args[0]).dim() == 2)
+@node_repair(aten.native_group_norm, when=lambda node: value_of(node.args[0]).dim() == 2)
 def normalize_groups_of_one_position(node: Node, x: Tensor, /, *args: Any) -> Any:
     """Torch-TensorRT's group norm needs an axis after the channels."""
     result, *statistics = aten.native_group_norm(x.unsqueeze(-1), *args)
@@ -99,7 +99,7 @@ def _is_random(node: Node) -> bool:
     return not is_attention or bool(argument(node, "dropout_p"))
 
 
-@general_repair(
+@node_repair(
     *(aten.rand, aten.randn, aten.randperm, aten.scaled_dot_product_attention),
     *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
     aten._scaled_dot_product_cudnn_attention,
@@ -129,7 +129,7 @@ def _is_cut_up_with_a_bias(node: Node) -> bool:
     )
 
 
-@general_repair(aten.addmm, aten.add.Tensor, when=_is_cut_up_with_a_bias)
+@node_repair(aten.addmm, aten.add.Tensor, when=_is_cut_up_with_a_bias)
 def give_the_bias_every_axis(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     """Torch-TensorRT expands a bias with fewer axes, and the builder fails when it splits that."""
     op: Any = node.target

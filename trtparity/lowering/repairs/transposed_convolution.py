@@ -11,8 +11,8 @@ from torch.fx import Node
 from trtparity._host import releases
 from trtparity.graph.layers import is_transposed_convolution
 from trtparity.graph.nodes import dtype_of, value_of
-from trtparity.lowering.repairs.operands import is_stored
-from trtparity.registry import general_repair
+from trtparity.lowering.operands import is_stored
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def _is_1d_with_a_computed_weight(node: Node) -> bool:
     return value_of(node).dim() == 3 and is_transposed_convolution(node) and not is_stored(node.args[1])
 
 
-@general_repair(aten.convolution.default, when=_is_1d_with_a_computed_weight)
+@node_repair(aten.convolution.default, when=_is_1d_with_a_computed_weight)
 def convolve_in_two_dimensions(
     node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
 ) -> Any:
@@ -37,7 +37,7 @@ def _has_no_bf16_kernel(node: Node) -> bool:
     return is_bf16 and (releases.is_rtx() or not is_stored(node.args[1]))
 
 
-@general_repair(aten.convolution.default, when=_has_no_bf16_kernel)
+@node_repair(aten.convolution.default, when=_has_no_bf16_kernel)
 def convolve_in_float32(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     """The builder has no transposed convolution in bf16."""
     bias = None if bias is None else bias.float()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
-from trtparity.lowering.repairs import operands
-from trtparity.lowering.repairs.operands import POINTWISE
-from trtparity.registry import general_repair, repair
+from trtparity.lowering import operands
+from trtparity.lowering.operands import POINTWISE
+from trtparity.registry import node_repair, repair
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ def _is_beyond_int32(operand: Any) -> bool:
     return isinstance(operand, int) and not -(2**31) <= operand < 2**31
 
 
-@general_repair(*POINTWISE, when=lambda node: any(map(_is_beyond_int32, node.args)))
+@node_repair(*POINTWISE, when=lambda node: any(map(_is_beyond_int32, node.args)))
 def widen_numbers(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT makes an int32 of every whole number."""
     dtype, result = operands.computing_dtype(node), value_of(node)
@@ -46,7 +46,7 @@ def widen_numbers(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     return op(*map(as_tensor, args), **kwargs)
 
 
-@general_repair(
+@node_repair(
     *(aten.neg, aten.amax, aten.amin, aten.argmax, aten.argmin),
     *(aten.max.default, aten.max.dim, aten.min.default, aten.min.dim, aten.prod),
     when=lambda node: (
@@ -60,21 +60,19 @@ def compute_in_int64(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any
     return (result[0].int(), result[1]) if isinstance(result, tuple) else result.to(dtype_of(node))
 
 
-@general_repair(aten.floor, aten.ceil, aten.round, when=lambda node: dtype_of(node) in _WIDE)
+@node_repair(aten.floor, aten.ceil, aten.round, when=lambda node: dtype_of(node) in _WIDE)
 def skip_rounding(node: Node, x: Tensor) -> Tensor:
     """TensorRT rounds only floats."""
     return x + 0
 
 
-@general_repair(
-    aten.isinf, when=lambda node: dtype_of(node.args[0]) in (torch.int64, torch.uint8, torch.bool)
-)
+@node_repair(aten.isinf, when=lambda node: dtype_of(node.args[0]) in (torch.int64, torch.uint8, torch.bool))
 def look_for_infinity_in_floats(node: Node, x: Tensor) -> Tensor:
     """TensorRT looks for infinities only in floats."""
     return x.float().isinf()
 
 
-@general_repair(
+@node_repair(
     aten.remainder,
     aten.fmod,
     aten.div,
@@ -94,7 +92,7 @@ def _pads_with_a_long_number(node: Node) -> bool:
     return dtype_of(node) in _WIDE and not isinstance(value, Node) and abs(value) > 2**24
 
 
-@general_repair(aten.constant_pad_nd, when=_pads_with_a_long_number)
+@node_repair(aten.constant_pad_nd, when=_pads_with_a_long_number)
 def pad_with_zeros_and_shift(node: Node, x: Tensor, pad: list[int], value: float) -> Tensor:
     """TensorRT pads with a float32."""
     return aten.constant_pad_nd(x - int(value), pad, 0) + int(value)
@@ -106,7 +104,7 @@ def _fills_through_int32(node: Node) -> bool:
     return isinstance(node.args[1], Node) or (is_computed and _is_beyond_int32(node.args[1]))
 
 
-@general_repair(aten.full.default, when=_fills_through_int32)
+@node_repair(aten.full.default, when=_fills_through_int32)
 def fill_by_broadcasting(node: Node, sizes: list[Any], value: Any, **_: Any) -> Tensor:
     """Torch-TensorRT fills with no dynamic size, and a dynamic shape only with an int32."""
     zero = torch.zeros([1] * len(sizes), dtype=torch.int64, device=value_of(node).device)

@@ -16,8 +16,8 @@ from trtparity.graph.marks import WRITTEN_BACK
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
-from trtparity.lowering.repairs.sizes import is_dynamic, positions
-from trtparity.registry import general_repair, stand_in
+from trtparity.lowering.sizes import is_dynamic, positions
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -58,7 +58,7 @@ def _would_overwrite_its_input(node: Node) -> bool:
     return _may_update_in_place(node) and is_read_again and not is_meant
 
 
-@general_repair(aten.slice_scatter.default, aten.index_copy.default, when=_would_overwrite_its_input)
+@node_repair(aten.slice_scatter.default, aten.index_copy.default, when=_would_overwrite_its_input)
 def write_out_of_place(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT would update the input in place, as a KV cache. It does not on a negative axis."""
     if node.target is aten.index_copy.default:
@@ -82,8 +82,8 @@ def _is_left_to_us(node: Node) -> bool:
     return releases.is_before(2, 14) or not has_dynamic_bounds(node) or _miswrites_a_slice(node)
 
 
-@general_repair(aten.slice_scatter.default, when=_miswrites_a_slice)
-@stand_in(aten.slice_scatter.default, when=_is_left_to_us)
+@node_repair(aten.slice_scatter.default, when=_miswrites_a_slice)
+@node_repair(aten.slice_scatter.default, when=_is_left_to_us, scope="unconverted")
 def write_slice_by_position(
     node: Node, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
@@ -98,8 +98,8 @@ def _miscopies_to_indices(node: Node) -> bool:
     return argument(node, "dim") < 0 or is_dynamic(*value_of(node.args[3]).shape)
 
 
-@general_repair(aten.index_copy.default, when=_miscopies_to_indices)
-@stand_in(aten.index_copy.default)
+@node_repair(aten.index_copy.default, when=_miscopies_to_indices)
+@node_repair(aten.index_copy.default, scope="unconverted")
 def copy_by_scattering(node: Node, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Torch-TensorRT takes only the first index on a negative axis, and no dynamic source."""
     whole, source = torch.atleast_1d(x, source)
@@ -126,7 +126,7 @@ def cropped(source: Tensor, shape: Any) -> Tensor:
     return source
 
 
-@general_repair(aten.scatter.src, aten.scatter.value, when=_scatters_another_shape)
+@node_repair(aten.scatter.src, aten.scatter.value, when=_scatters_another_shape)
 def scatter_in_the_shape_of_the_index(node: Node, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     """TensorRT scatters only a tensor of the index's shape and the destination's type."""
     if not isinstance(source, Tensor):
@@ -173,7 +173,7 @@ def as_rows(x: Tensor, indices: list[Tensor | None], values: Tensor) -> tuple[Te
     return moved.reshape([-1, *rest]), numbers.reshape(-1), values.reshape([-1, *rest]), restored
 
 
-@general_repair(aten.index_put.default, when=_puts_values_that_need_broadcasting)
+@node_repair(aten.index_put.default, when=_puts_values_that_need_broadcasting)
 def put_rows(
     node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Any:

@@ -11,16 +11,15 @@ from torch.fx import Node
 from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import is_convolution, is_transposed_convolution
-from trtparity.graph.marks import PLAN
+from trtparity.graph.marks import NVFP4_ACTIVATION, RECIPE
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import (
-    NVFP4_ACTIVATION,
     Dequantize,
-    Plan,
     Quantize,
+    Recipe,
     is_power_of_two,
     is_sound,
     uniform_value,
@@ -38,55 +37,55 @@ _JOINED = "the builder cannot concatenate constants behind a DQ; join the weight
 _KEEP_EVERY_ELEMENT = {op.overloadpacket for op in (*RESHAPES, aten.permute.default, aten._to_copy.default)}
 
 
-def plan_conversion(graph: Lowering) -> None:
+def choose_recipes(graph: Lowering) -> None:
     constants, refittable = graph.constants, not graph.settings.immutable_weights
     exact_rounding = graph.options.exact_rounding
-    plans = {
-        node: _plan_dequantize(constants, node, refittable, exact_rounding)
+    recipes = {
+        node: _recipe_for_dequantize(constants, node, refittable, exact_rounding)
         for node in graph.nodes(DEQUANTIZE)
     }
 
-    in_blocks = fusion.planned_operands(constants, graph.nodes(ROUND_TO_BLOCKS))
+    in_blocks = fusion.native_operands(constants, graph.nodes(ROUND_TO_BLOCKS))
 
-    def meetings() -> dict[Node, set[fusion.Meeting]]:
+    def native_consumers() -> dict[Node, set[fusion.Consumer]]:
         native = {
-            node: fusion.operand_of(constants, node, plan.element)
-            for node, plan in plans.items()
-            if plan.scaling == "layer"
+            node: fusion.operand_of(constants, node, recipe.element)
+            for node, recipe in recipes.items()
+            if recipe.scaling == "layer"
         }
-        met = fusion.meetings(graph.gm.graph.nodes, {**in_blocks, **native})
-        return {node: met[node] for node in native}
+        fed = fusion.consumers(graph.gm.graph.nodes, {**in_blocks, **native})
+        return {node: fed[node] for node in native}
 
     without_kernel = set()
-    for node, met in meetings().items():
-        if reason := fusion.missing_kernel(fusion.operand_of(constants, node, plans[node].element), met):
-            plans[node] = replace(plans[node], scaling="none", reason=reason, inexact=False)
+    for node, fed in native_consumers().items():
+        if reason := fusion.missing_kernel(fusion.operand_of(constants, node, recipes[node].element), fed):
+            recipes[node] = replace(recipes[node], scaling="none", reason=reason, inexact=False)
             without_kernel.add(node)
 
-    met_by = meetings()
+    met_by = native_consumers()
 
     def is_fused(node: Node) -> bool:
         return bool(met_by.get(node)) and all(each.others and not each.transposed for each in met_by[node])
 
-    for node, plan in plans.items():
+    for node, recipe in recipes.items():
         # A narrow kernel never forms the dequantized weight. Anywhere else its every bit counts.
         scaled = [user for user in node.users if user.target is DEQUANTIZE and user.args[1] is node]
         fused = all(map(is_fused, scaled or [node]))
         if constants.is_known(node.args[0]) and not fused:
-            if plan.inexact and plan.scaling == "layer":
-                plan = replace(plan, scaling="unit", reason=_LAST_BIT, inexact=False)
-            is_fp8 = plan.element == "fp8" and not plan.in_halves
-            plan = replace(plan, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
-            if plan.computed_scale and plan.scaling == "layer" and _is_cut_across_scales(node):
-                plan = replace(plan, scaling="none", reason=_CUT)
-            plan = replace(plan, fenced=_has_blocks_that_move(node))
-        if any(meeting.transposed and meeting.others for meeting in met_by.get(node, ())):
+            if recipe.inexact and recipe.scaling == "layer":
+                recipe = replace(recipe, scaling="unit", reason=_LAST_BIT, inexact=False)
+            is_fp8 = recipe.element == "fp8" and not recipe.in_halves
+            recipe = replace(recipe, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
+            if recipe.computed_scale and recipe.scaling == "layer" and _is_cut_across_scales(node):
+                recipe = replace(recipe, scaling="none", reason=_CUT)
+            recipe = replace(recipe, fenced=_has_blocks_that_move(node))
+        if any(consumer.transposed and consumer.others for consumer in met_by.get(node, ())):
             # The builder has no narrow kernel for it, and some releases fail where they look for one.
-            plan = replace(plan, fenced=constants.is_known(node.args[0]) and plan.element == "int8")
-        node.meta[PLAN] = plan
+            recipe = replace(recipe, fenced=constants.is_known(node.args[0]) and recipe.element == "int8")
+        node.meta[RECIPE] = recipe
 
     for node in graph.nodes(QUANTIZE):
-        node.meta[PLAN] = _plan_quantize(constants, node, without_kernel, exact_rounding)
+        node.meta[RECIPE] = _recipe_for_quantize(constants, node, without_kernel, exact_rounding)
 
 
 def _is_cut_across_scales(node: Node) -> bool:
@@ -175,11 +174,13 @@ def _widenings(node: Node, element: str, refittable: bool) -> str:
     return "; ".join(notes)
 
 
-def _plan_dequantize(constants: Constants, node: Node, refittable: bool, exact_rounding: bool) -> Plan:
+def _recipe_for_dequantize(
+    constants: Constants, node: Node, refittable: bool, exact_rounding: bool
+) -> Recipe:
     op, shape = Dequantize.of(node.args), value_of(node).shape
     is_weight = constants.is_foldable(op.codes)
     if NVFP4_ACTIVATION in node.meta:
-        return Plan("layer", "fp4")
+        return Recipe("layer", "fp4")
     can_pack = is_weight and not refittable and len(shape) > 0 and shape[-1] % 2 == 0
     element = _element(op.format, can_pack=can_pack)
     zero_point = op.zero_point
@@ -192,8 +193,8 @@ def _plan_dequantize(constants: Constants, node: Node, refittable: bool, exact_r
     in_halves = is_weight and not element.is_integer and not _has_layer(element)
     widened = _widenings(node, "fp16" if in_halves else element.name, refittable) if is_weight else ""
 
-    def emulated(reason: str) -> Plan:
-        return Plan("none", element.name, "; ".join(filter(None, (reason, widened))), in_halves=in_halves)
+    def emulated(reason: str) -> Recipe:
+        return Recipe("none", element.name, "; ".join(filter(None, (reason, widened))), in_halves=in_halves)
 
     if zero_point is not None:
         feeds_convolution = not is_weight and any(
@@ -214,30 +215,32 @@ def _plan_dequantize(constants: Constants, node: Node, refittable: bool, exact_r
     if is_weight and aten.cat in fusion.ops_ahead(node):
         return emulated(_JOINED)
     if value_of(op.scale).dtype != torch.float64 and not op.divide:
-        return Plan("layer", element.name, widened)
+        return Recipe("layer", element.name, widened)
     if not constants.is_foldable(op.scale) or value_of(op.scale).dtype in HALVES:
         return emulated(_LAST_BIT)
     if is_power_of_two(constants.value(op.scale)):
-        return Plan("layer", element.name, widened)
+        return Recipe("layer", element.name, widened)
     if exact_rounding or any(user.op == "output" for user in users_behind_views(node)):
-        return Plan("unit", element.name, _LAST_BIT)
-    return Plan("layer", element.name, widened, inexact=True)
+        return Recipe("unit", element.name, _LAST_BIT)
+    return Recipe("layer", element.name, widened, inexact=True)
 
 
-def _plan_quantize(constants: Constants, node: Node, without_kernel: set[Node], exact_rounding: bool) -> Plan:
+def _recipe_for_quantize(
+    constants: Constants, node: Node, without_kernel: set[Node], exact_rounding: bool
+) -> Recipe:
     op = Quantize.of(node.args)
     element = _element(op.format, can_pack=False)
     users = users_behind_views(node)
-    readers = [user.meta[PLAN] for user in users if user.target is DEQUANTIZE]
-    plan = Plan("none", element.name, exact_ties=exact_rounding)
+    readers = [user.meta[RECIPE] for user in users if user.target is DEQUANTIZE]
+    recipe = Recipe("none", element.name, exact_ties=exact_rounding)
     if not _has_layer(element):
-        return replace(plan, reason=f"this TensorRT has no {element.name} quantization")
+        return replace(recipe, reason=f"this TensorRT has no {element.name} quantization")
     if users and all(user in without_kernel for user in users):
-        return replace(plan, reason=readers[0].reason)
+        return replace(recipe, reason=readers[0].reason)
     if reason := _rounding_obstacle(constants, node, op, exact_rounding):
         wanted = any(reader.scaling != "none" for reader in readers)
-        return replace(plan, scaling="unit" if wanted else "none", reason=reason)
-    return replace(plan, scaling="layer")
+        return replace(recipe, scaling="unit" if wanted else "none", reason=reason)
+    return replace(recipe, scaling="layer")
 
 
 def _rounding_obstacle(constants: Constants, node: Node, op: Quantize, exact_rounding: bool) -> str | None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from trtparity._host import seams
-from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity.graph.marks import hold_back
 from trtparity.lowering.context import Lowering
 
 
@@ -23,17 +22,15 @@ def takes_a_computed_number(node: Node) -> bool:
     return node.op == "call_function" and any(map(_is_a_number, node.all_input_nodes))
 
 
-def compute_sizes_beside_their_users(graph: Lowering) -> None:
-    def is_in_pytorch(node: Node) -> bool:
-        return (
-            HELD_BACK in node.meta or not graph.may_rewrite(node) or not seams.accepts(node, graph.settings)
-        )
-
+def readers_of_size_comparisons(graph: Lowering) -> Iterator[tuple[Node, str]]:
     for node in graph.gm.graph.nodes:
-        if isinstance(node.meta.get("val"), torch.SymBool) and is_in_pytorch(node):
+        if isinstance(node.meta.get("val"), torch.SymBool) and not graph.converts(node):
             for user in (each for each in node.users if each.op == "call_function"):
-                hold_back(user, "an engine takes no comparison of sizes as an input; compare tensors instead")
-    copy_sizes_into_pytorch(graph.gm.graph, is_in_pytorch)
+                yield user, "an engine takes no comparison of sizes as an input; compare tensors instead"
+
+
+def compute_sizes_beside_their_users(graph: Lowering) -> None:
+    copy_sizes_into_pytorch(graph.gm.graph, lambda node: not graph.converts(node))
 
 
 def copy_sizes_into_pytorch(graph: Graph, is_in_pytorch: Callable[[Node], bool]) -> None:

@@ -1,23 +1,24 @@
-"""Keeps in PyTorch the nodes whose sizes depend on data, where no engine can work them out.
+"""The nodes whose sizes depend on data, where no engine can work them out.
 
 An engine's input needs a range of sizes, which starts at 1. Torch-TensorRT makes one up.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from trtparity._host import releases, seams
-from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity._host import releases
 from trtparity.graph.nodes import size_range
 from trtparity.lowering.context import Lowering
 
 _REASON = "a size depends on data; use torch.where or output_size, or torch._check that it is from 1 to N"
 
 
-def _data_dependent_sizes(node: Node) -> set[object]:
+def _unbounded_symbols(node: Node) -> set[object]:
     value = node.meta.get("val")
     sizes = value.shape if isinstance(value, torch.Tensor) else ()
     return {each for size in sizes if not _is_bounded(size) for each in free_unbacked_symbols(size)}
@@ -31,21 +32,19 @@ def _is_bounded(size: int | torch.SymInt) -> bool:
 
 def has_a_data_dependent_size(node: Node) -> bool:
     return torch.SymInt in map(type, getattr(node.meta.get("val"), "shape", ())) and bool(
-        _data_dependent_sizes(node)
+        _unbounded_symbols(node)
     )
 
 
-def keep_data_dependent_sizes_in_pytorch(graph: Lowering) -> None:
+def data_dependent_sizes(graph: Lowering) -> Iterator[tuple[Node, str]]:
     seen: set[object] = set()
     from_pytorch: set[object] = set()
     for node in (each for each in graph.gm.graph.nodes if each.op == "call_function"):
-        sizes = set().union(*map(_data_dependent_sizes, (node, *node.all_input_nodes)))
-        converts = (
-            HELD_BACK not in node.meta and graph.may_rewrite(node) and seams.accepts(node, graph.settings)
-        )
+        sizes = set().union(*map(_unbounded_symbols, (node, *node.all_input_nodes)))
+        converts = graph.converts(node)
         # Standard TensorRT computes such a size itself, as that of `nonzero`.
         if releases.is_rtx() or not converts:
             from_pytorch |= sizes - seen
         seen |= sizes
         if converts and sizes & from_pytorch:
-            hold_back(node, _REASON)
+            yield node, _REASON

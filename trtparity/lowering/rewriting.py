@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from typing_extensions import Self
 
-from trtparity._host import seams
+from trtparity._host import host_api
 from trtparity.graph.constants import Constants
 from trtparity.graph.marks import EQUALS, ORIGIN, REPAIRS, REWRITTEN
 from trtparity.quant import DEQUANTIZE
@@ -228,7 +228,7 @@ class Recorder(TorchDispatchMode):
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Torch-TensorRT has decomposed the model already, and converts only what that leaves."""
-        decompose = op.decompose if op._can_decompose() else seams.decomposition_of(op)
+        decompose = op.decompose if op._can_decompose() else host_api.decomposition_of(op)
         if decompose is None or op._schema.is_mutable:
             return NotImplemented
         with self:

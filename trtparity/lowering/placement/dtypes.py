@@ -1,4 +1,4 @@
-"""Keeps in PyTorch the nodes of a type that TensorRT lacks, where no repair found a way around it.
+"""The nodes of a type that TensorRT or the target GPU lacks, where no repair found a way around it.
 
 Torch-TensorRT would put such a node into an engine, which then fails to build or rejects its input.
 """
@@ -6,14 +6,15 @@ Torch-TensorRT would put such a node into an engine, which then fails to build o
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from trtparity import registry
-from trtparity._host import seams
-from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity._host import capabilities, host_api, targets
+from trtparity.graph.marks import HELD_BACK
 from trtparity.graph.nodes import dtype_name, dtype_of
 from trtparity.graph.views import VIEWS, users_behind_views
 from trtparity.lowering.context import Lowering
@@ -41,7 +42,18 @@ def lacking_dtype(node: Node, settings: Any) -> str | None:
     return next((_reason(each) for each in dtypes if each in _LACKING or each.is_complex), None)
 
 
-def keep_lacking_dtypes_in_pytorch(graph: Lowering) -> None:
+def touches_bf16(node: Node) -> bool:
+    dtypes = (dtype for each in (node, *node.all_input_nodes) for dtype in _dtypes(each))
+    return node.op == "call_function" and torch.bfloat16 in dtypes
+
+
+def bf16_that_the_target_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
+    if not capabilities.has("bf16"):
+        reason = f"compute capability {targets.current()} has no bf16; use fp16, as in model.half()"
+        yield from ((node, reason) for node in graph.gm.graph.nodes if touches_bf16(node))
+
+
+def dtypes_that_tensorrt_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
     settings = graph.settings
     lacking = [each for each in _LACKING if each != torch.float64 or not settings.truncate_double]
     # Inside an engine, a wider type stands for these nodes' own. A view keeps that, and a cast ends it.
@@ -51,14 +63,14 @@ def keep_lacking_dtypes_in_pytorch(graph: Lowering) -> None:
         read = [each for each in node.all_input_nodes if any(dtype in lacking for dtype in _dtypes(each))]
         if not (made or read) or node.op != "call_function" or HELD_BACK in node.meta:
             continue
-        if node.target not in _MOVES and not seams.accepts(node, settings):
+        if node.target not in _MOVES and not host_api.accepts(node, settings):
             continue
         if _converts(node, made, read, widened):
             if made and graph.may_rewrite(node) and (node.target not in _MOVES or widened.issuperset(read)):
                 widened.add(node)
         else:
             dtypes = made or [each for each in _dtypes(read[0]) if each in lacking]
-            hold_back(node, _reason(dtypes[0]))
+            yield node, _reason(dtypes[0])
 
 
 def _converts(node: Node, made: list[torch.dtype], read: list[Node], widened: set[Node]) -> bool:

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from trtparity._host.loading import host, optional_seam, seam, unsupported_host
+from trtparity._host.loading import unsupported_host, upstream
 
 Pass = Callable[[GraphModule, Any], GraphModule]
 
 _REGISTRY = "dynamo.conversion._ConverterRegistry"
 
 
-def require_late_seams() -> None:
+def require_late_names() -> None:
     """Looks up what only a compile uses, so that a Torch-TensorRT without it fails in `enable`."""
-    seam(f"{_REGISTRY}:ConverterSupport.supports_dynamic_shapes")
-    seam(f"{_REGISTRY}:node_has_dynamic_shapes")
-    seam("dynamo.conversion._ConversionContext:ConversionContext.record_weight")
-    seam("dynamo.lowering._decompositions:get_decompositions")
+    upstream(f"{_REGISTRY}:ConverterSupport.supports_dynamic_shapes")
+    upstream(f"{_REGISTRY}:node_has_dynamic_shapes")
+    upstream("dynamo.conversion._ConversionContext:ConversionContext.record_weight")
+    upstream("dynamo.lowering._decompositions:get_decompositions")
 
 
 def stock_converters() -> dict[Any, list[Any]]:
-    registry: dict[Any, list[Any]] = seam(f"{_REGISTRY}:DYNAMO_ATEN_CONVERTERS")
+    registry: dict[Any, list[Any]] = upstream(f"{_REGISTRY}:DYNAMO_ATEN_CONVERTERS")
     return registry
 
 
@@ -47,18 +47,18 @@ def accepts(node: Node, settings: Any) -> bool:
 
 def package_of_converter(node: Node) -> str | None:
     """Where the converter comes from that gets `node` in this compile, if any does."""
-    found = seam(f"{_REGISTRY}:DYNAMO_CONVERTERS").get(node)
+    found = upstream(f"{_REGISTRY}:DYNAMO_CONVERTERS").get(node)
     return str(getattr(found[0], "__module__", "")).partition(".")[0] if found else None
 
 
 def takes_shapes(converter: Any, node: Node, settings: Any) -> bool:
     takes_any = converter.supports_dynamic_shapes or settings.assume_dynamic_shape_support
-    return takes_any or not seam(f"{_REGISTRY}:node_has_dynamic_shapes")(node)
+    return takes_any or not upstream(f"{_REGISTRY}:node_has_dynamic_shapes")(node)
 
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    return dict(seam("dynamo.lowering._decompositions:get_decompositions")())
+    return dict(upstream("dynamo.lowering._decompositions:get_decompositions")())
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
@@ -75,18 +75,20 @@ def asked_to_run_in_torch(node: Node, settings: Any) -> bool:
     if listed and (node.target in listed or f"torch.ops.{node.target}" in listed):
         return True
     modules = getattr(settings, "torch_executed_modules", None)
-    is_inside = modules and optional_seam("dynamo.partitioning.common:node_in_torch_executed_module")
+    is_inside = modules and upstream(
+        "dynamo.partitioning.common:node_in_torch_executed_module", since=(2, 15)
+    )
     return bool(is_inside and is_inside(node, modules))
 
 
 @contextmanager
 def lowering_with(step: Pass, *, before: Sequence[str] = (), first: bool = False) -> Iterator[None]:
     """Adds a post-lowering pass: first, last, or `before` a pass of Torch-TensorRT's, by any of its names."""
-    manager = seam("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES")
+    manager = upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES")
     names = [getattr(each, "__name__", "") for each in manager.passes]
     place = next((at for at, name in enumerate(names) if name in before), None)
     if before and place is None:
-        raise unsupported_host(f"lowering pass {before[0]}", host().__version__)
+        raise unsupported_host(f"lowering pass {before[0]}")
     manager.add_pass_with_index(step, 0 if first else place)
     try:
         yield
@@ -96,7 +98,7 @@ def lowering_with(step: Pass, *, before: Sequence[str] = (), first: bool = False
 
 def finish_cleanup(gm: GraphModule) -> None:
     """From 2.15 on, Torch-TensorRT's passes leave their dead nodes in the graph until the last has run."""
-    if flush := optional_seam("dynamo.lowering.passes.pass_utils:flush_deferred_graph_cleanup"):
+    if flush := upstream("dynamo.lowering.passes.pass_utils:flush_deferred_graph_cleanup", since=(2, 15)):
         flush(gm)
 
 

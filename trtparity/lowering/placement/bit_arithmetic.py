@@ -5,13 +5,14 @@ Torch-TensorRT fails on parts of it, so all of it stays in PyTorch, with the way
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch.fx import Node
 
-from trtparity.graph.marks import hold_back
 from trtparity.graph.nodes import dtype_of
-from trtparity.graph.rewriting import Rewriter
 from trtparity.lowering.replacing import has_frontend
+from trtparity.lowering.rewriting import Rewriter
 
 _REASON = (
     "it is part of a block format's bit arithmetic, which TensorRT cannot do; "
@@ -46,9 +47,9 @@ def _is_block_format(region: set[Node]) -> bool:
     return torch.float8_e8m0fnu in dtypes or (shifts and bool(dtypes & {torch.uint8, torch.int8}))
 
 
-def keep_bit_arithmetic_in_pytorch(graph: Rewriter) -> None:
+def bit_arithmetic(graph: Rewriter) -> Iterator[tuple[Node, str]]:
     region: set[Node] = set()
     for start in filter(reinterprets_bits, graph.gm.graph.nodes):
         region |= set() if start in region else _joined_by_bits(graph, start)
     for node in region if _is_block_format(region) else ():
-        hold_back(node, _REASON)
+        yield node, _REASON

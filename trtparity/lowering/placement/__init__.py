@@ -1,0 +1,1 @@
+"""What stays in PyTorch though a converter would take it, and why."""
