@@ -28,7 +28,7 @@ from trtparity._host import offline
 from trtparity._host.layers import layer_type
 from trtparity._host.loading import host, versions
 from trtparity._host.patching import replaced
-from trtparity.checking.kernels import kernels_of
+from trtparity.checking.explain.kernels import kernels_of
 from trtparity.graph.copying import copy_program
 from trtparity.report import Kernel
 from trtparity.testing import without_gpu

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import measure
 from trtparity._host.patching import replaced
-from trtparity.checking.outcomes import layer_type
+from trtparity.checking.explain.outcomes import layer_type
 from trtparity.converters.scans import associative_scan
 from trtparity.converters.scans.associative_scan import Operation, State, identities, scan_in_blocks
 from trtparity.converters.scans.rows import Rows

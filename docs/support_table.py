@@ -11,7 +11,8 @@ import torch
 import trtparity
 from trtparity import plugin, registry
 from trtparity._host.layers import layer_type
-from trtparity.checking.api import examine
+from trtparity.checking import check
+from trtparity.checking.running.compiled import Compiled
 from trtparity.quant import FORMATS, Format
 
 PAGE = Path(__file__).with_name("supported-ops.md")
@@ -162,7 +163,8 @@ def column(gpu: str, dtype: torch.dtype) -> dict[str, str]:
     }
     model = Cells({name: cell for name, cell in made.items() if cell is not None})
     inputs = [torch.linspace(-2, 2, 512).view(8, 64).to(dtype) for _ in model]
-    report, compiled = examine(model, (inputs,), to_ship=False, gpu=gpu, min_block_size=1)
+    compiled = Compiled()
+    report = check(model, (inputs,), _compiled=compiled, gpu=gpu, min_block_size=1)
     if not report.ok or any(node.outcome == "refused" for node in report.nodes):
         raise AssertionError(report)
     layers = {node.name: made for each in compiled.partitions for node, made in each.layers.items()}

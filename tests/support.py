@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import trtparity
 from trtparity._host import offline, running, targets
 from trtparity._host.loading import host
-from trtparity.checking.outcomes import layer_type
+from trtparity.checking.explain.outcomes import layer_type
 
 
 class Function(torch.nn.Module):

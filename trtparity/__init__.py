@@ -14,18 +14,19 @@ from trtparity.registry import Refusal, converter, frontend, repair, unregister
 
 if TYPE_CHECKING:
     from trtparity import ptq, reference, testing
-    from trtparity.checking import BuildError, build, check
+    from trtparity.checking import check
     from trtparity.converters.net import Net
     from trtparity.lowering.rewriting import is_constant
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
+    from trtparity.shipping import BuildError, build
 
 _HOMES = {
-    "BuildError": "checking",
+    "BuildError": "shipping",
     "Net": "converters.net",
     "Report": "report",
-    "build": "checking",
+    "build": "shipping",
     "check": "checking",
     "disable": "plugin",
     "enable": "plugin",

@@ -9,7 +9,7 @@ from torch.export import Dim
 import trtparity
 from tests.check.faults import check
 from tests.support import export
-from trtparity.checking.sizes import MOST_BYTES
+from trtparity.checking.inputs.sizes import MOST_BYTES
 
 LENGTH = Dim("length", min=2, max=12)
 

@@ -12,7 +12,7 @@ import trtparity
 from tests.conformance.cases import VARIANTS
 from tests.support import export
 from trtparity._host import compiling, host_api
-from trtparity.checking import outcomes
+from trtparity.checking.explain import outcomes
 from trtparity.graph.constants import with_ancestors
 from trtparity.testing import without_gpu
 

@@ -4,9 +4,9 @@ import pytest
 
 from trtparity._host.patching import replaced
 from trtparity.checking import api
-from trtparity.checking.compare import TOLERANCES, compare_values, distance, precision_of
-from trtparity.checking.compiled import run
-from trtparity.checking.spread import MOST_SPREADS
+from trtparity.checking.running.compiled import run
+from trtparity.checking.verdict.compare import TOLERANCES, compare_values, distance, precision_of
+from trtparity.checking.verdict.spread import MOST_SPREADS
 
 
 def disagreements(compiled, inputs, from_engines, eager, spread):

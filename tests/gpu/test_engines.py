@@ -8,9 +8,9 @@ from tests.support import Function, export
 from trtparity import enabled
 from trtparity._host import capabilities
 from trtparity._host.loading import host
-from trtparity.checking.compiled import Compiled
-from trtparity.checking.source import Call
-from trtparity.checking.verdict import judge
+from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.running.source import Call
+from trtparity.checking.verdict.judging import judge
 from trtparity.testing import assert_parity, assuming, without_gpu
 
 gpu = pytest.mark.gpu

@@ -86,7 +86,7 @@ def test_odd_activation_scales(odd):
 
 def assert_only_sound_scales_reach_typed_layers(partition):
     from trtparity._host.loading import tensorrt
-    from trtparity.checking.outcomes import layer_type
+    from trtparity.checking.explain.outcomes import layer_type
 
     everything = [partition.network.get_layer(i) for i in range(partition.network.num_layers)]
     producers = {layer.get_output(0).name: layer for layer in everything}

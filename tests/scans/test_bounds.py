@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.scans.cases import FLOATS, INF, NAN, any_rows, drawn_rows, name
-from trtparity.checking.scan_bounds import compare_scan
+from trtparity.checking.verdict.scan_bounds import compare_scan
 
 aten = torch.ops.aten
 SUM, PRODUCT, LOG = aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default

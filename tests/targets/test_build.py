@@ -14,9 +14,9 @@ from tests.plugin.models import BEYOND_FLOAT32, Positions, WithRefusedNodes
 from tests.support import export
 from trtparity._host import offline, running
 from trtparity._host.loading import host
-from trtparity.checking.api import examine
-from trtparity.checking.shipping import checked_engine
+from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Binding, Report
+from trtparity.shipping.build import checked_engine
 from trtparity.testing import without_gpu
 
 X = torch.randn(3, 4)
@@ -91,7 +91,8 @@ def test_an_engine_lacks_no_output(extra):
 
 
 def test_torch_tensorrts_runtime_gets_the_engine_without_a_second_build(builds):
-    _, compiled = examine(Positions(), (X,), to_ship=True, min_block_size=1, lazy_engine_init=True)
+    compiled = Compiled(to_ship=True)
+    trtparity.check(Positions(), (X,), _compiled=compiled, min_block_size=1, lazy_engine_init=True)
     (partition,) = compiled.partitions
     module = running.runtime_module(partition._interpreter, engine := bytes(partition.engine), {}, "engine")
     assert type(module).__module__.startswith("torch_tensorrt.")

@@ -13,10 +13,10 @@ from tests.targets.fake_cuda import CUDA, exported_on_cuda, fake_on_cuda, model_
 from tests.weights.models import Holding, linear, quantized
 from trtparity._host import host_api
 from trtparity._host.loading import host
-from trtparity.checking.compiled import Compiled
-from trtparity.checking.source import Call
-from trtparity.checking.subject import Subject
-from trtparity.checking.verdict import judge
+from trtparity.checking.inputs.subject import Subject
+from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.running.source import Call
+from trtparity.checking.verdict.judging import judge
 from trtparity.graph.devices import gpu_of
 from trtparity.testing import assert_parity, without_gpu
 

@@ -1,6 +1,14 @@
-"""`check`: compiles a model, runs it beside eager PyTorch, and explains. `build` keeps the engine."""
+"""`check`: compiles a model, runs it beside eager PyTorch, and explains."""
+
+import importlib
+from typing import Any
 
 from trtparity.checking.api import check
-from trtparity.checking.shipping import BuildError, build
 
-__all__ = ["BuildError", "build", "check"]
+__all__ = ["check"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("BuildError", "build"):  # they were released under this package's name
+        return getattr(importlib.import_module("trtparity.shipping"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

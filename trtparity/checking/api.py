@@ -20,16 +20,17 @@ from trtparity._host.loading import HostError, versions
 from trtparity._host.patches import wide_bindings
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
-from trtparity.checking import failures, interrupts, outcomes, progress
-from trtparity.checking.borrowing import keeping_dynamic_sizes
-from trtparity.checking.compare import TOLERANCES, beyond_tolerance, widened
-from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.kernels import describe_plan
-from trtparity.checking.sizes import Sizes, shapes_of
-from trtparity.checking.source import Call
-from trtparity.checking.spread import results_of
-from trtparity.checking.subject import InputError, Subject
-from trtparity.checking.verdict import Engines, judge
+from trtparity.checking.explain import failures, outcomes
+from trtparity.checking.explain.kernels import describe_plan
+from trtparity.checking.inputs.borrowing import keeping_dynamic_sizes
+from trtparity.checking.inputs.sizes import Sizes, shapes_of
+from trtparity.checking.inputs.subject import InputError, Subject
+from trtparity.checking.running import interrupts, progress
+from trtparity.checking.running.compiled import Compiled, run
+from trtparity.checking.running.source import Call
+from trtparity.checking.verdict.compare import TOLERANCES, beyond_tolerance, widened
+from trtparity.checking.verdict.judging import Engines, judge
+from trtparity.checking.verdict.spread import results_of
 from trtparity.graph.copying import copy_program
 from trtparity.preparing import advice_after_failure
 from trtparity.report import Failure, Report, text
@@ -69,6 +70,7 @@ def check(
     gpu: str | None = None,
     stock: bool = False,
     verbose: bool = False,
+    _compiled: Compiled | None = None,
     **settings: Any,
 ) -> Report:
     """Compiles `model` with the plugin on, runs it beside eager PyTorch, and explains.
@@ -79,34 +81,7 @@ def check(
     `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
     The engines run if the device present can run them, and the evaluator otherwise.
     """
-    inputs = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "more_inputs": more_inputs}
-    options = {
-        "exact_rounding": exact_rounding,
-        "prefer": prefer,
-        "gpu": gpu,
-        "stock": stock,
-        "verbose": verbose,
-    }
-    arguments: dict[str, Any] = {**inputs, **options, **settings}
-    return examine(model, args, to_ship=False, **arguments)[0]
-
-
-def examine(
-    model: Any,
-    args: tuple[Any, ...],
-    *,
-    to_ship: bool,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    more_inputs: Iterable[tuple[Any, ...]] = (),
-    exact_rounding: bool | None = None,
-    prefer: str | None = None,
-    gpu: str | None = None,
-    stock: bool = False,
-    verbose: bool = False,
-    **settings: Any,
-) -> tuple[Report, Compiled]:
-    """`check`, with the compile that it judged. `to_ship` keeps the engines, made for TensorRT's runtime."""
+    compiled = _compiled or Compiled()  # `build` passes its own, to take the engines from
     with _one_at_a_time, nullcontext() if verbose else quiet_libraries(), progress.shown_on(sys.stderr):
         subject = Subject(model, args, kwargs, dynamic_shapes)
         more = [subject.flat(each) for each in more_inputs]
@@ -121,24 +96,23 @@ def examine(
             settings.setdefault("device", subject.device)
         with (
             targets.building_for(gpu, settings.get("device"), settings.get("target_compute_capabilities")),
-            wide_bindings.for_tensorrts_own_runtime() if to_ship else nullcontext(),
+            wide_bindings.for_tensorrts_own_runtime() if compiled.to_ship else nullcontext(),
             plugin.switched_to(None if stock else options),
             compiling.leaving_no_settings(),
             keeping_dynamic_sizes(model) if isinstance(model, ExportedProgram) else nullcontext(),
             torch.random.fork_rng(devices=[]),
         ):
             # TF32 would round fp32 operands to 10 bits, and hide smaller faults.
-            steps = _Check(subject, {"disable_tf32": True, **settings}, to_ship)
-            report = steps.run(more)
+            report = _Check(subject, {"disable_tf32": True, **settings}, compiled).run(more)
         if report.failures and not report.nodes:
             first = report.failures[0]
             if advice := advice_after_failure(subject.submodules(), first.message):
                 report.failures[0] = replace(first, message=f"{advice} {first.message}")
-        return report, steps.compiled
+        return report
 
 
 class _Check:
-    def __init__(self, subject: Subject, settings: Mapping[str, Any], to_ship: bool) -> None:
+    def __init__(self, subject: Subject, settings: Mapping[str, Any], compiled: Compiled) -> None:
         self._subject, self._settings, self._target = subject, settings, targets.current()
         self._report = report = Report(
             "reference", versions={"trtparity": __version__, **versions()}, gpu=str(self._target)
@@ -147,7 +121,8 @@ class _Check:
             self._use_the_evaluator(obstacle)
         elif self._target.device is not None:
             report.runner = "engine"
-        self.compiled = Compiled(keep_engines=to_ship or report.runner == "engine")
+        self.compiled = compiled
+        compiled.keep_engines |= report.runner == "engine"
         self._engines: Engines | None = None
 
     def _use_the_evaluator(self, obstacle: str) -> None:

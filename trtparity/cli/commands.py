@@ -17,11 +17,12 @@ import torch
 
 from trtparity._host.silence import STDERR, STDOUT, diverted
 from trtparity._version import __version__
-from trtparity.checking import check, progress
-from trtparity.checking.shipping import checked_engine
-from trtparity.checking.subject import InputError, first_line
+from trtparity.checking import check
+from trtparity.checking.inputs.subject import InputError, first_line
+from trtparity.checking.running import progress
 from trtparity.cli import files
 from trtparity.report.text import printable
+from trtparity.shipping.build import checked_engine
 from trtparity.storage.atomic import replacing
 
 OK, NOT_OK, UNUSABLE = range(3)

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from trtparity._host.patching import replaced, replaced_throughout
-from trtparity.checking.subject import InputError, first_line
+from trtparity.checking.inputs.subject import InputError, first_line
 
 # A saved program names its ops, but loads only once the libraries that define them are imported.
 _LIBRARIES = {

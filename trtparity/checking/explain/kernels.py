@@ -11,9 +11,9 @@ from torch.fx import Node
 from trtparity._host.kernel_plan import PlannedKernel
 from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
-from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.kernel_sizes import KernelSizes
-from trtparity.checking.layer_report import layer_reports
+from trtparity.checking.explain.kernel_sizes import KernelSizes
+from trtparity.checking.explain.layer_report import layer_reports
+from trtparity.checking.running.compiled import Compiled, run
 from trtparity.report import Kernel, Report
 
 _MULTIPLYING = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "ATTENTION_INPUT", "ATTENTION_OUTPUT"}

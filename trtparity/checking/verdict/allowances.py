@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking import rounding
-from trtparity.checking.compare import precision_of
-from trtparity.checking.compiled import Compiled
-from trtparity.checking.indices import Selection
-from trtparity.checking.outcomes import layers_with_offsets, origin_of
-from trtparity.checking.scan_bounds import is_bounded
+from trtparity.checking.explain.outcomes import layers_with_offsets, origin_of
+from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.verdict import rounding
+from trtparity.checking.verdict.compare import precision_of
+from trtparity.checking.verdict.indices import Selection
+from trtparity.checking.verdict.scan_bounds import is_bounded
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import MOVED_ZERO_POINT, ORIGIN, SOFTMAX_SCALE
 from trtparity.graph.views import VIEWS
@@ -32,7 +32,7 @@ def _is_open(node: Any, value: Tensor) -> bool:
     return jumps or is_bounded(node.target, value.dtype)
 
 
-class Leeway:
+class Allowances:
     def __init__(self, compiled: Compiled) -> None:
         self._source = source = compiled.source
         self.choices: dict[Node, Tensor] = {}

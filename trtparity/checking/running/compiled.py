@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host import buffers, compiling, host_api
 from trtparity._host.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
-from trtparity.checking.devices import call_on_the_cpu
-from trtparity.checking.source import Call, Source, private
+from trtparity.checking.running.devices import call_on_the_cpu
+from trtparity.checking.running.source import Call, Source, private
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import gpu_of, move_to_cpu
 from trtparity.graph.marks import OUTPUT_INDEX
@@ -25,8 +25,9 @@ class Compiled:
     settings: Any
     module: GraphModule
 
-    def __init__(self, *, keep_engines: bool = False) -> None:
-        self._keep_engines = keep_engines
+    def __init__(self, *, to_ship: bool = False) -> None:
+        self.to_ship = self.keep_engines = to_ship
+        """Engines to ship are made for TensorRT's own runtime."""
         self.lowered: list[Node] = []
         """The graph that Torch-TensorRT partitioned."""
         self.partitions: list[Partition] = []
@@ -59,7 +60,7 @@ class Compiled:
             return gm
 
         with (
-            building_partitions(keep_going=True, keep_engines=self._keep_engines) as self.partitions,
+            building_partitions(keep_going=True, keep_engines=self.keep_engines) as self.partitions,
             host_api.lowering_with(note_source, first=True),
             host_api.lowering_with(note_lowered),
             stack,

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from trtparity.checking.source import Compute, Source, run_steps
+from trtparity.checking.running.source import Compute, Source, run_steps
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A node, after those before it that the compiled model has no value for, such as fused ones."""
 
     steps: list[Node]
@@ -40,7 +40,7 @@ class Shadow:
         """Whether the node has no value yet, and something still needs one."""
         return node not in self._done
 
-    def stretch(self, node: Any) -> Stretch:
+    def segment(self, node: Any) -> Segment:
         """The node may also be one that has its value already."""
         steps, given, waiting = set(), {}, [node]
         while waiting:
@@ -54,7 +54,7 @@ class Shadow:
             else:
                 steps.add(each)
                 waiting += each.all_input_nodes
-        return Stretch(sorted(steps, key=self._places.__getitem__), given)
+        return Segment(sorted(steps, key=self._places.__getitem__), given)
 
     def _follows_a_value(self, node: Node) -> bool:
         return all(each in self._values for each in node.all_input_nodes)

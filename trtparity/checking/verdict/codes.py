@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trtparity.checking.compare import locate, same, widened
+from trtparity.checking.verdict.compare import locate, same, widened
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize
 from trtparity.quant import HALVES, Format
 from trtparity.quant.blocks import spread

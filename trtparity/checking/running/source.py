@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from trtparity.checking.devices import call_on_the_cpu
+from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import EQUALS, ORIGIN

@@ -19,7 +19,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.compare import (
+from trtparity.checking.inputs.sizes import shapes_of
+from trtparity.checking.running.compiled import Compiled, run
+from trtparity.checking.running.source import Call
+from trtparity.checking.verdict.compare import (
     TOLERANCES,
     beyond_tolerance,
     compare_form,
@@ -31,12 +34,9 @@ from trtparity.checking.compare import (
     widened,
     worst,
 )
-from trtparity.checking.compiled import Compiled, run
-from trtparity.checking.indices import Selection
-from trtparity.checking.nodes import NodeByNode
-from trtparity.checking.sizes import shapes_of
-from trtparity.checking.source import Call
-from trtparity.checking.spread import Eager, Held, Results, results_of
+from trtparity.checking.verdict.indices import Selection
+from trtparity.checking.verdict.nodes import NodeByNode
+from trtparity.checking.verdict.spread import Eager, Held, Results, results_of
 from trtparity.graph.marks import EQUALS
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.views import RESHAPES
@@ -65,7 +65,7 @@ def judge(compiled: Compiled, inputs: Sequence[Any], wanted: Call, engines: Engi
                 replace(each, input_shapes=verdict.run.input_shapes) for each in differences
             ]
             break
-    verdict.exemptions = list(trial.leeway.exemptions.values())
+    verdict.exemptions = list(trial.allowances.exemptions.values())
     return verdict
 
 
@@ -76,11 +76,11 @@ class _Trial:
         self._compiled, self._source, self._inputs, self._wanted = compiled, compiled.source, inputs, wanted
         self._on_gpu, self._has_ties = engines is not None, False
         self._node_by_node = checked = NodeByNode(compiled, inputs)
-        self.leeway = checked.leeway
+        self.allowances = checked.allowances
         evaluated = checked.run()
         if engines:
             self._got = engines(inputs)
-        elif evaluated and not checked.steered:
+        elif evaluated and not checked.replayed:
             self._got = evaluated
         else:
             self._got = self._run_untapped(may_fail=evaluated is None)
@@ -143,21 +143,23 @@ class _Trial:
         """The evaluator's run shows the choice at each tie, and eager repeats them. A GPU's does not."""
         got, wanted = results_of(self._evaluated), results_of(self._wanted)
         if not all(_is_close(name, got[name], wanted[name]) for name in wanted):
-            eager = Eager(self._source, self._inputs, self.leeway.choices, self.leeway)
+            eager = Eager(self._source, self._inputs, self.allowances.choices, self.allowances)
             if differences := self._noted(eager.hold(got)):
                 return differences
         if self._on_gpu:
             tf32 = not self._compiled.settings.disable_tf32
-            eager = Eager(self._source, self._inputs, self._returned_indices(self._got), self.leeway, tf32)
+            eager = Eager(
+                self._source, self._inputs, self._returned_indices(self._got), self.allowances, tf32
+            )
             return self._noted(eager.hold(results_of(self._got)))
-        has_ties = self._node_by_node.steered or self._has_ties
+        has_ties = self._node_by_node.replayed or self._has_ties
         if has_ties and self.verdict.run.error > TOLERANCES[torch.float32]:
             self._measure_free_spread(wanted)
         return []
 
     def _measure_free_spread(self, wanted: Results) -> None:
         """For the reader to set beside the error: how far eager moves when its own ties flip."""
-        spread = Eager(self._source, self._inputs, {}, self.leeway).spread(wanted)
+        spread = Eager(self._source, self._inputs, {}, self.allowances).spread(wanted)
         self.verdict.run = replace(self.verdict.run, spread=spread)
 
     def _noted(self, held: Held) -> list[Difference]:
@@ -166,10 +168,12 @@ class _Trial:
             return held.differences
         self._has_ties = bool(held.ties)
         for node, elements in held.ties.items():
-            self.leeway.note_choice(node, elements)
+            self.allowances.note_choice(node, elements)
         for index, own in enumerate(self._source.outputs):
             if (rounded := held.rounded.get(f"output {index}")) is not None:
-                self.leeway.note(own, rounded, "rounding adds up beyond the tolerance, as it does in eager")
+                self.allowances.note(
+                    own, rounded, "rounding adds up beyond the tolerance, as it does in eager"
+                )
         return []
 
     def _returned_indices(self, call: Call) -> dict[Node, Tensor]:

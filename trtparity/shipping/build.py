@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 
 from trtparity._host import buffers
 from trtparity._host.offline import Partition
-from trtparity.checking.api import examine
-from trtparity.checking.compiled import Compiled
+from trtparity.checking import check
+from trtparity.checking.running.compiled import Compiled
 from trtparity.converters.net import TYPE_NAMES
 from trtparity.graph.nodes import dtype_name
 from trtparity.report import Binding, Failure, Report, text
@@ -44,7 +44,8 @@ def build(
 
 
 def checked_engine(model: Any, args: tuple[Any, ...], **options: Any) -> tuple[Report, bytes | None]:
-    report, compiled = examine(model, args, to_ship=True, **{"min_block_size": 1, **options})
+    compiled = Compiled(to_ship=True)
+    report = check(model, args, _compiled=compiled, **{"min_block_size": 1, **options})
     if not (report.failures or report.differences) and (obstacle := _obstacle(report, compiled)):
         report.failures.append(Failure("build", obstacle))
     if not report.ok:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trtparity.checking.compare import locate, same, widened
+from trtparity.checking.verdict.compare import locate, same, widened
 from trtparity.graph.nodes import argument, packet
 from trtparity.report import Difference
 

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from trtparity.checking import compiled as running
-from trtparity.checking.codes import compare_codes, compare_dequantized
-from trtparity.checking.compare import (
+from trtparity.checking.running import compiled as running
+from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.running.source import Call
+from trtparity.checking.verdict.allowances import Allowances
+from trtparity.checking.verdict.codes import compare_codes, compare_dequantized
+from trtparity.checking.verdict.compare import (
     compare_shapes,
     compare_values,
     distance,
@@ -21,13 +24,10 @@ from trtparity.checking.compare import (
     same,
     widened,
 )
-from trtparity.checking.compiled import Compiled
-from trtparity.checking.floats import Reruns, compare_floats
-from trtparity.checking.indices import Selection
-from trtparity.checking.leeway import Leeway
-from trtparity.checking.scan_bounds import compare_scan, is_bounded
-from trtparity.checking.shadow import Shadow, Stretch
-from trtparity.checking.source import Call
+from trtparity.checking.verdict.floats import Reruns, compare_floats
+from trtparity.checking.verdict.indices import Selection
+from trtparity.checking.verdict.scan_bounds import compare_scan, is_bounded
+from trtparity.checking.verdict.shadow import Segment, Shadow
 from trtparity.graph.marks import EQUALS, RECIPE
 from trtparity.graph.nodes import argument, packet
 from trtparity.graph.views import behind_views
@@ -53,8 +53,8 @@ class NodeByNode:
         self.difference: Difference | None = None
         self.errors: dict[str, float] = {}
         """What each node adds, as relative RMS, up to the first divergence."""
-        self.leeway = Leeway(compiled)
-        self.steered = False
+        self.allowances = Allowances(compiled)
+        self.replayed = False
         """Whether a value was replaced by eager's, at a tie or where the engine's type is wider."""
         self._compiled, self._inputs, self._source = compiled, inputs, compiled.source
         self._shadow = Shadow(self._source, inputs)
@@ -84,13 +84,13 @@ class NodeByNode:
         """Finds an output that is not its node's value, or whose node the compiled model does not have."""
         if not isinstance(own, Node) or not isinstance(got, Tensor):
             return None
-        stretch = self._shadow.stretch(own)
-        wanted = stretch.run(self._eager) if stretch.steps else stretch.given[own]
+        segment = self._shadow.segment(own)
+        wanted = segment.run(self._eager) if segment.steps else segment.given[own]
         if not isinstance(wanted, Tensor) or identical(got, wanted):
             return None
         return (
-            self._compare(where, stretch, got, wanted)
-            if stretch.steps
+            self._compare(where, segment, got, wanted)
+            if segment.steps
             else compare_values(where, got, wanted)
         )
 
@@ -123,11 +123,11 @@ class NodeByNode:
         if difference:
             raise _Diverged(node, difference)
         flipped = ~same(widened(got), codes) & ~is_nan
-        self.leeway.note(node, flipped, "codes at a tie are one step from eager's")
+        self.allowances.note(node, flipped, "codes at a tie are one step from eager's")
         if op.format.is_integer and is_nan.any():
-            self.leeway.note(node, is_nan, "the integer code of a NaN is unspecified")
+            self.allowances.note(node, is_nan, "the integer code of a NaN is unspecified")
             self._nan_codes[node], codes = is_nan, codes.nan_to_num(op.qmin)
-        self.steered |= bool(flipped.any()) or node in self._nan_codes
+        self.replayed |= bool(flipped.any()) or node in self._nan_codes
         return codes.to(got.dtype)
 
     def _checked(self, node: Node, value: Tensor, operands: Any) -> Tensor:
@@ -136,9 +136,9 @@ class NodeByNode:
             if node.target is DEQUANTIZE and operands and own is None:
                 self._check_on_its_own(node, operands, value)
             return value
-        stretch = self._shadow.stretch(own)
+        segment = self._shadow.segment(own)
         self._arguments.clear()
-        result = stretch.run(self._eager)
+        result = segment.run(self._eager)
         wanted = result[0] if isinstance(result, tuple | list) else result  # a pooling without its indices
         if not isinstance(wanted, Tensor) or wanted.is_complex() != value.is_complex():
             return value
@@ -148,12 +148,12 @@ class NodeByNode:
             got = got.bool()  # as the engine does with its output
         self.errors[node.name] = 0.0
         if not identical(got, wanted):
-            self._judge(node, stretch, got, wanted, operands)
+            self._judge(node, segment, got, wanted, operands)
             wanted = torch.empty_like(wanted).copy_(got)  # with eager's strides, which its views rely on
             if precision_of(got) and got.itemsize > wanted.itemsize:
                 rounded = wanted.to(got.dtype).reshape(value.shape)
-                self.steered, value = self.steered or not identical(rounded, value), rounded
-        self.leeway.follow(own, wanted)
+                self.replayed, value = self.replayed or not identical(rounded, value), rounded
+        self.allowances.follow(own, wanted)
         self._shadow.adopt(own, (wanted, *result[1:]) if isinstance(result, tuple | list) else wanted)
         return value
 
@@ -169,18 +169,18 @@ class NodeByNode:
         if any(user.target is operator.getitem for user in own.users):
             self._last_tuple = own, value
         self._arguments[own] = args
-        self.leeway.measure_noise(own, args, kwargs, value)
-        self.leeway.follow(own, value)
+        self.allowances.measure_noise(own, args, kwargs, value)
+        self.allowances.follow(own, value)
         return value
 
-    def _judge(self, node: Node, stretch: Stretch, got: Tensor, wanted: Tensor, operands: Any) -> None:
+    def _judge(self, node: Node, segment: Segment, got: Tensor, wanted: Tensor, operands: Any) -> None:
         difference = compare_shapes(_where(node), got, wanted)
-        if not difference and stretch.steps[-1] not in self._uninitialised:
+        if not difference and segment.steps[-1] not in self._uninitialised:
             self.errors[node.name] = _relative_error(got, wanted)
             if node.target is DEQUANTIZE and operands and wanted.dtype != torch.float64:
                 difference = self._compare_dequantized(node, operands, got, wanted)
             elif node.target is not QUANTIZE or node not in self._nan_codes:
-                difference = self._compare(_where(node), stretch, got, wanted)
+                difference = self._compare(_where(node), segment, got, wanted)
         if difference:
             # A layer computes in the type that it is given, so blame the node that made too narrow a one.
             makers = [each for each in node.all_input_nodes if each in self._narrowed]
@@ -192,14 +192,14 @@ class NodeByNode:
             names = {"got": str(got.dtype), "wanted": str(wanted.dtype)}
             self._narrowed[node] = Difference(_where(node), "dtypes must match", **names)  # type: ignore[arg-type]
 
-    def _compare(self, where: str, stretch: Stretch, got: Tensor, wanted: Tensor) -> Difference | None:
+    def _compare(self, where: str, segment: Segment, got: Tensor, wanted: Tensor) -> Difference | None:
         """Each kind of node by its own rule."""
-        own = stretch.steps[-1]
+        own = segment.steps[-1]
         if is_bounded(own.target, wanted.dtype):
             x, axis = self._arguments[own][0], argument(own, "dim")
             difference, left_range = compare_scan(where, own.target, x, axis, wanted.dtype, got)
             if left_range:
-                self.leeway.note(
+                self.allowances.note(
                     own, ~same(widened(got), widened(wanted)), "a partial result leaves fp32's range"
                 )
             return difference
@@ -207,22 +207,22 @@ class NodeByNode:
         if selection and not selection.is_stable and (selection.is_indices or selection.is_unordered):
             return selection.compare(where, self._arguments[selection.node][0], got, wanted)
         if _searches_unsorted_edges(own, self._arguments.get(own)):
-            self.leeway.note(
+            self.allowances.note(
                 own, got != wanted, "its boundaries are not sorted, so the result is unspecified"
             )
-            self.leeway.choices[own] = got
+            self.allowances.choices[own] = got
             return None
         if not precision_of(wanted):
             return compare_values(where, got, wanted)
-        if shift := max(self.leeway.shifts.get(each, 0.0) for each in stretch.steps):
+        if shift := max(self.allowances.shifts.get(each, 0.0) for each in segment.steps):
             got = got - (got - wanted).nan_to_num(0, 0, 0).clamp(-shift, shift)
-        constant = set(filter(self._source.constants.is_known, stretch.given))
-        reruns = Reruns(stretch, self._source.compute, self.leeway.noise, constant)
-        if self.leeway.fp8_softmax.keys() & stretch.steps:
-            rounded = stretch.run(self.leeway.compute)
-            with_fp8 = Reruns(stretch, self.leeway.compute, self.leeway.noise, constant)
+        constant = set(filter(self._source.constants.is_known, segment.given))
+        reruns = Reruns(segment, self._source.compute, self.allowances.noise, constant)
+        if self.allowances.fp8_softmax.keys() & segment.steps:
+            rounded = segment.run(self.allowances.compute)
+            with_fp8 = Reruns(segment, self.allowances.compute, self.allowances.noise, constant)
             if not compare_floats(where, got, rounded, with_fp8):
-                self.leeway.note(own, got != wanted, "the FP8 attention kernel rounds the softmax")
+                self.allowances.note(own, got != wanted, "the FP8 attention kernel rounds the softmax")
                 return None
         return compare_floats(where, got, wanted, reruns)
 

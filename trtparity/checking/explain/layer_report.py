@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from trtparity._host.kernel_plan import PlannedKernel
-from trtparity.checking.outcomes import origin_of
+from trtparity.checking.explain.outcomes import origin_of
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import factors, is_convolution, layer_kind
 from trtparity.graph.marks import (

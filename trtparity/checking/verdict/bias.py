@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trtparity.checking.compare import TOLERANCES
+from trtparity.checking.verdict.compare import TOLERANCES
 
 STEADY_SHARE = 3 / 8
 """The share of the tolerance that may be steady. In a 16-bit type, that is three rounded factors."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.compare import precision_of
+from trtparity.checking.verdict.compare import precision_of
 from trtparity.graph.nodes import packet, schema
 from trtparity.lowering.replacing import has_frontend
 from trtparity.quant import DEQUANTIZE, QUANTIZE, QUANTIZE_MX4, ROUND_TO_BLOCKS

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.bias import STEADY_SHARE, find_bias
-from trtparity.checking.compare import (
+from trtparity.checking.running.source import Compute
+from trtparity.checking.verdict.bias import STEADY_SHARE, find_bias
+from trtparity.checking.verdict.compare import (
     TOLERANCES,
     gap,
     locate,
@@ -24,9 +25,8 @@ from trtparity.checking.compare import (
     tolerated,
     widened,
 )
-from trtparity.checking.rounding import is_step_function, moved
-from trtparity.checking.shadow import Stretch
-from trtparity.checking.source import Compute
+from trtparity.checking.verdict.rounding import is_step_function, moved
+from trtparity.checking.verdict.shadow import Segment
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import packet
 from trtparity.graph.views import VIEWS
@@ -46,22 +46,22 @@ _ROUNDED_ONCE = {
 
 
 class Reruns:
-    """Eager's results for a stretch, with its values moved."""
+    """Eager's results for a segment, with its values moved."""
 
-    def __init__(self, stretch: Stretch, compute: Compute, noise: Mapping[Node, float], constant: set[Node]):
-        self._stretch, self._compute, self._noise = stretch, compute, noise
+    def __init__(self, segment: Segment, compute: Compute, noise: Mapping[Node, float], constant: set[Node]):
+        self._segment, self._compute, self._noise = segment, compute, noise
         self._generator = torch.Generator().manual_seed(0)
-        floats = {node: value for node, value in stretch.given.items() if precision_of(value)}
-        has_layer = any(map(layer_kind, stretch.steps))
+        floats = {node: value for node, value in segment.given.items() if precision_of(value)}
+        has_layer = any(map(layer_kind, segment.steps))
         # Moving a layer's input moves every term of its sums, so its large weight can stay.
-        is_fed = has_layer and not constant.issuperset(stretch.given)
+        is_fed = has_layer and not constant.issuperset(segment.given)
         self._movable = {n: x for n, x in floats.items() if not (is_fed and n in constant and x.dim() > 1)}
         self.sums_products = has_layer
-        self.own_noise = noise.get(stretch.steps[-1], 0.0) if stretch.steps[-1].target not in VIEWS else 0.0
+        self.own_noise = noise.get(segment.steps[-1], 0.0) if segment.steps[-1].target not in VIEWS else 0.0
 
     def is_rounded_once(self) -> bool:
-        node, given = self._stretch.steps[-1], self._stretch.given
-        if len(self._stretch.steps) > 1 or packet(node) not in _ROUNDED_ONCE:
+        node, given = self._segment.steps[-1], self._segment.given
+        if len(self._segment.steps) > 1 or packet(node) not in _ROUNDED_ONCE:
             return False
         types = {
             getattr(given[each], "dtype", None) if isinstance(each, Node) else None for each in node.args
@@ -70,14 +70,14 @@ class Reruns:
         return is_plain and len(types) == 1 and types <= TOLERANCES.keys() - {torch.float64}
 
     def precision(self, wanted: Tensor) -> torch.dtype:
-        """The coarsest type that the stretch rounds to. Mostly, that is its one node's."""
-        computed = (each for each in self._stretch.steps if each.target not in VIEWS)
+        """The coarsest type that the segment rounds to. Mostly, that is its one node's."""
+        computed = (each for each in self._segment.steps if each.target not in VIEWS)
         types = [precision_of(wanted), *(precision_of(each.meta.get("val")) for each in computed)]
         return max(filter(None, types), key=TOLERANCES.__getitem__)
 
     def _moves(self, wanted: Tensor, changed: dict[Node, Any], compute: Compute) -> Tensor:
         with suppress(RuntimeError, IndexError):  # moved values may index or assert differently
-            if (result := widened(self._stretch.run(compute, changed))).shape == wanted.shape:
+            if (result := widened(self._segment.run(compute, changed))).shape == wanted.shape:
                 return (result - wanted).abs_().nan_to_num_(0, 0, 0)
         return torch.zeros_like(wanted)
 
@@ -89,7 +89,7 @@ class Reruns:
 
     def at_random(self, wanted: Tensor) -> Iterator[Tensor]:
         """How far each value moves, in one rerun after another."""
-        last = self._stretch.steps[-1]
+        last = self._segment.steps[-1]
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
             value = self._compute(node, args, kwargs)

@@ -12,11 +12,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from trtparity import plugin
-from trtparity.checking import outcomes
-from trtparity.checking.compiled import Compiled, NodeError
-from trtparity.checking.decompositions import wrongly_decomposed
-from trtparity.checking.source import origin_in_model, users_line
-from trtparity.checking.subject import first_line
+from trtparity.checking.explain import outcomes
+from trtparity.checking.explain.decompositions import wrongly_decomposed
+from trtparity.checking.inputs.subject import first_line
+from trtparity.checking.running.compiled import Compiled, NodeError
+from trtparity.checking.running.source import origin_in_model, users_line
 from trtparity.graph.marks import ORIGIN, Conversion
 from trtparity.reference import EvaluationError
 from trtparity.report import Failure, NodeReport, Report

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trtparity.checking.compare import locate, same
+from trtparity.checking.verdict.compare import locate, same
 from trtparity.report import Difference
 
 aten = torch.ops.aten

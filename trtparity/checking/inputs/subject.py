@@ -17,10 +17,10 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from trtparity.checking import devices
-from trtparity.checking.borrowing import borrowed
-from trtparity.checking.sizes import Sizes, shapes_of, user_inputs
-from trtparity.checking.source import Call
+from trtparity.checking.inputs.borrowing import borrowed
+from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
+from trtparity.checking.running import devices
+from trtparity.checking.running.source import Call
 from trtparity.graph.copying import copy_program
 from trtparity.graph.devices import CPU, gpu_of
 from trtparity.report import text

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking import rounding
-from trtparity.checking.compare import (
+from trtparity.checking.running.source import Call, Source
+from trtparity.checking.verdict import rounding
+from trtparity.checking.verdict.allowances import Allowances
+from trtparity.checking.verdict.compare import (
     TOLERANCES,
     beyond_tolerance,
     compare_values,
@@ -24,9 +26,7 @@ from trtparity.checking.compare import (
     widened,
     worst,
 )
-from trtparity.checking.indices import Selection
-from trtparity.checking.leeway import Leeway
-from trtparity.checking.source import Call, Source
+from trtparity.checking.verdict.indices import Selection
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
 
@@ -62,10 +62,10 @@ class Eager:
         source: Source,
         inputs: Sequence[Any],
         choices: Mapping[Node, Tensor],
-        leeway: Leeway | None = None,
+        allowances: Allowances | None = None,
         tf32: bool = False,
     ) -> None:
-        self._source, self._inputs, self._choices, self._leeway = source, inputs, choices, leeway
+        self._source, self._inputs, self._choices, self._allowances = source, inputs, choices, allowances
         self._fp32_share = torch.finfo(torch.float16).eps if tf32 else rounding.FP32_NOISE
         self._ties: dict[Node, Tensor] = {}
         self._preferred: Results = {}
@@ -73,7 +73,7 @@ class Eager:
 
     def _run(self, seed: int | None = None) -> Results:
         """With a seed, every float moves by up to its last bit."""
-        generator, leeway, selected = torch.Generator().manual_seed(seed or 0), self._leeway, {}
+        generator, allowances, selected = torch.Generator().manual_seed(seed or 0), self._allowances, {}
         selects_from: dict[Node, Any] = {
             each.node: None for node in self._choices if (each := Selection.of(node))
         }
@@ -86,7 +86,9 @@ class Eager:
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
             if seed is not None and seed % 2:
                 args = rounding.with_rounded_numbers(node, args)
-            value = (leeway if leeway and seed is not None else self._source).compute(node, args, kwargs)
+            value = (allowances if allowances and seed is not None else self._source).compute(
+                node, args, kwargs
+            )
             if node in selects_from:
                 selects_from[node] = args[0]
             if (chosen := self._choices.get(node)) is not None and chosen.numel() == value.numel():
@@ -99,7 +101,7 @@ class Eager:
                     self._preferred.setdefault(name, selection.selected(x, value))
                 value = torch.empty_like(value).copy_(chosen)
             is_exact = node.target in VIEWS or self._source.constants.is_known(node)
-            return value if is_exact else moved(value, leeway.noise.get(node, 0.0) if leeway else 0.0)
+            return value if is_exact else moved(value, allowances.noise.get(node, 0.0) if allowances else 0.0)
 
         call = self._source.run([moved(each) for each in self._inputs], compute)
         return results_of(call) | selected

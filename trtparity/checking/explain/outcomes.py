@@ -15,9 +15,9 @@ from trtparity import plugin, registry
 from trtparity._host import host_api
 from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
-from trtparity.checking.compiled import Compiled
-from trtparity.checking.declined import why_declined
-from trtparity.checking.source import Origin, op_name
+from trtparity.checking.explain.declined import why_declined
+from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.running.source import Origin, op_name
 from trtparity.graph.constants import with_ancestors
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import (

@@ -1,0 +1,1 @@
+"""Turns a compile into the rows of a report."""

@@ -1,0 +1,1 @@
+"""Compiles a model so that a check can look inside, and runs it."""

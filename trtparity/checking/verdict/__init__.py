@@ -1,0 +1,1 @@
+"""Decides whether a compiled model matches eager."""
