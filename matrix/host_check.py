@@ -75,10 +75,10 @@ def _missing_passes(source):
     passes = source.find("dynamo.lowering.passes._aten_lowering_pass:post_lowering_pass_list")
     present = {ast.unparse(each) for each in passes.value.elts} if passes else set()
     return {
-        keyword.value.elts[0].value
+        keyword.value.value
         for _, tree in our_modules()
         for node in ast.walk(tree)
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("lowering_with")
         for keyword in node.keywords
-        if keyword.arg == "before" and present.isdisjoint(each.value for each in keyword.value.elts)
+        if keyword.arg == "before" and keyword.value.value not in present
     }

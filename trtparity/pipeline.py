@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
+from trtparity.lowering.caches import update_caches_in_place
 from trtparity.lowering.context import Lowering, Options
 from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
@@ -40,7 +41,7 @@ from trtparity.lowering.repairing import (
     lacks_value,
     needs_repair,
 )
-from trtparity.lowering.repairs.writes import has_dynamic_bounds, keep_writes_to_inputs
+from trtparity.lowering.repairs.writes import has_dynamic_bounds
 from trtparity.lowering.replacing import apply_frontends, has_frontend
 from trtparity.lowering.size_arithmetic import (
     divide_in_place_of_remainders,
@@ -52,16 +53,16 @@ from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.lowering.user_scans import expand_user_scans, is_users_scan
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
+aten = torch.ops.aten
+
 
 class Stage(enum.Enum):
     """Where in Torch-TensorRT's compile a pass runs. All are past its decompositions, on its own copy."""
 
-    BEFORE_LIFTING = enum.auto()
-    """Before it turns the buffers that a model writes into inputs, which it does from 2.14 on."""
+    FIRST = enum.auto()
+    """Before its lowering passes, while the graph still has the model's writes."""
     BEFORE_FOLDING = enum.auto()
     """Among its lowering passes, before constant folding would turn narrow weights into floats."""
-    BEFORE_PRUNING = enum.auto()
-    """Before it erases every node without a user, writes included."""
     LAST = enum.auto()
     """After all its lowering passes, right before it partitions."""
 
@@ -87,10 +88,8 @@ def _has_narrow_weight(node: Node) -> bool:
 
 
 PASSES = [
-    # Lifted buffers are inputs, and their values are hidden from every later pass.
-    Pass(Stage.BEFORE_LIFTING, drop_idle_writes, _calls(FUSED_OBSERVER)),
-    # Again, for releases that lift nothing: a buffer that is written is no constant.
-    Pass(Stage.BEFORE_FOLDING, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    # The boundary makes inputs of the buffers that are written, and an input is no constant.
+    Pass(Stage.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # First, so that every pass sees the ops of the combine.
     Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
     # Before folding, which then takes what depends only on sizes that prove static.
@@ -102,12 +101,11 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, recognise_fp8_casts, is_cast_to_fp8),
     # These two prepare the nodes that a frontend then replaces.
     Pass(Stage.BEFORE_FOLDING, read_mx4_bytes_as_stored, _calls(DEQUANTIZE_MX4)),
-    Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(torch.ops.aten._int_mm.default)),
+    Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(aten._int_mm.default)),
     # From here on, no pass knows which library a node came from.
     Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
     # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
     Pass(Stage.BEFORE_FOLDING, functools.partial(apply_repairs, only=has_dynamic_bounds), has_dynamic_bounds),
-    Pass(Stage.BEFORE_PRUNING, keep_writes_to_inputs, _calls(torch.ops.aten.copy_.default)),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
     Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
     # The next pass must see the weights that block activations will really meet.
@@ -123,6 +121,8 @@ PASSES = [
     Pass(Stage.LAST, move_channel_scales_after_layers, _is_quantized),
     # Only the weights that found no kernel above are left to store.
     Pass(Stage.LAST, store_expanded_weights_as_floats, _is_quantized),
+    # The repairs keep all other writes out of their inputs' memory.
+    Pass(Stage.LAST, update_caches_in_place, _calls(aten.slice_scatter.default, aten.index_copy.default)),
     # A repair judges a node by its value.
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
@@ -134,7 +134,7 @@ PASSES = [
     # These three only mark nodes, by the final graph and its recipes.
     Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
     Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
-    Pass(Stage.LAST, mark_twin_scans, _calls(torch.ops.aten.cumsum.default)),
+    Pass(Stage.LAST, mark_twin_scans, _calls(aten.cumsum.default)),
     # After the last pass that adds nodes. The rules ask the converters, whose checks read the recipes.
     *(Pass(Stage.LAST, rule.apply, rule.needed_for) for rule in RULES if not rule.is_early),
     # By now it is known which nodes stay in PyTorch.
@@ -142,8 +142,7 @@ PASSES = [
 ]
 
 
-def run(stage: Stage, options: Options, gm: GraphModule, settings: Any = None) -> GraphModule:
-    """Torch-TensorRT passes no `settings` before it lifts buffers."""
+def run(stage: Stage, options: Options, gm: GraphModule, settings: Any) -> GraphModule:
     changed = False
     for each in PASSES:
         if each.stage is stage and any(map(each.needed_for, gm.graph.nodes)):

@@ -5,17 +5,23 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.metadata
+import logging
 import pkgutil
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from trtparity import pipeline, registry
 from trtparity._host import host_api, targets
+from trtparity._host.call.bindings import carrying_in_networks
+from trtparity._host.call.boundary import keeping_the_call
+from trtparity._host.call.signature import take_signature
+from trtparity._host.loading import KNOWN, NEWEST, host, release
 from trtparity._host.patches.autocast import autocasting_only_floats
-from trtparity._host.patches.buffer_lifting import before_lifting
 from trtparity._host.patches.complex_numbers import keeping_complex_numbers
 from trtparity._host.patches.constant_folding import kept_out_of_folding
 from trtparity._host.patches.constant_placement import constants_beside
@@ -24,7 +30,6 @@ from trtparity._host.patches.decomposition_table import decomposing, decomposing
 from trtparity._host.patches.dynamic_shape_support import taking_dynamic_shapes
 from trtparity._host.patches.engine_cache import keying_engines_by
 from trtparity._host.patches.expanded_operands import broadcasting_beside
-from trtparity._host.patches.failed_conversions import recovering
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
 from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
@@ -32,9 +37,7 @@ from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
 from trtparity._host.patches.uint8_results import allowing_uint8_from
 from trtparity._host.patches.unbounded_axes import bounding_axes
-from trtparity._host.patches.wide_bindings import carrying_narrow_bindings
-from trtparity._host.patches.written_buffers import writing_buffers
-from trtparity._host.patches.written_inputs import writing_inputs, writing_inputs_under_torch_compile
+from trtparity._version import __version__
 from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe
 from trtparity.fallback import Fallback
@@ -51,6 +54,20 @@ ENTRY_POINT_GROUP = "trtparity.extensions"
 _REGISTERING_PACKAGES = ("trtparity.converters", "trtparity.lowering.frontends", "trtparity.lowering.repairs")
 
 
+logger = logging.getLogger("trtparity")
+
+
+@dataclass(eq=False)
+class _Request:
+    """For these options, or None for off."""
+
+    options: Options | None
+    thread: int | None = None
+
+
+_lock = threading.RLock()
+_requests = [_Request(None)]
+"""That of `enable` and `disable`, and then one for each open block. The last one holds."""
 _options: Options | None = None
 _installed = ExitStack()
 
@@ -62,17 +79,20 @@ def enable(*, exact_rounding: bool = False, prefer: str = "size") -> None:
     Where no kernel reads a weight narrow, `prefer="size"` expands it on every call and `prefer="speed"`
     stores it as floats. The latter also allows the FP8 attention kernel, which rounds the softmax.
     """
-    _switch_to(Options(exact_rounding, prefer))
+    _ask_for(Options(exact_rounding, prefer))
 
 
 def disable() -> None:
-    """Leaves Torch-TensorRT exactly as `enable` found it."""
-    _switch_to(None)
+    """Leaves Torch-TensorRT exactly as `enable` found it, once the blocks of other threads have ended."""
+    _ask_for(None)
 
 
 @contextmanager
 def enabled(*, exact_rounding: bool = False, prefer: str = "size") -> Iterator[None]:
-    """`enable` for one block; afterwards the plugin is as it was before."""
+    """`enable` for one block; afterwards the plugin is as it was before.
+
+    Blocks in several threads keep it on until the last one ends, and must ask for the same options.
+    """
     with switched_to(Options(exact_rounding, prefer)):
         yield
 
@@ -83,12 +103,38 @@ def current_options() -> Options | None:
 
 @contextmanager
 def switched_to(options: Options | None) -> Iterator[None]:
-    before = _options
-    _switch_to(options)
+    request = _Request(options, threading.get_ident())
     try:
+        with _lock:
+            _require_agreement(options)
+            _requests.append(request)
+            _switch_to(options)
         yield
     finally:
-        _switch_to(before)
+        with _lock:
+            _requests[:] = [each for each in _requests if each is not request]
+            _switch_to(_requests[-1].options)
+
+
+def _ask_for(options: Options | None) -> None:
+    """Inside a block, it holds until that block ends."""
+    with _lock:
+        own = [each for each in _requests if each.thread in (None, threading.get_ident())][-1]
+        if options is not None or own.thread is not None:
+            _require_agreement(options)
+        _switch_to(options if own is _requests[-1] else _options)
+        own.options = options
+
+
+def _require_agreement(options: Options | None) -> None:
+    """Waiting would never end where the other thread waits for this one."""
+    for other in _requests:
+        if other.thread not in (None, threading.get_ident()) and other.options != options:
+            raise RuntimeError(
+                f"another thread is in a block or a check with {other.options or 'the plugin off'}, and this "
+                f"one asks for {options or 'it off'}; the plugin is global, so wait for that thread, "
+                "or use processes"
+            )
 
 
 def _switch_to(options: Options | None) -> None:
@@ -103,9 +149,22 @@ def _switch_to(options: Options | None) -> None:
 
 
 def _reinstall() -> None:
-    options = _options
-    _switch_to(None)
-    _switch_to(options)
+    with _lock:
+        options = _options
+        _switch_to(None)
+        _switch_to(options)
+
+
+@functools.cache
+def _warn_of_a_newer_release(version: str) -> None:
+    if release() > NEWEST:
+        logger.warning(
+            "Torch-TensorRT %s is newer than the releases that trtparity %s knows (%s), so its repairs may "
+            "not fit; upgrade trtparity, and run trtparity.check on your model",
+            version,
+            __version__,
+            KNOWN,
+        )
 
 
 @functools.cache
@@ -126,61 +185,54 @@ def load_extensions() -> None:
                 ) from error
 
 
-def _lower(stage: Stage, options: Options, gm: GraphModule, settings: Any = None) -> GraphModule:
-    """The passes compute on the CPU, so that none meets two devices, and all do on a GPU what tests saw."""
-    if settings is not None:
+def _lowering(stage: Stage, options: Options) -> host_api.Pass:
+    def lower(gm: GraphModule, settings: Any) -> GraphModule:
         targets.follow(settings)
         host_api.finish_cleanup(gm)
-    with as_if_on_the_cpu(gm, offloaded=stage is Stage.LAST and settings.offload_module_to_cpu):
-        return pipeline.run(stage, options, gm, settings)
+        # So no pass meets two devices, and all do on a GPU what tests saw.
+        with as_if_on_the_cpu(gm, offloaded=stage is Stage.LAST and settings.offload_module_to_cpu):
+            pipeline.run(stage, options, gm, settings)
+        if stage is Stage.FIRST:
+            take_signature(gm)
+        return gm
+
+    lower.__name__ = f"trtparity_{stage.name.lower()}"
+    return lower
 
 
 def _install(options: Options) -> ExitStack:
-    def trtparity_before_folding(gm: GraphModule, settings: Any) -> GraphModule:
-        return _lower(Stage.BEFORE_FOLDING, options, gm, settings)
-
-    def trtparity_before_pruning(gm: GraphModule, settings: Any) -> GraphModule:
-        return _lower(Stage.BEFORE_PRUNING, options, gm, settings)
-
-    def trtparity_last(gm: GraphModule, settings: Any) -> GraphModule:
-        return _lower(Stage.LAST, options, gm, settings)
-
+    _warn_of_a_newer_release(host().__version__)
     host_api.require_late_names()
     stock = host_api.stock_converters()
     load_extensions()
     owned = dict.fromkeys([*registry.converters, *(op for op in stock if str(op) in registry.frontends)])
+    patches = [
+        taking_dynamic_shapes(),
+        *(converting(op, _choose_converter) for op in owned),
+        decomposing(DECOMPOSITIONS),
+        decomposing_through(ATTENTION, decompose_attention),
+        autocasting_only_floats(has_frontend),
+        host_api.lowering_with(_lowering(Stage.FIRST, options), first=True),
+        host_api.lowering_with(_lowering(Stage.BEFORE_FOLDING, options), before="constant_fold"),
+        host_api.lowering_with(_lowering(Stage.LAST, options)),
+        allowing_uint8_from(owned),
+        constants_beside(owned),
+        kept_in_pytorch(lambda node: HELD_BACK in node.meta),
+        kept_out_of_folding(pipeline.stays_narrow),
+        keying_engines_by(functools.partial(describe, options=options)),
+        refitting_by_name(),
+        explaining_refit_errors(),
+        pinning_types(),
+        bounding_axes(),
+        typing_results(),
+        broadcasting_beside(lambda node: node.target is DEQUANTIZE),
+        keeping_complex_numbers(),
+        carrying_in_networks(bindings.enter, bindings.leave),
+        keeping_the_call(lambda gm: Fallback(gm, _has_a_users_converter)),
+    ]
     with ExitStack() as stack:  # undoes the steps so far if one fails
-        stack.enter_context(taking_dynamic_shapes())
-        for op in owned:
-            stack.enter_context(converting(op, _choose_converter))
-        stack.enter_context(decomposing(DECOMPOSITIONS))
-        stack.enter_context(decomposing_through(ATTENTION, decompose_attention))
-        stack.enter_context(writing_buffers())
-        stack.enter_context(autocasting_only_floats(has_frontend))
-        stack.enter_context(before_lifting(functools.partial(_lower, Stage.BEFORE_LIFTING, options)))
-        stack.enter_context(host_api.lowering_with(trtparity_before_folding, before=["constant_fold"]))
-        stack.enter_context(
-            host_api.lowering_with(
-                trtparity_before_pruning, before=["remove_num_users_is_0_nodes", "batch_cheap_fx_cleanups"]
-            )
-        )
-        stack.enter_context(host_api.lowering_with(trtparity_last))
-        stack.enter_context(allowing_uint8_from(owned))
-        stack.enter_context(constants_beside(owned))
-        stack.enter_context(kept_in_pytorch(lambda node: HELD_BACK in node.meta))
-        stack.enter_context(kept_out_of_folding(pipeline.stays_narrow))
-        stack.enter_context(keying_engines_by(functools.partial(describe, options=options)))
-        stack.enter_context(refitting_by_name())
-        stack.enter_context(explaining_refit_errors())
-        stack.enter_context(pinning_types())
-        stack.enter_context(bounding_axes())
-        stack.enter_context(typing_results())
-        stack.enter_context(broadcasting_beside(lambda node: node.target is DEQUANTIZE))
-        stack.enter_context(carrying_narrow_bindings(bindings.enter, bindings.leave))
-        stack.enter_context(recovering(lambda gm: Fallback(gm, _has_a_users_converter)))
-        stack.enter_context(keeping_complex_numbers())
-        stack.enter_context(writing_inputs())  # around `recovering`, which must see the final outputs
-        stack.enter_context(writing_inputs_under_torch_compile())
+        for patch in patches:
+            stack.enter_context(patch)
         registry.on_change.append(_reinstall)
         stack.callback(registry.on_change.remove, _reinstall)
         return stack.pop_all()

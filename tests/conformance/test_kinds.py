@@ -5,13 +5,13 @@ import torch
 from torch.nn import functional
 
 import trtparity
+from tests.call.plain import compiled
 from tests.conformance.cases import Case
 from tests.conformance.judging import FAULTS, judge
 from tests.conformance.witnesses import CACHE, HALVES, IDS, NINE, ODD, PIXELS
-from tests.support import build, export, layers
+from tests.support import Function, build, layers
 from trtparity._host import releases
-from trtparity._host.loading import host
-from trtparity.testing import without_gpu
+from trtparity.testing import assert_parity
 
 GRID = torch.arange(12.0).reshape(3, 4).sin()
 CUBE = torch.arange(27.0).reshape(3, 3, 3)
@@ -148,7 +148,9 @@ COMPLEX = {
 def test_complex_results_stay_complex(name):
     assert result_of(COMPLEX[name], PAIRS).outcome not in FAULTS
     assert result_of(COMPLEX[name], PAIRS, dynamic=True).outcome not in FAULTS
-    torch.testing.assert_close(compiled(COMPLEX[name], [PAIRS])(PAIRS), COMPLEX[name](PAIRS))
+    torch.testing.assert_close(
+        compiled(Function(COMPLEX[name]), [PAIRS], min_block_size=5)(PAIRS), COMPLEX[name](PAIRS)
+    )
 
 
 def test_scatter_add_is_not_unrolled():
@@ -172,73 +174,12 @@ def test_a_stable_sort_does_not_rest_on_the_order_of_ties_in_top_k(monkeypatch):
     assert result_of(lambda x: x.sort(dim=1), NINE // 3).outcome == "wrong"
 
 
-class Accumulating(torch.nn.Module):
-    def __init__(self, result):
-        super().__init__()
-        self.result, self.inner = result, torch.nn.Module()
-        self.register_buffer("total", torch.zeros(3))
-        self.inner.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+def test_a_cache_that_nothing_reads_is_written():
+    def write(cache, new):
+        cache[:, :, 1:2] = new[0]
+        return new + 1
 
-    def forward(self, x):
-        self.inner.calls += 1
-        return self.result(self.total.add_(x.cumsum(0) * self.inner.calls))
-
-
-def compiled(model, inputs, **settings):
-    program = export(model, tuple(each.clone() for each in inputs))
-    with trtparity.enabled(), without_gpu():
-        return host().dynamo.compile(program, arg_inputs=list(inputs), **settings)
-
-
-@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases fold the buffer")
-@pytest.mark.parametrize("result", [lambda total: total, torch.sin], ids=["returned", "kept"])
-def test_buffers_are_written_on_each_call(result):
-    model, module = Accumulating(result), compiled(Accumulating(result), [HALVES], min_block_size=1)
-    for _ in range(3):
-        torch.testing.assert_close(module(HALVES), (model(HALVES),))
-    assert trtparity.check(Accumulating(result), (HALVES,), min_block_size=1).ok
-
-
-def write_unread_cache(cache, new):
-    cache[:, :, 1:2] = new[0]
-    return new + 1
-
-
-WRITES = {
-    "one": (lambda x, y: x.add_(y) * 2, HALVES, HALVES),
-    "returned": (lambda x, y: {"x": x.mul_(y), "y": y.copy_(x.cumsum(0)) + 1}, HALVES, HALVES),
-    "view": (lambda x, y: y[1:].sub_(x[0]).sum() + x, GRID, GRID),
-    "unread_cache": (write_unread_cache, CACHE, HALVES),
-}
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, {"min_block_size": 1}, {"min_block_size": 1, "use_fast_partitioner": False}], ids=len
-)
-@pytest.mark.parametrize("name", WRITES)
-def test_inputs_are_written_on_each_call(name, settings):
-    model, *inputs = WRITES[name]
-    module = compiled(model, inputs, **settings)
-    ours, eagers = ([each.clone() for each in inputs] for _ in range(2))
-    for _ in range(2):
-        torch.testing.assert_close(module(*ours), model(*eagers))
-        torch.testing.assert_close(ours, eagers)
-
-
-def test_torch_compile_writes_inputs_and_buffers():
-    def step(model):
-        return lambda x, y: model(x.mul_(y))
-
-    used = HALVES.clone().add_(1)  # a write before the call is none of the model's
-    ours, eagers = HALVES.clone(), HALVES.clone()
-    options = {"min_block_size": 1, "pass_through_build_failures": True}
-    torch._dynamo.reset()
-    eager = step(Accumulating(torch.sin))
-    with trtparity.enabled(), without_gpu() as partitions:
-        module = torch.compile(step(Accumulating(torch.sin)), backend="tensorrt", options=options)
-        for _ in range(2):
-            torch.testing.assert_close((module(ours, used), ours), (eager(eagers, used), eagers))
-    assert (len(partitions), used._version) == (1, 1)
+    assert_parity(write, (CACHE, HALVES))
 
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases have no KV-cache layer")

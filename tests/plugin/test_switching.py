@@ -1,4 +1,6 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -61,9 +63,53 @@ def test_a_block_leaves_an_enabled_plugin_on(untouched):
     assert "converters" in changes_since(untouched)
 
 
+@contextmanager
+def in_another_thread(block):
+    """Enters the block there, and yields a function that leaves it."""
+    with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        thread.submit(stack.enter_context, block).result()
+        yield lambda: thread.submit(stack.close).result()
+
+
+def test_blocks_in_two_threads_keep_it_on_until_the_last_ends(untouched):
+    with ExitStack() as first:
+        first.enter_context(trtparity.enabled())
+        with in_another_thread(trtparity.enabled()) as leave:
+            first.close()
+            trtparity.disable()
+            assert "converters" in changes_since(untouched)
+            leave()
+            assert changes_since(untouched) == []
+
+
+def test_other_options_than_another_threads_are_refused(untouched):
+    with in_another_thread(trtparity.enabled(prefer="speed")) as leave:
+        with pytest.raises(RuntimeError, match="another thread"), trtparity.enabled():
+            pass
+        with pytest.raises(RuntimeError, match="another thread"):
+            trtparity.enable()
+        trtparity.enable(prefer="speed")
+        leave()
+    assert plugin.current_options().prefer == "speed"
+
+
+def test_a_newer_release_gets_one_warning(torch_tensorrt, untouched, monkeypatch, caplog):
+    trtparity.enable()
+    assert "newer" not in caplog.text
+    trtparity.disable()
+    monkeypatch.setattr(plugin, "NEWEST", (2, 7))
+    plugin._warn_of_a_newer_release.cache_clear()
+    for _ in range(2):
+        with trtparity.enabled():
+            pass
+    assert caplog.text.count(f"Torch-TensorRT {torch_tensorrt.__version__} is newer") == 1
+
+
 def test_enable_changes_nothing_about_devices_or_engines(untouched):
     trtparity.enable()
-    touched = [name for name in changes_since(untouched) if re.search("cuda|device|convert_module", name)]
+    touched = [
+        name for name in changes_since(untouched) if re.search(r"torch\.cuda|device|convert_module", name)
+    ]
     assert touched == []
 
 

@@ -5,7 +5,7 @@ import torch
 
 import trtparity
 from tests.support import assert_identical
-from trtparity._host.patches import wide_bindings
+from trtparity._host.call import bindings
 from trtparity.testing import assert_parity
 
 FP8, ONE = torch.float8_e4m3fn, torch.ones(1, 1)
@@ -17,7 +17,7 @@ EVERY_FP8 = BYTES.view(FP8)
 def cpp(request, monkeypatch):
     if request.param is False and torch.cuda.is_available():
         pytest.skip("on a GPU, the installed runtime decides")
-    monkeypatch.setattr(wide_bindings, "_has_cpp_runtime", lambda settings: request.param)
+    monkeypatch.setattr(bindings, "_has_cpp_runtime", lambda settings: request.param)
     return request.param
 
 

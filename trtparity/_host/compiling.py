@@ -92,6 +92,11 @@ def own_decompositions() -> dict[Any, Any]:
     }
 
 
+def dropped_writes(compiled: Any) -> list[str]:
+    """The buffers whose new values a stock module has as its graph's last outputs, and never writes."""
+    return list(getattr(compiled, "meta", {}).get("_copyback_mutation_buffers", ()))
+
+
 def compile_program(
     program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]
 ) -> GraphModule:

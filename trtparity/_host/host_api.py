@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -82,14 +82,13 @@ def asked_to_run_in_torch(node: Node, settings: Any) -> bool:
 
 
 @contextmanager
-def lowering_with(step: Pass, *, before: Sequence[str] = (), first: bool = False) -> Iterator[None]:
-    """Adds a post-lowering pass: first, last, or `before` a pass of Torch-TensorRT's, by any of its names."""
+def lowering_with(step: Pass, *, before: str = "", first: bool = False) -> Iterator[None]:
+    """Adds a post-lowering pass: first, last, or `before` a pass of Torch-TensorRT's."""
     manager = upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES")
     names = [getattr(each, "__name__", "") for each in manager.passes]
-    place = next((at for at, name in enumerate(names) if name in before), None)
-    if before and place is None:
-        raise unsupported_host(f"lowering pass {before[0]}")
-    manager.add_pass_with_index(step, 0 if first else place)
+    if before and before not in names:
+        raise unsupported_host(f"lowering pass {before}")
+    manager.add_pass_with_index(step, names.index(before) if before else 0 if first else None)
     try:
         yield
     finally:

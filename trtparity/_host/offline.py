@@ -21,7 +21,7 @@ from trtparity._host.loading import answering_cuda_queries, tensorrt, upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity._host.running import Engine
 from trtparity._host.silence import STDERR, diverted
-from trtparity.graph.marks import OUTPUT_INDEX
+from trtparity.graph.marks import OUTPUT_NAME
 
 Tap = Callable[[Node, torch.Tensor], torch.Tensor]
 
@@ -103,11 +103,10 @@ class Partition(torch.nn.Module):
 
     def _name_outputs(self, names: list[str]) -> None:
         """Torch-TensorRT numbers them in the order that they are computed, not as the model returns them."""
-        indices = [node.meta.get(OUTPUT_INDEX) for node in pytree.tree_leaves(self.nodes[-1].args)]
-        if None in indices or len(set(indices)) < len(indices):
+        wanted = [node.meta.get(OUTPUT_NAME) for node in pytree.tree_leaves(self.nodes[-1].args)]
+        if None in wanted or not len(set(wanted)) == len(wanted) == len(names):
             return
-        caches = [f"updated_{self.aliased_io[name][0]}" for name in names[len(indices) :]]
-        renamed = dict(zip(names, [*(f"output{index}" for index in indices), *caches], strict=True))
+        renamed: dict[str, Any] = dict(zip(names, wanted, strict=True))
         tensors = {each.name: each for each in map(self.network.get_output, range(self.network.num_outputs))}
         for prefix in ("renamed_", ""):  # no two tensors may share a name at any time
             for name, tensor in tensors.items():
@@ -168,7 +167,9 @@ class Partition(torch.nn.Module):
         fed = {}
         for index, value in enumerate(inputs):
             tensor = self.network.get_input(index)
-            fed[tensor.name] = value if isinstance(value, torch.Tensor) else torch.tensor([value])
+            fed[tensor.name] = (
+                value if isinstance(value, torch.Tensor) else torch.tensor(value).reshape(tuple(tensor.shape))
+            )
         if tap:
             placeholders = [node for node in self.nodes if node.op == "placeholder"]
             for node, value in zip(placeholders, fed.values(), strict=True):
@@ -183,7 +184,7 @@ class Partition(torch.nn.Module):
             outputs = self._evaluator.run(fed, self._by_tensor_name(tap) if tap else None)
         names = self._interpreter._output_names
         for name, (input_name, _) in self.aliased_io.items():
-            outputs[name] = fed[input_name].copy_(outputs[name])
+            outputs[name] = fed[input_name].contiguous().copy_(outputs[name])  # the runtime binds no other
         if self.aliased_io:  # an engine's module hides the caches that only the network had to return
             count = upstream("dynamo.runtime._TorchTensorRTModule:user_output_count", since=(2, 14))
             names = names[: count(names, self.aliased_io)]

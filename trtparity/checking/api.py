@@ -14,10 +14,10 @@ import torch
 from torch.export import ExportedProgram
 
 from trtparity import plugin
-from trtparity._host import buffers, compiling, releases, running, targets
+from trtparity._host import compiling, releases, running, targets
 from trtparity._host.building import require_builder
+from trtparity._host.call import bindings
 from trtparity._host.loading import HostError, versions
-from trtparity._host.patches import wide_bindings
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
 from trtparity.checking.explain import failures, outcomes
@@ -96,7 +96,7 @@ def check(
             settings.setdefault("device", subject.device)
         with (
             targets.building_for(gpu, settings.get("device"), settings.get("target_compute_capabilities")),
-            wide_bindings.for_tensorrts_own_runtime() if compiled.to_ship else nullcontext(),
+            bindings.for_tensorrts_own_runtime() if compiled.to_ship else nullcontext(),
             plugin.switched_to(None if stock else options),
             compiling.leaving_no_settings(),
             keeping_dynamic_sizes(model) if isinstance(model, ExportedProgram) else nullcontext(),
@@ -170,9 +170,7 @@ class _Check:
             with interrupts.never_lost():
                 compiled.compile(copy_program(program), inputs, self._settings)
             networks = (each.network for each in compiled.partitions if each.error is None)
-            if report.runner == "engine" and not all(
-                wide_bindings.binds(n, compiled.settings) for n in networks
-            ):
+            if report.runner == "engine" and not all(bindings.binds(n, compiled.settings) for n in networks):
                 self._use_the_evaluator("Torch-TensorRT's runtime binds no uint8 or FP8 tensor")
             if report.runner == "engine":
                 self._engines = functools.partial(run, compiled.module, on_gpu=True)
@@ -221,7 +219,7 @@ class _Check:
         is_off = report.differences or any(not each.error <= _SLIGHT for each in report.runs)
         if is_off and not self._repeats(wanted):
             report.first_divergence, report.exemptions, report.failures = None, [], [Failure("run", _RANDOM)]
-        if plugin.current_options() is None and (lost := buffers.among_the_outputs(compiled.module)):
+        if plugin.current_options() is None and (lost := compiling.dropped_writes(compiled.module)):
             report.failures.append(Failure("run", _STATE_IS_LOST.format(", ".join(lost))))
 
     def _say_what_was_not_compared(self, wanted: Call) -> None:

@@ -24,7 +24,18 @@ def is_pure(node: Node) -> bool:
 def _returns_alias(node: Node) -> bool:
     if schema(node) is None:
         return node.target is operator.getitem
-    return any(result.alias_info for result in schema(node).returns)
+    # Torch-TensorRT writes a reshape as this op, and may turn it back.
+    return node.target is torch.ops.aten._reshape_copy.default or any(
+        x.alias_info for x in schema(node).returns
+    )
+
+
+def base_of(node: Any) -> Node:
+    """The node whose memory this one's tensor may lie in."""
+    while _returns_alias(node) and isinstance(node.args[0], Node):
+        node = node.args[0]
+    base: Node = node
+    return base
 
 
 def written_nodes(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -43,8 +43,14 @@ SOFTMAX_SCALE = "_fp8_softmax_scale"
 """Torch-TensorRT's own mark. On an attention, it asks for that kernel and accepts no other."""
 HAS_TWIN = "trtparity_has_twin"
 """Set on a `cumsum` whose tensor another one may sum along another axis."""
-OUTPUT_INDEX = "trtparity_output_index"
-"""The node's place among the model's outputs, which then names the engine's output."""
+OUTPUT_NAME = "trtparity_output_name"
+"""On a result or a new value of state: what an engine calls it."""
+AT_BOUNDARY = "trtparity_at_boundary"
+"""Set on a node that only gives a result such as a size, which the compiled module's `forward` computes."""
+SIGNATURE = "trtparity_signature"
+"""In the `meta` of a module that is being lowered: its `Signature`."""
+CARRIED = "trtparity_carried"
+"""In the `meta` of an engine's module: the types that cross its edge as float16."""
 
 
 class Conversion(NamedTuple):

@@ -19,6 +19,11 @@ def dtype_of(node: Any) -> torch.dtype | None:
     return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
 
 
+def is_number(node: Node) -> bool:
+    """A size, or another Python number that is computed at run time."""
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def is_integral(dtype: torch.dtype | None) -> bool:
     """Integers and bool."""
     return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from trtparity._host import buffers
+from trtparity._host import compiling
 from trtparity._host.offline import Partition
 from trtparity.checking import check
+from trtparity.checking.explain.outcomes import is_bookkeeping
 from trtparity.checking.running.compiled import Compiled
 from trtparity.converters.net import TYPE_NAMES
 from trtparity.graph.nodes import dtype_name
@@ -59,7 +59,7 @@ def checked_engine(model: Any, args: tuple[Any, ...], **options: Any) -> tuple[R
 def _around(compiled: Compiled) -> list[Node]:
     """What Torch-TensorRT's module computes beside its engine."""
     nodes = compiled.module.graph.nodes if isinstance(compiled.module, GraphModule) else ()
-    return [node for node in nodes if node.op == "call_function" and node.target is not operator.getitem]
+    return [node for node in nodes if node.op == "call_function" and not is_bookkeeping(node)]
 
 
 def _obstacle(report: Report, compiled: Compiled) -> str | None:
@@ -73,13 +73,20 @@ def _obstacle(report: Report, compiled: Compiled) -> str | None:
         )
     (partition,) = compiled.partitions
     inside = {node.name for node in partition.nodes if node.op != "placeholder"}
-    copies = [str(node.args[0]) for node in _around(compiled) if node.target is torch.ops.aten.copy_.default]
-    if written := [*copies, *buffers.among_the_outputs(compiled.module)]:
+    results, _ = compiled.signature.outputs(compiled.lowered[0].graph)
+    in_place = {name for name, _ in partition.aliased_io.values()}
+    copies = (
+        compiled.module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        if isinstance(compiled.module, GraphModule)
+        else ()
+    )
+    if len(in_place) < len(copies) or compiling.dropped_writes(compiled.module):
+        written = [*(str(node.args[0].target) for node in copies), *compiling.dropped_writes(compiled.module)]
         return (
             f"the model writes to {', '.join(written)}, which the engine alone does not; take such state "
             "as an input, and return its new value"
         )
-    for index, output in enumerate(compiled.outputs):
+    for index, output in enumerate(results):
         if not isinstance(output, Node) or output.name not in inside:
             return f"output {index} is a constant or an input, which the engine does not return; leave it out"
     return None
@@ -105,8 +112,9 @@ def _notes(compiled: Compiled, partition: Partition) -> Iterator[str]:
                 f"the program never reads {node.name}, so the engine does not take it; "
                 "torch.export also drops an argument whose example is another's very tensor"
             )
-    for index, output in enumerate(compiled.outputs):
-        if (first := compiled.outputs.index(output)) != index:
+    results, _ = compiled.signature.outputs(compiled.lowered[0].graph)
+    for index, output in enumerate(results):
+        if (first := results.index(output)) != index:
             yield f"the model's output {index} is the engine's output{first} again"
     for output, (name, _) in partition.aliased_io.items():
         yield f"the engine updates {name} in place: bind {output} to its memory, and keep that between calls"

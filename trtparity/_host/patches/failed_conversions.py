@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from torch.fx import GraphModule, Node
 
 from trtparity._host.loading import upstream
 from trtparity._host.offline import Partition
-from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.patching import replaced
 
 
 class Fault(NamedTuple):
@@ -37,48 +37,46 @@ class _StartOver(Exception):
     pass
 
 
-def recovering(recovery_for: Callable[[GraphModule], Recovery]) -> AbstractContextManager[None]:
-    compiler, stock_compile = upstream("dynamo._compiler"), upstream("dynamo._compiler:compile_module")
-    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+def compile_recovering(attempt: Callable[[], GraphModule], recovery: Recovery) -> GraphModule:
+    compiler, interpreter = (
+        upstream("dynamo._compiler"),
+        upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter"),
+    )
+    convert, stock_run = compiler.convert_module, interpreter.run
+    evaluated: list[Partition] = getattr(convert, "partitions", [])  # under `without_gpu`
+    earlier = len(evaluated)
 
-    def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        recovery, convert, stock_run = recovery_for(gm), compiler.convert_module, interpreter.run
-        evaluated: list[Partition] = getattr(convert, "partitions", [])  # under `without_gpu`
-        earlier = len(evaluated)
+    def convert_module(source: GraphModule, inputs: Sequence[Any], settings: Any, **more: Any) -> Any:
+        def start_over_without_the_fault_of(partition: Partition) -> None:
+            node = partition.failed_node
+            if node is not None and recovery.hold_back(Fault(node, str(partition.error)), settings):
+                raise _StartOver
 
-        def convert_module(source: GraphModule, inputs: Sequence[Any], settings: Any, **more: Any) -> Any:
-            def start_over_without_the_fault_of(partition: Partition) -> None:
-                node = partition.failed_node
-                if node is not None and recovery.hold_back(Fault(node, str(partition.error)), settings):
-                    raise _StartOver
+        count = len(evaluated)
+        try:
+            module = convert(source, inputs, settings=settings, **more)
+        except Exception:
+            if not settings.require_full_compilation:
+                failed = evaluated[count:] or [_built_again(source, inputs, settings)]
+                start_over_without_the_fault_of(failed[0])
+            raise
+        if isinstance(module, Partition) and not settings.require_full_compilation:
+            start_over_without_the_fault_of(module)  # it keeps its error under `check`
+        return module
 
-            count = len(evaluated)
-            try:
-                module = convert(source, inputs, settings=settings, **more)
-            except Exception:
-                if not settings.require_full_compilation:
-                    failed = evaluated[count:] or [_built_again(source, inputs, settings)]
-                    start_over_without_the_fault_of(failed[0])
-                raise
-            if isinstance(module, Partition) and not settings.require_full_compilation:
-                start_over_without_the_fault_of(module)  # it keeps its error under `check`
-            return module
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock_run(self, *args, **kwargs)
+        recovery.note_built(self.module)
+        return result
 
-        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = stock_run(self, *args, **kwargs)
-            recovery.note_built(self.module)
-            return result
-
-        with replaced(compiler, "convert_module", convert_module), replaced(interpreter, "run", run):
-            while True:
-                with suppress(_StartOver):
-                    module = stock_compile(gm, *args, **kwargs)
-                    recovery.finish()
-                    return module
-                del evaluated[earlier:]
-                recovery.restore()
-
-    return replaced_throughout("torch_tensorrt", stock_compile, compile_module)
+    with replaced(compiler, "convert_module", convert_module), replaced(interpreter, "run", run):
+        while True:
+            with suppress(_StartOver):
+                module = attempt()
+                recovery.finish()
+                return module
+            del evaluated[earlier:]
+            recovery.restore()
 
 
 def _built_again(source: GraphModule, inputs: Sequence[Any], settings: Any) -> Partition:

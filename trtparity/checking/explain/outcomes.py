@@ -21,6 +21,7 @@ from trtparity.checking.running.source import Origin, op_name
 from trtparity.graph.constants import with_ancestors
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import (
+    AT_BOUNDARY,
     CONVERSION,
     CORRECTS_OFFSETS,
     EQUALS,
@@ -104,8 +105,8 @@ def layers_with_offsets(compiled: Compiled) -> set[str]:
 
 
 def is_bookkeeping(node: Node) -> bool:
-    """Unpacks a result, or writes one back to the caller's tensor."""
-    return node.target is operator.getitem or node.target is torch.ops.aten.copy_.default
+    """Unpacks a result, writes one back to the caller's tensor, or reads a size that the model returns."""
+    return node.target in (operator.getitem, torch.ops.aten.copy_.default) or AT_BOUNDARY in node.meta
 
 
 def has_our_converter(node: Node) -> bool:

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils import _pytree as pytree
 
-from trtparity._host import buffers, compiling, host_api
+from trtparity._host import compiling, host_api
+from trtparity._host.call.signature import Signature
 from trtparity._host.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
 from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.checking.running.source import Call, Source, private
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import gpu_of, move_to_cpu
-from trtparity.graph.marks import OUTPUT_INDEX
+from trtparity.graph.marks import SIGNATURE
 
 
 class Compiled:
     source: Source
     settings: Any
+    signature: Signature
     module: GraphModule
 
     def __init__(self, *, to_ship: bool = False) -> None:
@@ -31,11 +32,6 @@ class Compiled:
         self.lowered: list[Node] = []
         """The graph that Torch-TensorRT partitioned."""
         self.partitions: list[Partition] = []
-
-    @property
-    def outputs(self) -> list[Any]:
-        """What the lowered graph returns."""
-        return pytree.tree_leaves(self.lowered[-1].args)
 
     def compile(self, program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]) -> None:
         """A program on CUDA is decomposed there, as in the user's own compile, and only then leaves it."""
@@ -51,12 +47,11 @@ class Compiled:
 
         def note_lowered(gm: GraphModule, settings: Any) -> GraphModule:
             host_api.finish_cleanup(gm)
+            self.signature = gm.meta.get(SIGNATURE, Signature())
             graph = copy_graph(gm.graph)  # the global partitioner erases the nodes that it moves
             graph.owning_module, self.lowered = gm, list(graph.nodes)
             for copied, node in zip(self.lowered, gm.graph.nodes, strict=True):
                 copied.meta = node.meta  # the converters' checks have yet to write their verdicts
-            for index, output in enumerate(self.outputs):
-                getattr(output, "meta", {}).setdefault(OUTPUT_INDEX, index)
             return gm
 
         with (
@@ -92,7 +87,9 @@ class _Tapped(Interpreter):
             if n.op != "call_function":
                 raise
             raise NodeError(n) from error
-        if n.op == "get_attr" and n.target in self.module._buffers:
+        if n.op == "get_attr" and (
+            n.target in self.module._buffers or any(x.target is torch.ops.aten.copy_.default for x in n.users)
+        ):
             value = private(value)  # a run may update a buffer in place, and each run must start afresh
         return self._tap(n, value) if self._tap and isinstance(value, torch.Tensor) else value
 
@@ -117,5 +114,5 @@ def run(module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, on_g
         else:  # under require_full_compilation, newer releases return the engine itself
             outputs = module.on_gpu(given) if on_gpu else module(*given, tap=tap)
     outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
-    outputs = outputs[: len(outputs) - len(buffers.among_the_outputs(module))]
+    outputs = outputs[: len(outputs) - len(compiling.dropped_writes(module))]
     return Call([private(each) for each in outputs], given)

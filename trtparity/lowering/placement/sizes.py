@@ -9,13 +9,12 @@ import torch
 from torch.fx import Graph, Node
 
 from trtparity.graph.marks import hold_back
+from trtparity.graph.nodes import is_number
 from trtparity.lowering.context import Lowering
 
 
 def _is_a_number(node: Node) -> bool:
-    return node.op == "call_function" and isinstance(
-        node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool
-    )
+    return node.op == "call_function" and is_number(node)
 
 
 def takes_a_computed_number(node: Node) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -11,10 +10,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host import releases
-from trtparity._host.patches import written_inputs
 from trtparity.graph.marks import WRITTEN_BACK
 from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
 from trtparity.lowering.sizes import is_dynamic, positions
 from trtparity.registry import node_repair
@@ -27,24 +24,6 @@ def has_dynamic_bounds(node: Node) -> bool:
     return node.target is aten.slice_scatter.default and any(isinstance(each, Node) for each in node.args[3:])
 
 
-def keep_writes_to_inputs(graph: Lowering) -> None:
-    for write in graph.nodes(aten.copy_.default):
-        target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
-        if target.op != "placeholder":
-            continue
-        write.replace_all_uses_with(value)
-        write.graph.erase_node(write)
-        is_cast = value.target is aten._to_copy.default and not value.users
-        if is_cast and value.all_input_nodes[0].target is operator.getitem:
-            # The write casts anyway, and a batch norm's statistics do not have the dtype that it declares.
-            cast, value = value, value.all_input_nodes[0]
-            write.graph.erase_node(cast)
-        if value.users and written_inputs.updates_in_place(value, graph.settings):
-            value.meta[WRITTEN_BACK] = True
-        else:
-            written_inputs.write_after_each_call(target, value)
-
-
 def _may_update_in_place(node: Node) -> bool:
     """Torch-TensorRT takes any engine input of this shape for a KV cache."""
     shape = value_of(node).shape
@@ -54,8 +33,7 @@ def _may_update_in_place(node: Node) -> bool:
 def _would_overwrite_its_input(node: Node) -> bool:
     x: Any = node.args[0]
     is_read_again = x.op == "placeholder" or (x.op != "get_attr" and len(x.users) > 1)
-    is_meant = "_lifted_buffer" in x.meta or WRITTEN_BACK in node.meta
-    return _may_update_in_place(node) and is_read_again and not is_meant
+    return _may_update_in_place(node) and is_read_again and WRITTEN_BACK not in node.meta
 
 
 @node_repair(aten.slice_scatter.default, aten.index_copy.default, when=_would_overwrite_its_input)

@@ -1,4 +1,4 @@
-"""Passes a tensor into or out of an engine as float16 where its own type cannot cross that edge.
+"""What crosses an engine's edge in another form: uint8, FP8, complex numbers, sizes, and updated caches.
 
 Torch-TensorRT's C++ runtime binds no UINT8 or FP8 tensor, and fails on the engine's first call.
 """
@@ -6,8 +6,9 @@ Torch-TensorRT's C++ runtime binds no UINT8 or FP8 tensor, and fails on the engi
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,13 +19,15 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host import capabilities
 from trtparity._host.loading import host, upstream
-from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.patching import replaced
+from trtparity.graph.marks import CARRIED, WRITTEN_BACK
+from trtparity.graph.nodes import dtype_of, is_number
+
+aten = torch.ops.aten
 
 CARRIER = torch.float16
 """It holds every value of these types."""
 _NARROW = (torch.uint8, torch.float8_e4m3fn)
-_CARRIED = "trtparity_carried"
-"""In a partition's `meta`: the types that cross its edge as `CARRIER`."""
 
 Convert = Callable[[Any, Any, torch.dtype], Any]
 """Takes the conversion context, a tensor of the network and a dtype."""
@@ -35,6 +38,10 @@ _state = SimpleNamespace(own_runtime=False)
 def for_tensorrts_own_runtime() -> Any:
     """A context for engines that Torch-TensorRT will not run."""
     return replaced(_state, "own_runtime", True)
+
+
+def is_for_tensorrts_own_runtime() -> bool:
+    return bool(_state.own_runtime)
 
 
 def _has_cpp_runtime(settings: Any) -> bool:
@@ -49,49 +56,41 @@ def binds(network: Any, settings: Any) -> bool:
     return not _has_cpp_runtime(settings) or all(each.dtype.name not in ("UINT8", "FP8") for each in tensors)
 
 
-def _dtype(node: Any) -> Any:
-    return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
-
-
 def _edges(gm: GraphModule) -> tuple[list[Node], list[Any]]:
     return gm.graph.find_nodes(op="placeholder"), pytree.tree_leaves(gm.graph.output_node().args)
 
 
 def _carried(gm: GraphModule, settings: Any) -> set[torch.dtype]:
-    dtypes = {_dtype(node) for nodes in _edges(gm) for node in nodes}.intersection(_NARROW)
+    dtypes = set(_NARROW).intersection(dtype_of(node) for nodes in _edges(gm) for node in nodes)
     if _has_cpp_runtime(settings) and not _state.own_runtime:
         return dtypes
     return {each for each in dtypes if each.is_floating_point and not capabilities.has("fp8")}
 
 
 @contextmanager
-def carrying_narrow_bindings(enter: Convert, leave: Convert) -> Iterator[None]:
-    """`enter` makes an input of that dtype from its carrier, and `leave` gives an output that dtype."""
-    with _in_networks(enter, leave), _around_engines():
-        yield
+def carrying_in_networks(enter: Convert, leave: Convert) -> Iterator[None]:
+    """`enter` makes an input of that dtype from its carrier, and `leave` gives an output that dtype.
 
-
-@contextmanager
-def _in_networks(enter: Convert, leave: Convert) -> Iterator[None]:
-    """Not as nodes: a refit lowers the graph anew, and must find the same one."""
+    They are no nodes, since a refit lowers the graph anew, and must find the same one.
+    """
     interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     stock_input, stock_output = interpreter.placeholder, interpreter.output
 
-    def convert(self: Any, function: Convert, node: Node, x: Any, dtype: torch.dtype) -> Any:
+    def convert(self: Any, function: Convert, node: Node, x: Any, dtype: Any) -> Any:
         self.ctx.current_node = node
         with unset_fake_temporarily():
             return function(self.ctx, x, dtype)
 
     def placeholder(self: Any, target: str, args: Any, kwargs: Any) -> Any:
         x, node = stock_input(self, target, args, kwargs), self._cur_node
-        is_carried = _dtype(node) in self.module.meta.get(_CARRIED, ())
-        return convert(self, enter, node, x, _dtype(node)) if is_carried else x
+        is_carried = dtype_of(node) in self.module.meta.get(CARRIED, ())
+        return convert(self, enter, node, x, dtype_of(node)) if is_carried else x
 
     def output(self: Any, target: str, args: Any, kwargs: Any) -> Any:
         results = list(args[0]) if isinstance(args[0], tuple | list) else [args[0]]
         for index, node in enumerate(_edges(self.module)[1]):
-            if (dtype := _dtype(node)) in _NARROW:
-                if dtype in self.module.meta.get(_CARRIED, ()):
+            if (dtype := dtype_of(node)) in _NARROW:
+                if dtype in self.module.meta.get(CARRIED, ()):
                     dtype, self.output_dtypes[index] = CARRIER, host().dtype._from(CARRIER)
                 results[index] = convert(self, leave, node, results[index], dtype)
         return stock_output(self, target, (tuple(results),), kwargs)
@@ -100,41 +99,78 @@ def _in_networks(enter: Convert, leave: Convert) -> Iterator[None]:
         yield
 
 
-def _around_engines() -> Any:
-    compiler, stock_compile = upstream("dynamo._compiler"), upstream("dynamo._compiler:compile_module")
+def compile_with_bindings(compile_module: Callable[[], GraphModule]) -> GraphModule:
+    """Gives each engine the inputs and outputs that the runtime takes, and adapts its call to them."""
+    compiler = upstream("dynamo._compiler")
+    convert, edits = compiler.convert_module, dict[str, Any]()
 
-    def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        convert, casts = compiler.convert_module, dict[str, list[list[Any]]]()
-
-        def convert_module(source: GraphModule, inputs: Sequence[Any], settings: Any, **more: Any) -> Any:
-            source.meta[_CARRIED] = carried = _carried(source, settings)
-            if not carried:
-                return convert(source, inputs, settings=settings, **more)
-            ins, _ = casts[more["name"]] = [
-                [node.meta["val"] if _dtype(node) in carried else None for node in nodes]
-                for nodes in _edges(source)
-            ]
-            inputs = [each if own is None else _widened(each) for each, own in zip(inputs, ins, strict=True)]
-            module = convert(source, inputs, settings=settings, **more)
-            _adjust(module, source, carried)
-            return module
-
-        # Without a partitioner, 2.15 returns the bare engine, and no graph to hold the casts.
-        is_narrow = any(_dtype(node) in _NARROW for nodes in _edges(gm) for node in nodes)
-        may_be_bare = is_narrow and upstream(
-            "dynamo._compiler:_placeholders_are_engine_bindings", since=(2, 15)
+    def convert_module(source: GraphModule, inputs: Sequence[Any], settings: Any, **more: Any) -> Any:
+        order = _put_caches_first(source)
+        source.meta[CARRIED] = carried = _carried(source, settings)
+        ins, outs = (
+            [x.meta["val"] if dtype_of(x) in carried else None for x in each] for each in _edges(source)
         )
-        with (
-            replaced(compiler, "convert_module", convert_module),
-            replaced(compiler, may_be_bare.__name__, lambda _: False) if may_be_bare else nullcontext(),
-        ):
-            module = stock_compile(gm, *args, **kwargs)
-        for name, (ins, outs) in casts.items():
-            _add_casts(module.graph.find_nodes(op="call_module", target=name)[0], ins, outs)
-            module.recompile()
-        return module
+        edits[more["name"]] = order, ins, outs
+        inputs = [each if own is None else _widened(each) for each, own in zip(inputs, ins, strict=True)]
+        engine = convert(source, inputs, settings=settings, **more)
+        _adjust(engine, source, carried)
+        return engine
 
-    return replaced_throughout("torch_tensorrt", stock_compile, compile_module)
+    with replaced(compiler, "convert_module", convert_module):
+        module = compile_module()
+    for name, (order, ins, outs) in edits.items():
+        (call,) = module.graph.find_nodes(op="call_module", target=name)
+        if order != sorted(order):
+            for result in list(call.users):
+                result.update_arg(1, order.index(result.args[1]))
+            call.meta["val"] = [call.meta["val"][index] for index in order]
+        if any(each is not None for each in (*ins, *outs)):
+            _add_casts(call, ins, outs)
+    return module
+
+
+def _put_caches_first(source: GraphModule) -> list[int]:
+    """The runtime drops the last outputs of an engine if they lie in its inputs. Returns the new order."""
+    outputs = _edges(source)[1]
+    order = sorted(range(len(outputs)), key=lambda index: WRITTEN_BACK not in outputs[index].meta)
+    if order != sorted(order):
+        source.graph.output_node().args = (tuple(outputs[index] for index in order),)
+        source.recompile()
+    return order
+
+
+def is_engine(node: Node) -> bool:
+    module: Any = node.graph.owning_module
+    return node.op == "call_module" and not isinstance(module.get_submodule(node.target), GraphModule)
+
+
+def is_from_an_engine(node: Any) -> bool:
+    return is_engine(node.args[0] if node.target is operator.getitem else node)
+
+
+def bound(given: Node, value: Any) -> Node:
+    """`given` is to get the model's `value`, where the graph may read a complex tensor as pairs of reals."""
+    wanted: Any = given.meta.get("val")
+    if given.op == "placeholder":
+        given.meta["val"] = value
+    if not torch.is_tensor(value) or not value.is_complex() or wanted.is_complex():
+        return given
+    graph, users = given.graph, list(given.users)
+    pairs = graph.call_function(
+        aten.view_as_real.default, (graph.call_function(aten.resolve_conj.default, (given,)),)
+    )
+    pairs = graph.call_function(aten.to.dtype, (pairs, wanted.dtype))  # for truncate_double
+    for user in users:
+        user.replace_input_with(given, pairs)
+    return pairs
+
+
+def unbound(output: Node, lowered: Node, is_pairs: bool, is_from_an_engine: bool) -> Node:
+    """An engine gives a number as a tensor."""
+    steps = [aten.contiguous.default, aten.view_as_complex.default] if is_pairs else []
+    for op in [aten.item.default] if is_from_an_engine and is_number(lowered) else steps:
+        output = output.graph.call_function(op, (output,))
+    return output
 
 
 def _widened(spec: Any) -> Any:
@@ -146,9 +182,9 @@ def _widened(spec: Any) -> Any:
 def _adjust(engine: Any, source: GraphModule, carried: set[torch.dtype]) -> None:
     written = {name for name, _ in getattr(engine, "aliased_io", {}).values()}
     for node in _edges(source)[0]:
-        if node.target in written and _dtype(node) in carried:
+        if node.target in written and dtype_of(node) in carried:
             raise RuntimeError(
-                f"the engine would update {node.name} in place, but takes no {_dtype(node)} input here; "
+                f"the engine would update {node.name} in place, but takes no {dtype_of(node)} input here; "
                 "keep that tensor in float16"
             )
     # Saving traces the engine with the types noted here.
@@ -160,7 +196,7 @@ def _adjust(engine: Any, source: GraphModule, carried: set[torch.dtype]) -> None
 
 def _add_casts(call: Node, ins: list[Any], outs: list[Any]) -> None:
     """The lists hold the fake value of each binding that is carried, and None for the others."""
-    graph, cast = call.graph, torch.ops.aten._to_copy.default
+    graph, cast = call.graph, aten._to_copy.default
     for index, own in enumerate(ins):
         if own is not None:
             with graph.inserting_before(call):

@@ -1,0 +1,84 @@
+"""The one wrapper of `compile_module`, and the patches that lead each entry point through it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from torch.fx import GraphModule
+
+from trtparity._host.call import bindings, entry_points, examples, exporters, torch_compile
+from trtparity._host.call.forward import forward_of
+from trtparity._host.call.results import Results, attribute
+from trtparity._host.call.signature import Signature, after_the_inputs, take_signature
+from trtparity._host.loading import upstream
+from trtparity._host.patches.failed_conversions import Recovery, compile_recovering
+from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.releases import only_on
+from trtparity.graph.marks import SIGNATURE
+
+_one_at_a_time = threading.RLock()
+"""A compile replaces functions of Torch-TensorRT's while it runs."""
+
+
+@contextmanager
+def keeping_the_call(recovery_for: Callable[[GraphModule], Recovery]) -> Iterator[None]:
+    stock_compile = upstream("dynamo._compiler:compile_module")
+
+    def compile_module(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        def attempt() -> GraphModule:
+            return bindings.compile_with_bindings(lambda: stock_compile(gm, *args, **kwargs))
+
+        if SIGNATURE not in gm.meta:  # a caller that lowered the graph by itself
+            take_signature(gm)
+        signature = gm.meta.pop(SIGNATURE)
+        gm.meta.pop("complex_input_names", None)  # or Torch-TensorRT would adapt the call too
+        results = Results(gm, signature)
+        with _one_at_a_time:
+            module = compile_recovering(attempt, recovery_for(gm))
+        _close(module, signature, results)
+        return module
+
+    with ExitStack() as stack:
+        for patch in (
+            replaced_throughout("torch_tensorrt", stock_compile, compile_module),
+            _returning_a_graph(),
+            examples.taking_any_example(),
+            entry_points.reading_programs(),
+            entry_points.leaving_buffers_to_us(),
+            entry_points.keeping_the_call_of_bare_engines(),
+            entry_points.keeping_the_call_in_cuda_graphs(),
+            torch_compile.keeping_clones_and_items(),
+            torch_compile.keeping_writes_and_views(),
+            exporters.declaring_the_call(),
+        ):
+            stack.enter_context(patch)
+        yield
+
+
+@only_on(since=(2, 15))
+def _returning_a_graph() -> AbstractContextManager[None]:
+    """Under `require_full_compilation` it would return the engine itself, which takes only flat tensors."""
+    compiler = upstream("dynamo._compiler")
+    return replaced(
+        compiler, upstream("dynamo._compiler:_placeholders_are_engine_bindings").__name__, lambda _: False
+    )
+
+
+def _close(module: GraphModule, signature: Signature, results: Results) -> None:
+    graph, targets = module.graph, signature.inputs(module.graph)
+    bound = {}
+    with graph.inserting_before(after_the_inputs(graph)):
+        for place, node in targets.items():
+            if isinstance(place, str):
+                targets[place] = attribute(module, place, signature.state[place], node)
+                node.replace_all_uses_with(targets[place])
+                graph.erase_node(node)
+            value = signature.state[place] if isinstance(place, str) else signature.arguments[place]
+            bound[place] = bindings.bound(targets[place], value)
+    results.finish(module, targets, bound)
+    if signature.layout:
+        graph.set_codegen(forward_of(signature, targets))
+    module.recompile()

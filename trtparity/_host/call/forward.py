@@ -1,0 +1,75 @@
+"""Writes the compiled module's `forward`.
+
+The guards are not nodes: an exported program has its own, and Torch-TensorRT's exporters take no others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.graph import _format_target, _PyTreeCodeGen
+from torch.utils import _pytree as pytree
+
+from trtparity._host.call.bindings import is_engine
+from trtparity._host.call.guards import GUARDS
+from trtparity._host.call.signature import Place, Signature
+from trtparity.graph.nodes import size_range
+
+
+class GuardedForward(_PyTreeCodeGen):
+    """Adds lines around FX's flattening of the arguments. In those after it, `{0}` is the first flat one."""
+
+    def __init__(self, layout: Any, before: list[str], after: list[str]) -> None:
+        super().__init__(layout)
+        self._before, self._after = before, after
+
+    def additional_globals(self) -> list[tuple[str, Any]]:
+        return list(GUARDS.items())
+
+    def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
+        flat = [each.partition(":")[0].strip() for each in free_vars]
+        head, _, flattening = super().gen_fn_def(free_vars, *args, **kwargs).partition("\n")
+        after = (line.format(*flat) for line in self._after)
+        return "\n    ".join([head, *self._before, flattening.strip(), *after])
+
+
+def _call(guard: str, details: Sequence[Any], places: Iterable[Place]) -> str:
+    literals = (repr(each).replace("{", "{{").replace("}", "}}") for each in details)
+    values = (f"{{{each}}}" if isinstance(each, int) else _format_target("self", each) for each in places)
+    return f"{guard}({', '.join([*literals, *values])})"
+
+
+def _ranges(value: torch.Tensor) -> tuple[tuple[int, int | None], ...]:
+    """Export starts a range at 2 where the user wrote 1."""
+    return tuple((low if low > 2 or low == high else 0, high) for low, high in map(size_range, value.shape))
+
+
+def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCodeGen:
+    """With the model's parameters and nesting, and only the guards that its call needs."""
+    layout, before, after = signature.layout, [], []
+    args, kwargs = layout.in_spec.unflatten(range(len(signature.arguments)))
+    names: dict[Place, str] = {}
+    for parameter, nested in zip(layout.orig_args, (*args, *kwargs.values()), strict=True):
+        leaves = pytree.tree_leaves_with_path(nested)
+        names |= {index: parameter + pytree.keystr(path) for path, index in leaves}
+        if not isinstance(nested, int):
+            before.append(f"require_leaves({parameter!r}, {len(leaves)}, {parameter})")
+    tensors: dict[Place, str] = {name: f"self.{name}" for name in signature.state}
+    for index, value in enumerate(signature.arguments):
+        if isinstance(value, int | float | str | None):
+            after.append(_call("require_frozen", [names[index], value], [index]))
+        elif isinstance(value, torch.Tensor):
+            tensors[index] = names[index]
+            if (read := signature.merged.get(index)) is not None:
+                after.append(_call("require_equal", [names[index], names[read]], [index, read]))
+            elif not any(map(is_engine, inputs[index].users)):  # an engine tests its own inputs
+                after.append(
+                    _call("require_shape", [names[index], str(value.dtype), _ranges(value)], [index])
+                )
+    if signature.written and len(tensors) > max(1, len(signature.state)):
+        written = tuple(tensors[place] for place in signature.written)
+        after.append(_call("require_apart", [written, (*tensors.values(),)], tensors))
+    return GuardedForward(layout, before, after) if before or after else _PyTreeCodeGen(layout)

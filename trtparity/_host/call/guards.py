@@ -1,0 +1,108 @@
+"""The tests that a compiled module makes before it computes. Each error names the argument."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.fx import Proxy
+from torch.utils import _pytree as pytree
+
+GUARDS: dict[str, Any] = {}
+
+
+def _guard(test: Callable[..., None]) -> Callable[..., None]:
+    """`torch.load` traces a module's code to get its graph back, and then the guard becomes a node."""
+
+    @functools.wraps(test)
+    def guard(*args: Any) -> None:
+        if isinstance(args[-1], Proxy):
+            args[-1].tracer.create_proxy("call_function", guard, args, {})
+        else:
+            test(*args)
+
+    return GUARDS.setdefault(test.__name__, guard)
+
+
+def _refuse(name: str, found: str, compiled: str) -> NoReturn:
+    raise ValueError(
+        f"{name} is {found}, but this module was compiled for {compiled}; pass that, or compile it again"
+    )
+
+
+@_guard
+def require_frozen(name: str, frozen: Any, value: Any) -> None:
+    if type(value) is not type(frozen) or repr(value) != repr(frozen):  # NaN is itself, and -0.0 is not 0.0
+        _refuse(name, f"{value!r:.80}", f"{frozen!r}, which torch.export froze")
+
+
+@_guard
+def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]], value: Any) -> None:
+    tensor: Any = torch.tensor(value) if isinstance(value, int | float) else value
+    if not isinstance(tensor, torch.Tensor):
+        _refuse(name, f"{value!r:.80}", "a tensor")
+    sizes = zip(ranges, tensor.shape, strict=False)
+    fits = all(low <= size and (high is None or size <= high) for (low, high), size in sizes)
+    if not fits or tensor.dim() != len(ranges) or str(tensor.dtype) != dtype:
+        shape = ", ".join(str(low) if low == high else f"{low} to {high or 'any'}" for low, high in ranges)
+        _refuse(name, f"{tensor.dtype} {list(tensor.shape)}", f"{dtype} [{shape}]")
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _addresses(tensor: torch.Tensor) -> Any:
+    """An array at the tensor's address, which must never be read."""
+    strides = [each * tensor.itemsize for each in tensor.stride()]
+    layout = {"shape": (*tensor.shape,), "strides": (*strides,), "typestr": f"|V{tensor.itemsize}"}
+    interface = {**layout, "data": (tensor.data_ptr(), True), "version": 3}
+    return np.asarray(type("Addresses", (), {"__array_interface__": interface})())
+
+
+def overlapping(tensors: Mapping[str, Any], written: Collection[str]) -> tuple[str, str] | None:
+    """A written tensor, and another that has an element in the same memory."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    spans = sorted((_span(x), name) for name, x in tensors.items() if type(x) in plain and x.numel())
+    for at, ((_, end), name) in enumerate(spans):
+        for later in range(at + 1, len(spans)):
+            (start, _), other = spans[later]
+            if start >= end:
+                break
+            if (name in written or other in written) and np.shares_memory(
+                _addresses(tensors[name]), _addresses(tensors[other])
+            ):
+                return (name, other) if name in written else (other, name)
+    return None
+
+
+@_guard
+def require_apart(written: Collection[str], names: Sequence[str], *tensors: Any) -> None:
+    if pair := overlapping(dict(zip(names, tensors, strict=True)), written):
+        raise ValueError(
+            f"the model writes to {pair[0]}, which shares memory with {pair[1]} in this call, and the "
+            "compiled module would not see that write there; pass a clone of one"
+        )
+
+
+@_guard
+def require_equal(name: str, other_name: str, value: Any, other: Any) -> None:
+    if value is not other and not (value.shape == other.shape and torch.equal(value, other)):
+        raise ValueError(
+            f"{name} differs from {other_name}, but one tensor was the example of both, and torch.export "
+            "merged them; export with a separate tensor for each, as in x.clone()"
+        )
+
+
+@_guard
+def require_leaves(name: str, count: int, value: Any) -> None:
+    """FX takes the elements that it knows from a list or a dict, and ignores the rest."""
+    if (found := len(pytree.tree_leaves(value))) != count:
+        _refuse(name, f"a {type(value).__name__} that holds {found} value(s)", str(count))

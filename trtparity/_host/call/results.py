@@ -1,0 +1,116 @@
+"""Leaves a graph only the outputs that it must compute, and afterwards makes the results and the writes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.export.unflatten import _assign_attr, _AttrKind
+from torch.fx import GraphModule, Node, map_arg
+
+from trtparity._host.call import bindings
+from trtparity._host.call.signature import Place, Signature, outputs_of
+from trtparity.graph.constants import base_of, with_ancestors
+from trtparity.graph.marks import AT_BOUNDARY, WRITTEN_BACK
+from trtparity.graph.nodes import is_number, value_of
+
+aten = torch.ops.aten
+
+
+def _needs_no_engine(node: Node) -> bool:
+    """An input, a constant, or a number that the inputs' shapes give without a wait for the GPU."""
+    if is_number(node) and not bindings.is_for_tensorrts_own_runtime():
+        return all(each.op == "placeholder" or is_number(each) for each in with_ancestors(node))
+    return node.op in ("placeholder", "get_attr")
+
+
+def attribute(module: GraphModule, name: str, tensor: torch.Tensor, like: Node) -> Node:
+    """Stores a tensor in the module, and reads it at the graph's insertion point."""
+    kind = _AttrKind.PARAMETER if isinstance(tensor, torch.nn.Parameter) else _AttrKind.BUFFER
+    _assign_attr(tensor, module, name, kind)
+    node = module.graph.get_attr(name)
+    node.meta = dict(like.meta)
+    return node
+
+
+class Results:
+    """The nodes that it holds are the lowered graph's, which the compile may erase."""
+
+    def __init__(self, gm: GraphModule, signature: Signature) -> None:
+        self._signature, self._inputs = signature, signature.inputs(gm.graph)
+        self._results, self._writes = signature.outputs(gm.graph)
+        self._pairs = {outputs_of(gm.graph)[index] for index in gm.meta.pop("complex_output_indices", ())}
+        made = [each for index, each in enumerate(self._results) if index not in signature.returned]
+        nodes = [each for each in dict.fromkeys([*made, *self._writes.values()]) if isinstance(each, Node)]
+        self._bases = {node: base_of(node) for node in nodes}
+        self._computed = [node for node in nodes if not _needs_no_engine(node)]
+        others = (each for node in nodes if _needs_no_engine(node) for each in with_ancestors(node))
+        self._arguments = {node: node.args for node in others if node.op != "placeholder"}
+        with unset_fake_temporarily():
+            reads = (node for node in self._arguments if node.op == "get_attr")
+            self._constants = {node: operator.attrgetter(str(node.target))(gm).detach() for node in reads}
+        gm.graph.output_node().args = (tuple(self._computed),)
+        gm.graph.eliminate_dead_code()
+        gm.recompile()
+        for node in (each for each in self._arguments if each._erased):
+            node.meta[AT_BOUNDARY] = True
+
+    def finish(self, module: GraphModule, targets: Mapping[Place, Node], bound: Mapping[Place, Node]) -> None:
+        """`targets` are the caller's tensors and the module's state. The graph reads them as `bound`."""
+        graph, signature = module.graph, self._signature
+
+        def call(op: Any, x: Node, *args: Any) -> Node:
+            node = graph.call_function(op, (x, *args))
+            node.meta["val"] = x.meta.get("val")
+            return node
+
+        values = {node: bound[place] for place, node in self._inputs.items()}
+        values |= zip(self._computed, outputs_of(module.graph), strict=True)
+        from_engines = {node for node in self._computed if bindings.is_from_an_engine(values[node])}
+        written = {self._inputs[place] for place in self._writes}
+
+        def may_be_shared(node: Node, is_shared: Callable[[Node], bool]) -> bool:
+            return not is_number(node) and node not in from_engines and is_shared(self._bases[node])
+
+        with graph.inserting_before(graph.output_node()):
+            for node, args in self._arguments.items():
+                if node in self._constants:
+                    values[node] = attribute(module, f"_result{len(values)}", self._constants[node], node)
+                else:
+                    values[node] = graph.call_function(node.target, map_arg(args, values.__getitem__))  # type: ignore[arg-type]
+                    values[node].meta["val"] = node.meta["val"]
+            for node in self._bases:
+                values[node] = bindings.unbound(values[node], node, node in self._pairs, node in from_engines)
+
+            results, copies = list(self._results), dict[Node, Node]()
+            for index, node in enumerate(self._results):
+                if index in signature.returned:
+                    results[index] = targets[signature.returned[index]]
+                elif isinstance(node, Node):
+                    is_held = WRITTEN_BACK in self._bases[node].meta or may_be_shared(
+                        node, lambda base: base.op in ("placeholder", "get_attr")
+                    )
+                    if is_held and index not in signature.views and node not in copies:
+                        copies[node] = call(aten.clone.default, values[node])
+                    results[index] = copies.get(node, values[node])
+
+            # Every new value is read before the first write, since it may be a view of another's target.
+            new = {
+                place: call(aten.clone.default, values[node])
+                if may_be_shared(node, written.__contains__)
+                else values[node]
+                for place, node in self._writes.items()
+            }
+            for place, value in new.items():
+                is_tracked = (
+                    self._writes[place] not in from_engines and value_of(targets[place]).is_floating_point()
+                )
+                call(
+                    aten.copy_.default,
+                    targets[place],
+                    call(aten.detach.default, value) if is_tracked else value,
+                )
+        graph.output_node().args = (tuple(results),)

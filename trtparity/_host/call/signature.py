@@ -1,0 +1,156 @@
+"""Reads the model's call from its graph, and leaves a graph that writes nothing."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import CodeGen
+from torch.utils import _pytree as pytree
+
+from trtparity._host.call.guards import overlapping
+from trtparity.graph.constants import base_of, written_nodes
+from trtparity.graph.marks import OUTPUT_NAME, SIGNATURE
+
+aten = torch.ops.aten
+logger = logging.getLogger("trtparity")
+
+Place = int | str
+"""The index of a flat argument, or the name of a buffer or parameter."""
+
+
+@dataclass
+class Signature:
+    returned: dict[int, Place] = field(default_factory=dict)
+    """The results that are an argument or a buffer itself, by their index."""
+    merged: dict[int, int] = field(default_factory=dict)
+    """The arguments in whose place the graph reads another, since one tensor was the example of both."""
+    written: list[Place] = field(default_factory=list)
+    """The graph's last outputs are the new values of these."""
+    state: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Copies of the written buffers and parameters, which are the graph's last inputs."""
+    arguments: list[Any] = field(default_factory=list)
+    """For each, a fake tensor, a dynamic size, or the Python value that export froze."""
+    views: set[int] = field(default_factory=set)
+    """The results that are views of an argument which the model does not write."""
+    layout: Any = None
+    """FX's record of how arguments and results nest. None under `torch.compile`, where they are flat."""
+    may_bind_state: bool = False
+
+    def inputs(self, graph: Graph) -> dict[Place, Node]:
+        places: list[Place] = [*range(len(self.arguments)), *self.state]
+        return dict(zip(places, graph.find_nodes(op="placeholder"), strict=True))
+
+    def outputs(self, graph: Graph) -> tuple[list[Any], dict[Place, Any]]:
+        """The model's results, and the new value of each place that it writes."""
+        outputs = outputs_of(graph)
+        count = len(outputs) - len(self.written)
+        return outputs[:count], dict(zip(self.written, outputs[count:], strict=True))
+
+
+read_early: ContextVar[Signature | None] = ContextVar("read_early", default=None)
+"""What an entry point has read of the call before the decompositions, which erase it."""
+
+
+def outputs_of(graph: Graph) -> list[Any]:
+    outputs = graph.output_node().args[0]
+    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+
+
+def after_the_inputs(graph: Graph) -> Node:
+    inputs = graph.find_nodes(op="placeholder")
+    return inputs[-1].next if inputs else next(iter(graph.nodes))
+
+
+def read_program(program: ExportedProgram) -> Signature:
+    """Only here does `return self.total.add_(x)` differ from returning a tensor that was copied there."""
+    graph, signature = program.graph, Signature()
+    inputs = zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    state = {node: spec.target for node, spec in inputs if spec.target}
+    arguments = [node for node in graph.find_nodes(op="placeholder") if node not in state]
+    outputs = zip(outputs_of(program.graph), program.graph_signature.output_specs, strict=True)
+    for index, result in enumerate(node for node, spec in outputs if spec.kind.name == "USER_OUTPUT"):
+        while isinstance(result, Node) and any(x in result.args[:1] for x in written_nodes([result])):
+            result = result.args[0]
+        if result in state or result in arguments:
+            signature.returned[index] = state.get(result) or arguments.index(result)
+
+    by_example: dict[int, list[Node]] = {}
+    for node, example in zip(arguments, pytree.tree_leaves(program.example_inputs), strict=False):
+        by_example.setdefault(id(example if torch.is_tensor(example) else node), []).append(node)
+    for twins in (each for each in by_example.values() if len(each) > 1):
+        cause = f"one tensor was the example of {' and '.join(node.name for node in twins)}"
+        advice = "export with a separate tensor for each, as in x.clone()"
+        if any(node in twins for node in written_nodes(graph.nodes)):
+            raise ValueError(f"{cause}, and the model writes to it; {advice}")
+        if (read := next((node for node in twins if node.users), None)) is not None:
+            unread = {arguments.index(node): arguments.index(read) for node in twins if not node.users}
+            signature.merged |= unread
+            if unread:
+                logger.warning("%s, so torch.export merged them, and they must stay equal; %s", cause, advice)
+    return signature
+
+
+def take_signature(gm: GraphModule) -> None:
+    """Makes the written state an input, and each new value an output. `gm.meta` keeps the signature."""
+    graph, signature = gm.graph, read_early.get() or Signature()
+    read_early.set(None)
+    gm.meta[SIGNATURE] = signature
+    arguments = graph.find_nodes(op="placeholder")
+    signature.arguments = [node.meta.get("val") for node in arguments]
+    for node in (each for each in arguments if isinstance(each.meta.get("val"), str)):
+        node.meta["val"] = None  # Torch-TensorRT raises on a string
+    signature.layout = getattr(graph._codegen, "pytree_info", None)
+    new_values = []
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, value = write.args[:2]
+        signature.written.append(arguments.index(target) if target in arguments else target.target)
+        write.replace_all_uses_with(value)
+        graph.erase_node(write)
+        # The write casts anyway, and a batch norm's statistics do not have the dtype that it declares.
+        is_cast = value.target is aten._to_copy.default and value.args[0].target is operator.getitem
+        new_values.append(value.args[0] if is_cast and not value.users else value)
+    graph.output_node().args = ((*outputs_of(gm.graph), *new_values),)
+    _lift_state(gm, signature)
+
+    inputs, (results, writes) = signature.inputs(gm.graph), signature.outputs(gm.graph)
+    unwritten = {node for place, node in inputs.items() if place not in writes}
+    for index, result in enumerate(results):
+        if isinstance(result, Node):
+            result.meta.setdefault(OUTPUT_NAME, f"output{index}")
+            signature.views |= {index} if base_of(result) in unwritten else set()
+    for place, value in writes.items():
+        value.meta.setdefault(OUTPUT_NAME, f"updated_{inputs[place].name}")
+    signature.returned = {index: place for index, place in signature.returned.items() if place in inputs}
+    if signature.written:
+        graph.set_codegen(CodeGen())  # the model's own knows neither the new inputs nor the new outputs
+    gm.recompile()
+
+
+def _lift_state(gm: GraphModule, signature: Signature) -> None:
+    graph, read = gm.graph, [node for node in gm.graph.find_nodes(op="get_attr") if node.users]
+    names = [place for place in signature.written if isinstance(place, str)]
+    stored = {name: operator.attrgetter(name)(gm) for name in (*names, *(str(node.target) for node in read))}
+    if names and (pair := overlapping(stored, names)):
+        raise ValueError(
+            f"the model writes to {pair[0]}, which shares memory with {pair[1]}, and torch.export takes them "
+            "for separate tensors; register one buffer, and make the views in forward"
+        )
+    first = after_the_inputs(graph)
+    for name in names:
+        readers = [node for node in graph.find_nodes(op="get_attr") if node.target == name]
+        with graph.inserting_before(first), unset_fake_temporarily():
+            lifted = graph.placeholder(f"buf_{name.replace('.', '_')}")  # as Torch-TensorRT names it
+            copy = stored[name].detach().clone()
+            is_parameter = isinstance(stored[name], torch.nn.Parameter)
+            signature.state[name] = torch.nn.Parameter(copy, requires_grad=False) if is_parameter else copy
+        lifted.target, lifted.meta = lifted.name, dict(readers[0].meta)
+        for node in readers:
+            node.replace_all_uses_with(lifted)
