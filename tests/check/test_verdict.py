@@ -219,7 +219,7 @@ def test_the_fp8_softmax_is_allowed_for_and_nothing_else(register):
 
     args = [torch.randn(1, 2, 32, 16).half() for _ in range(4)]
     report = check(model, *args, stock=True)
-    assert report, report
+    assert report, str(report)
     assert report.runs[0].error > 5e-3
     assert [each.node for each in report.exemptions if "softmax" in each.reason] == [
         "scaled_dot_product_attention"

@@ -7,15 +7,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.scans.cases import FLOATS, INF, NAN, any_rows, drawn_rows, name
-from trtparity.checking.verdict.scan_bounds import compare_scan
+from trtparity.checking.verdict.floats import compare_within
+from trtparity.converters.scans.bounds import SCAN_LOSSES
 
 aten = torch.ops.aten
 SUM, PRODUCT, LOG = aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default
 ANY_FLOATS = drawn_rows("float32", st.floats(width=32) | st.floats(-4, 4, width=32))
 
 
-def admits(op, x, got, axis=-1):
-    return compare_scan("scan", op, x, axis, x.dtype, got)[0] is None
+def difference_of(op, x, got, axis=-1):
+    wanted = op(x, axis)
+    bound = SCAN_LOSSES[op].bound((x, axis), {}, wanted)
+    return compare_within("scan", "", got, wanted, op(x.double(), axis), bound)
+
+
+def admits(op, x, got):
+    return difference_of(op, x, got) is None
 
 
 @pytest.mark.parametrize(("op", "step"), [(SUM, np.add), (PRODUCT, np.multiply)], ids=["sum", "product"])
@@ -93,10 +100,11 @@ def test_a_difference_is_located_on_the_scan_axis():
     x = torch.ones(3, 2)
     got = x.cumsum(0)
     got[2, 1] = 7
-    difference, left_range = compare_scan("scan", SUM, x, 0, x.dtype, got)
-    assert (difference.index, difference.got, difference.wanted, left_range) == ([2, 1], 7, 3, False)
+    difference = difference_of(SUM, x, got, 0)
+    assert (difference.index, difference.got, difference.wanted) == ([2, 1], 7, 3)
 
 
-def test_overflow_of_a_partial_sum_is_announced():
+def test_overflow_of_a_partial_sum_leaves_the_rest_open():
     x = torch.tensor([3e38, 3e38, -3e38])
-    assert compare_scan("scan", SUM, x, 0, x.dtype, torch.tensor([3e38, INF, INF])) == (None, True)
+    assert admits(SUM, x, torch.tensor([3e38, INF, INF]))
+    assert not admits(SUM, x, torch.tensor([INF, INF, INF]))

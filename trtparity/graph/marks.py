@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from torch.fx import Node
 
@@ -24,8 +25,8 @@ REPAIRS = "trtparity_repairs"
 """Each `Repair` that the node came out of, the earliest first."""
 WRITTEN_BACK = "trtparity_written_back"
 """Set on a node that an engine is to compute in place, since the model writes it to that input."""
-MOVED_ZERO_POINT = "trtparity_moved_zero_point"
-"""Set on the result of a layer whose input's zero point went into its bias."""
+LOSSY = "trtparity_lossy"
+"""The node's `Lossy`, if its lowering gives up precision on purpose."""
 WIDE_CONSTANTS = "trtparity_wide_constants"
 """On the output node: the `ORIGIN` of each dequantize that a frontend left to constant folding."""
 WEIGHT = "trtparity_weight"
@@ -58,6 +59,20 @@ class Conversion(NamedTuple):
 
     outcome: Outcome
     reason: str = ""
+
+
+class Lossy(NamedTuple):
+    """How far a node may be from eager, and why. `check` allows nothing else beside rounding."""
+
+    reason: str
+    bound: Callable[..., Any] = lambda *_: 0.0
+    """The absolute error, from the `args`, `kwargs` and result of the model's node, and then the `reads`.
+
+    Where most of the error is known with its sign, it is a pair: that part, and the bound on the rest."""
+    reads: tuple[str, ...] = ()
+    """The names of the lowered nodes whose values the bound needs."""
+    is_total: bool = False
+    """The bound is on all but the result's last rounding, so the usual allowance does not apply."""
 
 
 class Repair(NamedTuple):

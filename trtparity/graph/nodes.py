@@ -29,6 +29,13 @@ def is_integral(dtype: torch.dtype | None) -> bool:
     return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
 
 
+def is_step_function(node: Node) -> bool:
+    """Whether its floats jump with its input's last bit."""
+    steps = ("ceil", "floor", "round", "sign", "trunc", "frac", "floor_divide", "fmod", "remainder")
+    is_step = getattr(packet(node), "__name__", "") in (*steps, "hardshrink", "heaviside", "threshold")
+    return is_step or node.kwargs.get("rounding_mode") is not None
+
+
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -15,6 +15,7 @@ from trtparity._host.call.signature import Signature
 from trtparity._host.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
 from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.checking.running.source import Call, Source, private
+from trtparity.converters.losses import mark_losses
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import gpu_of, move_to_cpu
 from trtparity.graph.marks import SIGNATURE
@@ -63,6 +64,7 @@ class Compiled:
             if not is_on_gpu:
                 stack.enter_context(keeping_tensors_on_the_cpu())
             self.module = compiling.compile_program(program, inputs, settings)
+        mark_losses(self.source.nodes, self.source.constants, self.lowered)
 
 
 class NodeError(RuntimeError):

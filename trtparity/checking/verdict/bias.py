@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trtparity.checking.verdict.compare import TOLERANCES
-
 STEADY_SHARE = 3 / 8
 """The share of the tolerance that may be steady. In a 16-bit type, that is three rounded factors."""
 
@@ -23,17 +21,14 @@ class Bias(NamedTuple):
     elements: Tensor
 
 
-def find_bias(
-    got: Tensor, wanted: Tensor, allowed: Tensor, precision: torch.dtype, sizes: Tensor | None = None
-) -> Bias | None:
+def find_bias(got: Tensor, wanted: Tensor, allowed: Tensor, tolerance: Tensor) -> Bias | None:
     """A gain or an offset, in the whole tensor or at one index of an axis, such as a channel.
 
     Each error counts in units of what its value is `allowed`, so that large values do not outvote small ones.
     """
     differs = (got != wanted) & wanted.isfinite()
-    errors, own = (each.where(differs, 0) / allowed for each in (got - wanted, wanted.abs()))
-    steady = (
-        STEADY_SHARE * TOLERANCES[precision] * (own if sizes is None else sizes.where(differs, 0) / allowed)
+    errors, own, steady = (
+        each.where(differs, 0) / allowed for each in (got - wanted, wanted.abs(), STEADY_SHARE * tolerance)
     )
     kinds = {"gain": errors * wanted.sign().where(differs, 0), "offset": errors}
     for axis in (None, *(each for each, size in enumerate(wanted.shape) if 1 < size < wanted.numel())):

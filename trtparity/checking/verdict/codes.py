@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trtparity.checking.verdict.compare import locate, same, widened
+from trtparity.graph.marks import Lossy
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize
 from trtparity.quant import HALVES, Format
 from trtparity.quant.blocks import spread
@@ -52,14 +53,13 @@ def compare_codes(
 
 
 def compare_dequantized(
-    where: str, op: Dequantize, got: Tensor, wanted: Tensor, inexact: bool, unspecified: Tensor | None
+    where: str, op: Dequantize, got: Tensor, wanted: Tensor, loss: Lossy | None, unspecified: Tensor | None
 ) -> Difference | None:
-    """`op` holds values. An `inexact` recipe rounds the scale or the product once more than eager."""
+    """`op` holds values. Nothing but a declared `loss` is allowed."""
     got, wanted = widened(got), widened(wanted)
     wrong = ~same(got, wanted)
-    if inexact:
-        limits = torch.finfo(torch.float32 if op.dtype == torch.float64 else op.dtype)
-        wrong &= ~((got - wanted).abs() <= 2 * limits.eps * (wanted.abs() + limits.tiny))
+    if loss:
+        wrong &= ~((got - wanted).abs() <= loss.bound(op, {}, wanted.to(op.dtype)))
     if unspecified is not None:
         wrong &= ~unspecified
     difference = locate(where, "dequantized values must match exactly", got, wanted, wrong)

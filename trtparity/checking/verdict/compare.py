@@ -31,6 +31,12 @@ def tolerated(wanted: Tensor, precision: torch.dtype) -> Tensor:
     return size.mul_(TOLERANCES[precision]).add_(2 * limits.tiny * limits.eps)
 
 
+def typical(wanted: Tensor) -> Tensor:
+    """In a matmul, a value's terms are about as large as the smaller of its row and its column."""
+    sizes = torch.atleast_2d(wanted.abs().nan_to_num_(0, 0, 0)).flatten(0, -2)
+    return torch.minimum(sizes.mean(0, keepdim=True), sizes.mean(1, keepdim=True)).reshape(wanted.shape)
+
+
 def tolerance_rule(precision: torch.dtype) -> str:
     return f"tolerance {TOLERANCES[precision]:g} for {str(precision).removeprefix('torch.')}"
 
@@ -122,7 +128,11 @@ def distance(got: Any, wanted: Any) -> float:
     """The RMS error over the RMS value. NaN or infinite where one side alone holds such a value."""
     if not isinstance(got, Tensor) or not isinstance(wanted, Tensor) or got.shape != wanted.shape:
         return 0.0
-    got, wanted = widened(got).double(), widened(wanted).double()
+    got, wanted = widened(got), widened(wanted)
+    is_plain = got.dtype == wanted.dtype == torch.float32 and wanted.numel() and wanted.min() > _MASK
+    if is_plain and 0 < (quick := float(torch.dist(got, wanted) / wanted.norm())) < math.inf:
+        return quick
+    got, wanted = got.double(), wanted.double()
     counted = ~same(got, wanted) | (wanted.isfinite() & (wanted > _MASK))
     error, size = (
         float(each.where(counted, 0).norm()) for each in (got - wanted, wanted.nan_to_num(0, 0, 0))

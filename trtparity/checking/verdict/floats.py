@@ -1,12 +1,12 @@
-"""Judges the floats of one node, whose inputs are known exactly.
+"""Holds the floats of one node to eager in float64, on the very inputs that the node got.
 
-A value may be off by its dtype's tolerance, plus what eager's own result moves when the node's inputs move by
-their rounding. That follows the terms of each sum, and so ignores large values that the value never met.
+A value may be off by its dtype's tolerance, or by twice eager's own error. A sum that cancels has the
+rounding of its terms, so it may also be off by what it moves when its inputs move by that tolerance.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,132 +14,180 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.running.source import Compute
 from trtparity.checking.verdict.bias import STEADY_SHARE, find_bias
 from trtparity.checking.verdict.compare import (
     TOLERANCES,
     gap,
+    identical,
     locate,
     precision_of,
+    same,
     tolerance_rule,
     tolerated,
+    typical,
     widened,
 )
-from trtparity.checking.verdict.rounding import is_step_function, moved
+from trtparity.checking.verdict.rounding import FP32_NOISE, is_pointwise, moved
 from trtparity.checking.verdict.shadow import Segment
 from trtparity.graph.layers import layer_kind
-from trtparity.graph.nodes import packet
-from trtparity.graph.views import VIEWS
+from trtparity.graph.nodes import dtype_of
 from trtparity.report import Difference
-
-aten = torch.ops.aten
 
 _MOVES = {**TOLERANCES, torch.float32: 2e-5, torch.float64: 2e-5}
 """The largest share by which an input is moved."""
 _MOST_RERUNS = 24
-_ROUNDED_ONCE = {
-    *(aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.abs, aten.sqrt, aten.reciprocal, aten.relu),
-    *(aten.exp, aten.log, aten.sin, aten.cos, aten.tan, aten.tanh, aten.sigmoid, aten.erf),
-    *(aten.ceil, aten.floor, aten.round, aten.sign, aten.trunc, aten._to_copy),
-}
-"""On tensors of one type, each is a single layer, and so has no excuse for more than the tolerance."""
+_FLOAT64_NOISE = torch.finfo(torch.float64).eps
+_MOST_SHARED_ERROR = 1e-3
+"""As a share of the largest value. A larger error of eager's is a jump at a tie, and no rounding."""
+
+_known_to_round: set[Any] = set()
 
 
-class Reruns:
-    """Eager's results for a segment, with its values moved."""
+def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
+    """A copy is a node that, fed random numbers, returns no others."""
+    steps, tensors = segment.computed, [x for x in segment.given.values() if isinstance(x, Tensor)]
+    if len(steps) != 1:
+        return not steps
+    if len(tensors) == 1 and tensors[0].dtype != wanted.dtype:
+        return tensors[0].is_complex() == wanted.is_complex() and identical(
+            tensors[0].to(wanted.dtype), wanted
+        )
+    if layer_kind(steps[0]) or steps[0].target in _known_to_round:
+        return False
+    generator, floats = torch.Generator().manual_seed(0), _floats_of(segment)
+    fed = {node: torch.randn(x.shape, dtype=torch.float64, generator=generator) for node, x in floats.items()}
+    numbers = torch.tensor(
+        [0, *(each for each in steps[0].args if type(each) in (int, float))], dtype=torch.float64
+    )
+    with suppress(RuntimeError, IndexError, TypeError):
+        if (
+            fed
+            and torch.isin(segment.exact(fed), torch.cat([numbers, *map(torch.flatten, fed.values())])).all()
+        ):
+            return True
+    _known_to_round.add(steps[0].target)
+    return False
 
-    def __init__(self, segment: Segment, compute: Compute, noise: Mapping[Node, float], constant: set[Node]):
-        self._segment, self._compute, self._noise = segment, compute, noise
-        self._generator = torch.Generator().manual_seed(0)
-        floats = {node: value for node, value in segment.given.items() if precision_of(value)}
-        has_layer = any(map(layer_kind, segment.steps))
-        # Moving a layer's input moves every term of its sums, so its large weight can stay.
-        is_fed = has_layer and not constant.issuperset(segment.given)
-        self._movable = {n: x for n, x in floats.items() if not (is_fed and n in constant and x.dim() > 1)}
-        self.sums_products = has_layer
-        self.own_noise = noise.get(segment.steps[-1], 0.0) if segment.steps[-1].target not in VIEWS else 0.0
 
-    def is_rounded_once(self) -> bool:
-        node, given = self._segment.steps[-1], self._segment.given
-        if len(self._segment.steps) > 1 or packet(node) not in _ROUNDED_ONCE:
-            return False
-        types = {
-            getattr(given[each], "dtype", None) if isinstance(each, Node) else None for each in node.args
-        }
-        is_plain = not {"alpha", "rounding_mode"} & node.kwargs.keys()
-        return is_plain and len(types) == 1 and types <= TOLERANCES.keys() - {torch.float64}
+def _floats_of(segment: Segment) -> dict[Node, Tensor]:
+    return {node: value for node, value in segment.given.items() if precision_of(value)}
 
-    def precision(self, wanted: Tensor) -> torch.dtype:
-        """The coarsest type that the segment rounds to. Mostly, that is its one node's."""
-        computed = (each for each in self._segment.steps if each.target not in VIEWS)
-        types = [precision_of(wanted), *(precision_of(each.meta.get("val")) for each in computed)]
-        return max(filter(None, types), key=TOLERANCES.__getitem__)
 
-    def _moves(self, wanted: Tensor, changed: dict[Node, Any], compute: Compute) -> Tensor:
-        with suppress(RuntimeError, IndexError):  # moved values may index or assert differently
-            if (result := widened(self._segment.run(compute, changed))).shape == wanted.shape:
-                return (result - wanted).abs_().nan_to_num_(0, 0, 0)
-        return torch.zeros_like(wanted)
+def _largest(values: Tensor) -> float:
+    """Of those that are neither infinite nor as large as a mask's."""
+    sizes = values.abs()
+    return float(sizes.where(sizes < 1e30, 0).max()) if values.numel() else 0.0
 
-    def _moved(self, node: Node, value: Any) -> Any:
-        precision = precision_of(value)
-        return (
-            moved(value, _MOVES[precision], self._noise.get(node, 0), self._generator) if precision else value
+
+class _Reruns:
+    """How far eager's result moves with the rounding of a segment's values."""
+
+    def __init__(self, segment: Segment, wanted: Tensor, weights: set[Node]) -> None:
+        self._segment, self._wanted, self._generator = segment, wanted, torch.Generator().manual_seed(0)
+        self._movable = {node: x for node, x in _floats_of(segment).items() if node not in weights}
+        *others, node = segment.computed
+        self.is_pointwise = not others and is_pointwise(node)
+        # With no number and no second type to round, a pointwise node has no terms in a 16-bit type.
+        self._is_one_step = (
+            self.is_pointwise
+            and not node.kwargs
+            and all(dtype_of(each) == dtype_of(node) for each in node.args)
         )
 
-    def at_random(self, wanted: Tensor) -> Iterator[Tensor]:
-        """How far each value moves, in one rerun after another."""
-        last = self._segment.steps[-1]
+    def _moves(self, changed: dict[Node, Any], compute: Any = None) -> Tensor:
+        with suppress(RuntimeError, IndexError):  # moved values may index or assert differently
+            if (result := widened(self._segment.run(changed, compute))).shape == self._wanted.shape:
+                return (result - self._wanted).abs_().nan_to_num_(0, 0, 0)
+        return torch.zeros_like(self._wanted)
+
+    def _share(self, value: Tensor) -> float:
+        return FP32_NOISE if self._is_one_step else _MOVES[value.dtype.to_real()]
+
+    def at_random(self) -> Iterator[Tensor]:
+        inner = set(self._segment.computed[:-1])
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
-            value = self._compute(node, args, kwargs)
-            return value if node is last or node.target in VIEWS else self._moved(node, value)
+            value = self._segment.compute(node, args, kwargs)
+            if node not in inner or not (precision := precision_of(value)):
+                return value
+            share = self._share(value)  # a subnormal number rounds as the smallest normal one does
+            return moved(value, share, self._generator, share * torch.finfo(precision).tiny)
 
         for _ in range(_MOST_RERUNS):
-            changed = {node: self._moved(node, value) for node, value in self._movable.items()}
-            moves = self._moves(wanted, changed, compute)
-            if is_step_function(last):  # its inputs are exact, so a jump, which goes one way only, is a fault
-                opposite = {node: value + (value - changed[node]) for node, value in self._movable.items()}
-                moves = moves.minimum(self._moves(wanted, opposite, self._compute))
+            changed = {node: moved(x, self._share(x), self._generator) for node, x in self._movable.items()}
+            moves = self._moves(changed, compute)
+            if self.is_pointwise:  # its inputs are exact, so a jump, which goes one way only, is a fault
+                moves = moves.minimum(
+                    self._moves({n: x + (x - changed[n]) for n, x in self._movable.items()})
+                )
             yield moves
 
-    def steady_sizes(self, wanted: Tensor) -> Tensor:
-        """Each value's magnitude or, where inputs cancel, most of the largest part that one has in it."""
-        sizes = wanted.abs()
-        for node, value in self._movable.items():
-            share = _MOVES[value.dtype.to_real()]
-            part = self._moves(wanted, {node: value * (1 + share)}, self._compute) / share
-            sizes = sizes.maximum(part * 2 / 3)
-        return sizes
+    def of_the_largest_term(self) -> Tensor:
+        """Most of what one input's tolerance does to each value, which counts where inputs cancel."""
+        largest = torch.zeros_like(self._wanted)
+        for node, x in self._movable.items():
+            part = self._moves({node: x * (1 + self._share(x))}) / _MOVES[x.dtype.to_real()]
+            largest = largest.maximum(part * 2 / 3)
+        return largest
 
 
-def _typical(wanted: Tensor) -> Tensor:
-    """In a matmul, a value's terms are about as large as the smaller of its row and its column."""
-    sizes = torch.atleast_2d(wanted.abs().nan_to_num_(0, 0, 0)).flatten(0, -2)
-    return torch.minimum(sizes.mean(0, keepdim=True), sizes.mean(1, keepdim=True)).reshape(wanted.shape)
+def _precision(segment: Segment, wanted: Tensor) -> torch.dtype:
+    """The coarsest type that the segment rounds to. Mostly, that is its one node's."""
+    types = [precision_of(wanted), *(precision_of(each.meta.get("val")) for each in segment.computed)]
+    return max(filter(None, types), key=TOLERANCES.__getitem__)
 
 
-def compare_floats(where: str, got: Tensor, wanted: Tensor, reruns: Reruns) -> Difference | None:
-    precision = reruns.precision(wanted)
-    got, wanted = widened(got), widened(wanted)
-    apart, own = gap(got, wanted), tolerated(wanted, precision).add_(reruns.own_noise)
+def _is_plainly_right(got: Tensor, wanted: Tensor, allowed: Tensor, tolerance: Tensor) -> bool:
+    share = float((gap(got, wanted) / allowed).max()) if got.numel() else 0.0
+    return share <= STEADY_SHARE or (share <= 1 and not find_bias(got, wanted, allowed, tolerance))
 
-    def is_plainly_right(allowed: Tensor) -> bool:
-        share = float((apart / allowed).max()) if apart.numel() else 0.0
-        return share <= STEADY_SHARE or (share <= 1 and not find_bias(got, wanted, allowed, precision))
 
-    # The estimate for a matmul only spares the reruns, each of which costs as much as the layer.
-    if is_plainly_right(
-        own.add(_typical(wanted), alpha=_MOVES[precision] / 2) if reruns.sums_products else own
-    ):
-        return None
-    allowed, sizes = own, wanted.abs()
-    if not reruns.is_rounded_once():
-        for moves in reruns.at_random(wanted):
-            if is_plainly_right(allowed := allowed.maximum(own + moves)):
-                return None
-        sizes = reruns.steady_sizes(wanted)
-    if difference := locate(where, tolerance_rule(precision), got, wanted, apart > allowed):
+def is_near_eager(got: Tensor, wanted: Tensor, segment: Segment, loss: Any) -> bool:
+    """Most nodes are, which spares them float64 and the reruns. A matmul's terms are only estimated."""
+    precision, got, eager = _precision(segment, wanted), widened(got), widened(wanted)
+    tolerance = tolerated(eager, precision) + loss
+    terms = _MOVES[precision] / 2 * typical(eager) if any(map(layer_kind, segment.steps)) else 0
+    return _is_plainly_right(got, eager, tolerance + terms, tolerance)
+
+
+def compare_floats(
+    where: str, got: Tensor, wanted: Tensor, segment: Segment, constants: set[Node], loss: Any
+) -> Difference | None:
+    """`loss` is the error that the node's lowering has declared."""
+    precision, got, eager = _precision(segment, wanted), widened(got), widened(wanted)
+    exact = widened(segment.exact()).to(eager.dtype).reshape(eager.shape)
+    exact = exact.where(eager.isfinite() & (exact.abs() <= torch.finfo(precision).max), eager)
+    own_error = gap(eager, exact)
+    if (eager == 0).any():  # where eager's formula cancels to nothing, it may do so in float64 too
+        sizes = [_largest(widened(x)) for node, x in _floats_of(segment).items() if node not in constants]
+        own_error += (eager == 0) * _FLOAT64_NOISE * max(sizes, default=0)
+    allowed = tolerance = torch.maximum(tolerated(exact, precision) + loss, 2 * own_error)
+    # Moving a layer's input moves every term of its sums, so its large weight can stay.
+    is_fed = any(map(layer_kind, segment.steps)) and not constants.issuperset(segment.given)
+    reruns = _Reruns(segment, eager, {n for n in constants if is_fed and segment.given[n].dim() > 1})
+    for moves in reruns.at_random():
+        if _is_plainly_right(got, exact, allowed := allowed.maximum(tolerance + moves), tolerance):
+            return None
+    tolerance = tolerance.maximum(TOLERANCES[precision] * reruns.of_the_largest_term())
+    if len(segment.computed) == 1 and not reruns.is_pointwise:
+        # What no rounding of the inputs explains, such as that of coordinates, may strike any element.
+        is_rounding = own_error <= _MOST_SHARED_ERROR * _largest(exact)
+        shared = 2 * own_error.where(is_rounding & (own_error > allowed / 4), 0).max()
+        allowed, tolerance = allowed + shared, tolerance + shared
+    if difference := locate(where, tolerance_rule(precision), got, eager, gap(got, exact) > allowed):
         return difference
-    bias = find_bias(got, wanted, allowed, precision, sizes)
-    return bias and locate(where, bias.rule, got, wanted, bias.elements)
+    bias = find_bias(got, exact, allowed, tolerance)
+    return bias and locate(where, bias.rule, got, eager, bias.elements)
+
+
+def compare_within(
+    where: str, reason: str, got: Tensor, wanted: Tensor, exact: Tensor, bound: Any
+) -> Difference | None:
+    """Holds `got` to a bound on its distance from `exact` before the last rounding."""
+    if wanted.dtype == torch.float64 and got.dtype != wanted.dtype:  # truncate_double
+        wanted = wanted.float()
+    # Rounding is monotonic, so the ends round as the result does, to infinity if need be.
+    lowest, highest = ((exact.double() + sign * bound).to(wanted.dtype).double() for sign in (-1, 1))
+    got, wanted = got.double(), wanted.double()
+    is_right = ((got >= lowest) & (got <= highest)) | same(got, exact.double()) | same(got, wanted)
+    return locate(where, f"the bound where {reason}", got, wanted, ~(is_right | (bound == torch.inf)))

@@ -65,7 +65,7 @@ def judge(compiled: Compiled, inputs: Sequence[Any], wanted: Call, engines: Engi
                 replace(each, input_shapes=verdict.run.input_shapes) for each in differences
             ]
             break
-    verdict.exemptions = list(trial.allowances.exemptions.values())
+    verdict.exemptions = list(trial.choices.exemptions.values())
     return verdict
 
 
@@ -76,7 +76,7 @@ class _Trial:
         self._compiled, self._source, self._inputs, self._wanted = compiled, compiled.source, inputs, wanted
         self._on_gpu, self._has_ties = engines is not None, False
         self._node_by_node = checked = NodeByNode(compiled, inputs)
-        self.allowances = checked.allowances
+        self.choices = checked.choices
         evaluated = checked.run()
         if engines:
             self._got = engines(inputs)
@@ -143,13 +143,13 @@ class _Trial:
         """The evaluator's run shows the choice at each tie, and eager repeats them. A GPU's does not."""
         got, wanted = results_of(self._evaluated), results_of(self._wanted)
         if not all(_is_close(name, got[name], wanted[name]) for name in wanted):
-            eager = Eager(self._source, self._inputs, self.allowances.choices, self.allowances)
+            eager = Eager(self._source, self._inputs, self.choices.values)
             if differences := self._noted(eager.hold(got)):
                 return differences
         if self._on_gpu:
             tf32 = not self._compiled.settings.disable_tf32
             eager = Eager(
-                self._source, self._inputs, self._returned_indices(self._got), self.allowances, tf32
+                self._source, self._inputs, self._returned_indices(self._got), self.choices.losses, tf32
             )
             return self._noted(eager.hold(results_of(self._got)))
         has_ties = self._node_by_node.replayed or self._has_ties
@@ -159,7 +159,7 @@ class _Trial:
 
     def _measure_free_spread(self, wanted: Results) -> None:
         """For the reader to set beside the error: how far eager moves when its own ties flip."""
-        spread = Eager(self._source, self._inputs, {}, self.allowances).spread(wanted)
+        spread = Eager(self._source, self._inputs, {}, self.choices.losses).spread(wanted)
         self.verdict.run = replace(self.verdict.run, spread=spread)
 
     def _noted(self, held: Held) -> list[Difference]:
@@ -168,12 +168,10 @@ class _Trial:
             return held.differences
         self._has_ties = bool(held.ties)
         for node, elements in held.ties.items():
-            self.allowances.note_choice(node, elements)
+            self.choices.note_tie(node, elements)
         for index, own in enumerate(self._source.outputs):
             if (rounded := held.rounded.get(f"output {index}")) is not None:
-                self.allowances.note(
-                    own, rounded, "rounding adds up beyond the tolerance, as it does in eager"
-                )
+                self.choices.note(own, rounded, "rounding adds up beyond the tolerance, as it does in eager")
         return []
 
     def _returned_indices(self, call: Call) -> dict[Node, Tensor]:

@@ -1,4 +1,4 @@
-"""Runs the compiled model, and holds each node to what eager computes from the inputs that the node got."""
+"""Rules 1 and 2: each node computes what eager does from the inputs that it got, or declares its loss."""
 
 from __future__ import annotations
 
@@ -13,31 +13,30 @@ from torch.fx import Node, map_arg
 from trtparity.checking.running import compiled as running
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.running.source import Call
-from trtparity.checking.verdict.allowances import Allowances
 from trtparity.checking.verdict.codes import compare_codes, compare_dequantized
 from trtparity.checking.verdict.compare import (
+    beyond_tolerance,
     compare_shapes,
     compare_values,
     distance,
+    gap,
     identical,
+    locate,
     precision_of,
     same,
     widened,
 )
-from trtparity.checking.verdict.floats import Reruns, compare_floats
+from trtparity.checking.verdict.floats import compare_floats, compare_within, is_cast_or_copy, is_near_eager
 from trtparity.checking.verdict.indices import Selection
-from trtparity.checking.verdict.scan_bounds import compare_scan, is_bounded
+from trtparity.checking.verdict.overflow import Overflow, find_overflow
 from trtparity.checking.verdict.shadow import Segment, Shadow
-from trtparity.graph.marks import EQUALS, RECIPE
-from trtparity.graph.nodes import argument, packet
+from trtparity.checking.verdict.ties import Choices, is_open
+from trtparity.graph.marks import EQUALS, LOSSY, RECIPE
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, Recipe
+from trtparity.lowering.quantization.recipes import ROUNDED_SCALE
 from trtparity.quant import DEQUANTIZE, QUANTIZE
 from trtparity.report import Difference
-
-aten = torch.ops.aten
-
-_UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided, aten.new_empty)
 
 
 class _Diverged(Exception):
@@ -53,9 +52,10 @@ class NodeByNode:
         self.difference: Difference | None = None
         self.errors: dict[str, float] = {}
         """What each node adds, as relative RMS, up to the first divergence."""
-        self.allowances = Allowances(compiled)
+        self.overflow: Overflow | None = None
+        self.choices = Choices()
         self.replayed = False
-        """Whether a value was replaced by eager's, at a tie or where the engine's type is wider."""
+        """Whether the run went on with eager's codes at a tie."""
         self._compiled, self._inputs, self._source = compiled, inputs, compiled.source
         self._shadow = Shadow(self._source, inputs)
         self._made_while_converting = {node for each in compiled.partitions for node in each.constants}
@@ -64,13 +64,10 @@ class NodeByNode:
         self._nan_codes: dict[Node, Tensor] = {}
         self._narrowed: dict[Node, Difference] = {}
         self._last_tuple: tuple[Node | None, Any] = None, None
-        self._arguments: dict[Node, Any] = {}
-        self._uninitialised: set[Node] = set()
-        for own in self._source.steps:
-            if packet(own) in _UNINITIALISED or (
-                self._source.constants.is_known(own) and self._uninitialised.intersection(own.all_input_nodes)
-            ):
-                self._uninitialised.add(own)
+        self._calls: dict[Node, Any] = {}
+        """The arguments of each step in the segment at hand."""
+        losses = filter(None, (own.meta.get(LOSSY) for own in self._source.steps))
+        self._read_by_bounds: dict[str, Any] = dict.fromkeys(name for each in losses for name in each.reads)
 
     def run(self) -> Call | None:
         """None after a divergence."""
@@ -85,7 +82,7 @@ class NodeByNode:
         if not isinstance(own, Node) or not isinstance(got, Tensor):
             return None
         segment = self._shadow.segment(own)
-        wanted = segment.run(self._eager) if segment.steps else segment.given[own]
+        wanted = segment.run(compute=self._eager) if segment.steps else segment.given[own]
         if not isinstance(wanted, Tensor) or identical(got, wanted):
             return None
         return (
@@ -95,11 +92,13 @@ class NodeByNode:
         )
 
     def _tap(self, node: Node, value: Tensor) -> Tensor:
+        if node.name in self._read_by_bounds:
+            self._read_by_bounds[node.name] = value
         if node.op != "placeholder" and isinstance(node.meta.get("val"), Tensor):
             operands = self._take_operands(node)
             if node.target is QUANTIZE and operands:
                 value = self._checked_codes(node, Quantize.of(operands), value)
-            value = self._checked(node, value, operands)
+            self._check(node, value, operands)
         if readers := sum(user.target in (QUANTIZE, DEQUANTIZE) for user in node.users):
             self._operands[node], self._unread[node] = value, readers
         return value
@@ -123,39 +122,39 @@ class NodeByNode:
         if difference:
             raise _Diverged(node, difference)
         flipped = ~same(widened(got), codes) & ~is_nan
-        self.allowances.note(node, flipped, "codes at a tie are one step from eager's")
+        self.choices.note(node, flipped, "codes at a tie are one step from eager's")
         if op.format.is_integer and is_nan.any():
-            self.allowances.note(node, is_nan, "the integer code of a NaN is unspecified")
+            self.choices.note(node, is_nan, "the integer code of a NaN is unspecified")
             self._nan_codes[node], codes = is_nan, codes.nan_to_num(op.qmin)
         self.replayed |= bool(flipped.any()) or node in self._nan_codes
         return codes.to(got.dtype)
 
-    def _checked(self, node: Node, value: Tensor, operands: Any) -> Tensor:
+    def _check(self, node: Node, value: Tensor, operands: Any) -> None:
         own = self._source.nodes.get(node.meta.get(EQUALS, ""))
         if own is None or not self._is_due(node, own):
             if node.target is DEQUANTIZE and operands and own is None:
                 self._check_on_its_own(node, operands, value)
-            return value
+            return
         segment = self._shadow.segment(own)
-        self._arguments.clear()
-        result = segment.run(self._eager)
+        self._calls.clear()
+        result = segment.run(compute=self._eager)
         wanted = result[0] if isinstance(result, tuple | list) else result  # a pooling without its indices
         if not isinstance(wanted, Tensor) or wanted.is_complex() != value.is_complex():
-            return value
+            return
         is_scalar = value.numel() == wanted.numel() and min(value.dim(), wanted.dim()) == 0
         got = value.reshape(wanted.shape) if is_scalar else value  # Torch-TensorRT gives scalars an axis
         if wanted.dtype == torch.bool and all(user.op == "output" for user in node.users):
             got = got.bool()  # as the engine does with its output
+        if self.overflow is None and got.shape == wanted.shape:
+            self.overflow = find_overflow(node, segment, got)
         self.errors[node.name] = 0.0
         if not identical(got, wanted):
             self._judge(node, segment, got, wanted, operands)
             wanted = torch.empty_like(wanted).copy_(got)  # with eager's strides, which its views rely on
-            if precision_of(got) and got.itemsize > wanted.itemsize:
-                rounded = wanted.to(got.dtype).reshape(value.shape)
-                self.replayed, value = self.replayed or not identical(rounded, value), rounded
-        self.allowances.follow(own, wanted)
-        self._shadow.adopt(own, (wanted, *result[1:]) if isinstance(result, tuple | list) else wanted)
-        return value
+        self._follow(own, wanted)
+        is_wider = precision_of(got) and precision_of(wanted) and got.itemsize > wanted.itemsize
+        adopted = (wanted, *result[1:]) if isinstance(result, tuple | list) else wanted
+        self._shadow.adopt(own, adopted, got if is_wider and adopted is wanted else None)
 
     def _is_due(self, node: Node, own: Node) -> bool:
         """A tensor that a converter made from a static shape shows up early, and is judged in its users."""
@@ -168,15 +167,18 @@ class NodeByNode:
             value = self._source.compute(own, args, kwargs)
         if any(user.target is operator.getitem for user in own.users):
             self._last_tuple = own, value
-        self._arguments[own] = args
-        self.allowances.measure_noise(own, args, kwargs, value)
-        self.allowances.follow(own, value)
+        self._calls[own] = args, kwargs
+        self._follow(own, value)
         return value
 
+    def _follow(self, own: Node, value: Any) -> None:
+        is_computed = isinstance(value, Tensor) and not self._source.constants.is_known(own)
+        if is_computed and (is_open(own, value) or own in self.choices.losses or LOSSY in own.meta):
+            self.choices.values[own] = value
+
     def _judge(self, node: Node, segment: Segment, got: Tensor, wanted: Tensor, operands: Any) -> None:
-        difference = compare_shapes(_where(node), got, wanted)
-        if not difference and segment.steps[-1] not in self._uninitialised:
-            self.errors[node.name] = _relative_error(got, wanted)
+        if not (difference := compare_shapes(_where(node), got, wanted)):
+            self.errors[node.name] = distance(got, wanted)
             if node.target is DEQUANTIZE and operands and wanted.dtype != torch.float64:
                 difference = self._compare_dequantized(node, operands, got, wanted)
             elif node.target is not QUANTIZE or node not in self._nan_codes:
@@ -193,38 +195,34 @@ class NodeByNode:
             self._narrowed[node] = Difference(_where(node), "dtypes must match", **names)  # type: ignore[arg-type]
 
     def _compare(self, where: str, segment: Segment, got: Tensor, wanted: Tensor) -> Difference | None:
-        """Each kind of node by its own rule."""
-        own = segment.steps[-1]
-        if is_bounded(own.target, wanted.dtype):
-            x, axis = self._arguments[own][0], argument(own, "dim")
-            difference, left_range = compare_scan(where, own.target, x, axis, wanted.dtype, got)
-            if left_range:
-                self.allowances.note(
-                    own, ~same(widened(got), widened(wanted)), "a partial result leaves fp32's range"
-                )
-            return difference
+        own, maker = segment.steps[-1], (segment.computed or segment.steps)[-1]
         selection = Selection.of(own)
         if selection and not selection.is_stable and (selection.is_indices or selection.is_unordered):
-            return selection.compare(where, self._arguments[selection.node][0], got, wanted)
-        if _searches_unsorted_edges(own, self._arguments.get(own)):
-            self.allowances.note(
-                own, got != wanted, "its boundaries are not sorted, so the result is unspecified"
-            )
-            self.allowances.choices[own] = got
-            return None
+            return selection.compare(where, self._calls[selection.node][0][0], got, wanted)
+        bound: Any = 0.0
+        if loss := maker.meta.get(LOSSY):
+            self.choices.note(maker, ~same(widened(got), widened(wanted)), loss.reason)
+            bound = loss.bound(*self._calls[maker], wanted, *map(self._read_by_bounds.get, loss.reads))
+            known, bound = bound if isinstance(bound, tuple) else (0, torch.as_tensor(bound))
+            if own is not maker and own.target is not operator.getitem:  # a view has moved the elements
+                known, bound = 0, (bound + abs(known)).max()
+            self.choices.losses[own] = bound + abs(known)
+            got = got.float() - known if isinstance(known, Tensor) else got
+            if loss.is_total:
+                return compare_within(where, loss.reason, got, wanted, segment.exact(), bound)
+        if precision_of(wanted) and (loss or not is_cast_or_copy(segment, wanted)):
+            if is_near_eager(got, wanted, segment, bound):
+                return None
+            far = gap(widened(got), widened(wanted)).where(beyond_tolerance(got, wanted), 0)
+            self.choices.losses.setdefault(own, far.max())
+            constants = set(filter(self._source.constants.is_known, segment.given))
+            return compare_floats(where, got, wanted, segment, constants, bound)
+        if segment.unrounded or (got.dtype, wanted.dtype) == (torch.float32, torch.float64):
+            wanted = segment.exact().to(got.dtype) if precision_of(wanted) else segment.exact()
         if not precision_of(wanted):
             return compare_values(where, got, wanted)
-        if shift := max(self.allowances.shifts.get(each, 0.0) for each in segment.steps):
-            got = got - (got - wanted).nan_to_num(0, 0, 0).clamp(-shift, shift)
-        constant = set(filter(self._source.constants.is_known, segment.given))
-        reruns = Reruns(segment, self._source.compute, self.allowances.noise, constant)
-        if self.allowances.fp8_softmax.keys() & segment.steps:
-            rounded = segment.run(self.allowances.compute)
-            with_fp8 = Reruns(segment, self.allowances.compute, self.allowances.noise, constant)
-            if not compare_floats(where, got, rounded, with_fp8):
-                self.allowances.note(own, got != wanted, "the FP8 attention kernel rounds the softmax")
-                return None
-        return compare_floats(where, got, wanted, reruns)
+        got, wanted = widened(got), widened(wanted)
+        return locate(where, "a cast or a copy must be exact", got, wanted, ~same(got, wanted))
 
     def _check_on_its_own(self, node: Node, operands: Any, got: Tensor) -> None:
         """A dequantize that lowering has changed equals no node of the model, but must do what it says."""
@@ -243,32 +241,15 @@ class NodeByNode:
         for view in views if is_nan is not None else ():
             target: Any = view.target
             is_nan = target(is_nan, *view.args[1:]) if len(view.all_input_nodes) == 1 else torch.tensor(True)
-        inexact = node.meta.get(RECIPE, Recipe()).inexact or self._compiled.settings.truncate_double
-        return compare_dequantized(_where(node), Dequantize.of(operands), got, wanted, inexact, is_nan)
+        loss = ROUNDED_SCALE if self._compiled.settings.truncate_double else node.meta.get(LOSSY)
+        if loss:
+            self.choices.note(node, ~same(widened(got), widened(wanted)), loss.reason)
+        return compare_dequantized(_where(node), Dequantize.of(operands), got, wanted, loss, is_nan)
 
 
 def _where(node: Node) -> str:
     return f'node "{node.name}"'
 
 
-def _searches_unsorted_edges(own: Node, args: Any) -> bool:
-    """As they are once a check has resized them by repeating."""
-    if packet(own) not in (aten.searchsorted, aten.bucketize) or own.kwargs.get("sorter") is not None:
-        return False
-    edges = args[packet(own) is aten.bucketize]
-    return bool((edges[..., 1:] < edges[..., :-1]).any())
-
-
 def _holds(dtype: torch.dtype, values: Tensor) -> bool:
     return bool(same(widened(values.to(dtype)), widened(values)).all())
-
-
-def _relative_error(got: Tensor, wanted: Tensor) -> float:
-    """`distance`, which takes several passes, unless two will do."""
-    got, wanted = widened(got), widened(wanted)
-    if (
-        got.is_floating_point()
-        and (error := float(torch.dist(got, wanted.to(got.dtype)) / wanted.float().norm())) < torch.inf
-    ):
-        return error
-    return distance(got, wanted)

@@ -6,12 +6,16 @@ very inputs that it got, and no error is passed on to the next one.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from trtparity.checking.running.source import Compute, Source, run_steps
+from trtparity.checking.verdict.rounding import in_float64
+from trtparity.graph.views import VIEWS
 
 
 class Segment(NamedTuple):
@@ -19,16 +23,31 @@ class Segment(NamedTuple):
 
     steps: list[Node]
     given: dict[Node, Any]
+    unrounded: dict[Node, Any]
+    """Those of the given values that the engine holds in a wider type than eager."""
+    compute: Compute
 
-    def run(self, compute: Compute, changed: dict[Node, Any] | None = None) -> Any:
+    @property
+    def computed(self) -> list[Node]:
+        return [
+            each for each in self.steps if each.target not in VIEWS and each.target is not operator.getitem
+        ]
+
+    def run(self, changed: dict[Node, Any] | None = None, compute: Compute | None = None) -> Any:
         values = {**self.given, **(changed or {})}
-        run_steps(self.steps, values, compute, keep=())
+        run_steps(self.steps, values, compute or self.compute, keep=())
         return values[self.steps[-1]]
+
+    def exact(self, changed: dict[Node, Any] | None = None, *, casts: bool = True) -> Any:
+        compute = functools.partial(in_float64, self.compute, casts=casts)
+        result = self.run({**self.unrounded, **(changed or {})}, compute)
+        return result[0] if isinstance(result, tuple | list) else result
 
 
 class Shadow:
     def __init__(self, source: Source, inputs: Sequence[Any]) -> None:
         self._constants, self._values = source.constants, source.start(inputs)
+        self._compute, self._unrounded = source.compute, dict[Node, Any]()
         self._places = {node: place for place, node in enumerate(source.steps)}
         self._waiting_users = {node: len(node.users) for node in source.nodes.values()}
         self._done: set[Node] = set()
@@ -54,13 +73,16 @@ class Shadow:
             else:
                 steps.add(each)
                 waiting += each.all_input_nodes
-        return Segment(sorted(steps, key=self._places.__getitem__), given)
+        unrounded = {each: self._unrounded[each] for each in given if each in self._unrounded}
+        return Segment(sorted(steps, key=self._places.__getitem__), given, unrounded, self._compute)
 
     def _follows_a_value(self, node: Node) -> bool:
         return all(each in self._values for each in node.all_input_nodes)
 
-    def adopt(self, node: Node, value: Any) -> None:
+    def adopt(self, node: Node, value: Any, unrounded: Any = None) -> None:
         self._values[node] = value
+        if unrounded is not None:
+            self._unrounded[node] = unrounded
         self._finish(node)
 
     def _finish(self, node: Node) -> None:
@@ -73,4 +95,5 @@ class Shadow:
                     self._waiting_users[each] -= 1
                     if not self._waiting_users[each] and each.op != "get_attr":
                         self._values.pop(each, None)
+                        self._unrounded.pop(each, None)
                         finished.append(each)

@@ -13,7 +13,6 @@ from torch.fx import Node
 
 from trtparity.checking.running.source import Call, Source
 from trtparity.checking.verdict import rounding
-from trtparity.checking.verdict.allowances import Allowances
 from trtparity.checking.verdict.compare import (
     TOLERANCES,
     beyond_tolerance,
@@ -62,10 +61,10 @@ class Eager:
         source: Source,
         inputs: Sequence[Any],
         choices: Mapping[Node, Tensor],
-        allowances: Allowances | None = None,
+        losses: Mapping[Node, Tensor] | None = None,
         tf32: bool = False,
     ) -> None:
-        self._source, self._inputs, self._choices, self._allowances = source, inputs, choices, allowances
+        self._source, self._inputs, self._choices, self._losses = source, inputs, choices, losses or {}
         self._fp32_share = torch.finfo(torch.float16).eps if tf32 else rounding.FP32_NOISE
         self._ties: dict[Node, Tensor] = {}
         self._preferred: Results = {}
@@ -73,22 +72,20 @@ class Eager:
 
     def _run(self, seed: int | None = None) -> Results:
         """With a seed, every float moves by up to its last bit."""
-        generator, allowances, selected = torch.Generator().manual_seed(seed or 0), self._allowances, {}
+        generator, selected = torch.Generator().manual_seed(seed or 0), {}
         selects_from: dict[Node, Any] = {
             each.node: None for node in self._choices if (each := Selection.of(node))
         }
 
-        def moved(value: Any, noise: float = 0.0) -> Any:
+        def moved(value: Any, noise: Any = 0.0) -> Any:
             if seed is None or not (precision := precision_of(value)):
                 return value
-            return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), noise, generator)
+            return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), generator, noise)
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
             if seed is not None and seed % 2:
-                args = rounding.with_rounded_numbers(node, args)
-            value = (allowances if allowances and seed is not None else self._source).compute(
-                node, args, kwargs
-            )
+                args = _with_rounded_numbers(node, args)
+            value = self._source.compute(node, args, kwargs)
             if node in selects_from:
                 selects_from[node] = args[0]
             if (chosen := self._choices.get(node)) is not None and chosen.numel() == value.numel():
@@ -101,7 +98,7 @@ class Eager:
                     self._preferred.setdefault(name, selection.selected(x, value))
                 value = torch.empty_like(value).copy_(chosen)
             is_exact = node.target in VIEWS or self._source.constants.is_known(node)
-            return value if is_exact else moved(value, allowances.noise.get(node, 0.0) if allowances else 0.0)
+            return value if is_exact else moved(value, self._losses.get(node, 0.0))
 
         call = self._source.run([moved(each) for each in self._inputs], compute)
         return results_of(call) | selected
@@ -177,6 +174,14 @@ class _Result:
         rule = f"error {error:.2g} is over {MOST_SPREADS:g} x eager's spread {self.spread:.2g}"
         difference = compare_values(self._name, self._got, self._wanted)
         return difference and replace(difference, rule=rule)
+
+
+def _with_rounded_numbers(node: Node, args: Any) -> Any:
+    """Eager keeps a Python number in fp32, where an engine stores it in the type of the tensor beside it."""
+    precision = precision_of(node.meta.get("val"))
+    if precision is None or not rounding.is_pointwise(node):
+        return args
+    return [torch.tensor(each, dtype=precision).item() if type(each) is float else each for each in args]
 
 
 def _finite_distance(got: Tensor, wanted: Tensor) -> float:

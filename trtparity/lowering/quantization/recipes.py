@@ -11,7 +11,7 @@ from torch.fx import Node
 from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import is_convolution, is_transposed_convolution
-from trtparity.graph.marks import NVFP4_ACTIVATION, RECIPE
+from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, Lossy
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.context import Lowering
@@ -35,6 +35,14 @@ _LAST_BIT = "its scale is not an fp32 factor"
 _CUT = "the builder cannot cut an FP8 weight behind a DQ; cut the weight before quantizing it"
 _JOINED = "the builder cannot concatenate constants behind a DQ; join the weights before quantizing them"
 _KEEP_EVERY_ELEMENT = {op.overloadpacket for op in (*RESHAPES, aten.permute.default, aten._to_copy.default)}
+
+
+def _last_two_bits(args: Any, kwargs: Any, result: torch.Tensor) -> torch.Tensor:
+    limits = torch.finfo(torch.float32 if result.dtype == torch.float64 else result.dtype)
+    return 2 * limits.eps * (result.float().abs() + limits.tiny)
+
+
+ROUNDED_SCALE = Lossy("its scale is rounded to an fp32 factor", _last_two_bits, is_total=True)
 
 
 def choose_recipes(graph: Lowering) -> None:
@@ -82,7 +90,7 @@ def choose_recipes(graph: Lowering) -> None:
         if any(consumer.transposed and consumer.others for consumer in met_by.get(node, ())):
             # The builder has no narrow kernel for it, and some releases fail where they look for one.
             recipe = replace(recipe, fenced=constants.is_known(node.args[0]) and recipe.element == "int8")
-        node.meta[RECIPE] = recipe
+        node.meta.update({RECIPE: recipe, LOSSY: ROUNDED_SCALE if recipe.inexact else None})
 
     for node in graph.nodes(QUANTIZE):
         node.meta[RECIPE] = _recipe_for_quantize(constants, node, without_kernel, exact_rounding)

@@ -15,7 +15,7 @@ from trtparity._host import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.equal_nodes import first_equals
 from trtparity.graph.layers import factors, layer_kind
-from trtparity.graph.marks import CORRECTS_OFFSETS, ORIGIN, READS_NARROW
+from trtparity.graph.marks import CORRECTS_OFFSETS, LOSSY, ORIGIN, READS_NARROW, Lossy
 from trtparity.graph.nodes import argument, value_of
 from trtparity.graph.views import RESHAPES, TRANSPOSES
 from trtparity.lowering.context import Lowering
@@ -28,6 +28,15 @@ from trtparity.lowering.replacing import is_ours
 from trtparity.quant import FORMATS, HALVES, Format
 
 aten = torch.ops.aten
+
+
+def _rounding_of_the_largest(args: Any, kwargs: Any, result: Tensor) -> Tensor:
+    share = max(torch.finfo(result.dtype).eps, 32 * torch.finfo(torch.float32).eps)
+    return share * result.float().abs().nan_to_num(0, 0).max()
+
+
+_OFFSETS = Lossy("a second matmul takes out the weight's zero points", _rounding_of_the_largest)
+_FUSED_SCALES = Lossy("its kernel rounds the weight's scales or their products unlike eager")
 
 
 class _Layer(NamedTuple):
@@ -153,7 +162,10 @@ def _multiply(
         each.meta[CORRECTS_OFFSETS] = matmul.meta[READS_NARROW]
     for (node, *_), start, width in zip(layers, accumulate([0, *widths]), widths, strict=False):
         own = functools.partial(result, node, start, width)
-        graph.replace(node, graph.emit(node, own, y, x, _addend(node)))
+        replacement = graph.emit(node, own, y, x, _addend(node))
+        if corrections or not form.is_exact:
+            replacement.meta[LOSSY] = _OFFSETS if corrections else _FUSED_SCALES
+        graph.replace(node, replacement)
     matmul.name = layers[0].node.name
 
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from trtparity._host import capabilities
 from trtparity.graph.layers import is_convolution
-from trtparity.graph.marks import MOVED_ZERO_POINT
+from trtparity.graph.marks import LOSSY, Lossy
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, is_sound
@@ -27,6 +27,7 @@ from trtparity.quant.blocks import blocked_axes, varying_axes
 
 _PAD = torch.ops.aten.constant_pad_nd.default
 _KERNELS = {"int8": "int8", "uint8": "int8", "fp8": "fp8"}
+_SUM_ROUNDING = 8 * torch.finfo(torch.float32).eps
 
 
 def move_zero_points_into_biases(graph: Rewriter) -> None:
@@ -36,8 +37,9 @@ def move_zero_points_into_biases(graph: Rewriter) -> None:
             continue
         move = _Move(graph, layer, source, views, Dequantize.of(source.args))
         if move.is_exact() and move.reaches_a_kernel() and move.cancels_within_fp32():
+            loss = move.loss()
             result = move.through_the_bias() if move.is_static(move.op) else move.after_the_layer()
-            result.meta[MOVED_ZERO_POINT] = True
+            result.meta.update({LOSSY: loss} if loss else {})
             graph.replace(layer.node, graph.emit(layer.node, Tensor.to, result, value_of(layer.node).dtype))
 
 
@@ -109,6 +111,25 @@ class _Move:
         weight, axes = self.value(self.layer.weight), self.layer.summed_axes
         sums, step = weight.sum(axes, dtype=torch.float32), weight.abs().amax(axes).float() / 127
         return not bool((offset * sums.abs() > 2**23 * step).any())
+
+    def loss(self) -> Lossy | None:
+        """The sums round at the size of the bare codes, however small their result is."""
+        op, axes = self.op, self.layer.summed_axes
+        if op.zero_point is None and not self.centre:
+            return None
+        weight = self.value(self.layer.weight).float()
+        sizes = 1.5 * torch.linalg.vector_norm(weight, dim=axes) + weight.sum(axes).abs()
+        per_step = _SUM_ROUNDING * (op.format.highest - op.format.lowest) * self.layer.per_output(sizes)
+
+        def bound(scale: Tensor) -> Tensor:
+            steps = scale.float().reciprocal() if op.divide else scale.float()
+            return per_step * steps.abs().nan_to_num(0, 0).max()
+
+        reason = "the input's zero point went into the bias, and cancels there in fp32"
+        if self.graph.constants.is_foldable(op.scale):
+            known = bound(self.value(op.scale))
+            return Lossy(reason, lambda *_: known)
+        return Lossy(reason, lambda args, kwargs, result, scale: bound(scale), reads=(op.scale.name,))
 
     def through_the_bias(self) -> Node:
         graph, layer, op, weight = self.graph, self.layer, self.op, self._float32_weight()

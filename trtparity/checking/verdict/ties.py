@@ -1,0 +1,48 @@
+"""Where a run of right nodes may part from eager. Eager then repeats the run's choice."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from trtparity.checking.verdict.compare import precision_of
+from trtparity.checking.verdict.indices import Selection
+from trtparity.checking.verdict.rounding import is_quantization
+from trtparity.graph.marks import LOSSY, ORIGIN
+from trtparity.graph.nodes import is_step_function
+from trtparity.report import Exemption
+
+
+def is_open(node: Any, value: Tensor) -> bool:
+    """Whether the last bits of a node's inputs can change its value by much more."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    if selection := Selection.of(node):
+        return selection.is_indices or selection.is_unordered
+    jumps = not precision_of(value) or is_step_function(maker) or is_quantization(maker)
+    return jumps and any(precision_of(each.meta.get("val")) for each in maker.all_input_nodes)
+
+
+@dataclass
+class Choices:
+    values: dict[Node, Tensor] = field(default_factory=dict)
+    """The run's values at the nodes that a tie leaves open, and at those that lose more than rounding."""
+    losses: dict[Node, Any] = field(default_factory=dict)
+    """How much the latter lose, for a run on a GPU, which shows no choices."""
+    exemptions: dict[tuple[str, str], Exemption] = field(default_factory=dict)
+
+    def note(self, node: Node, elements: Tensor, reason: str) -> None:
+        """Names an exemption, if it covers any of the node's elements."""
+        if (count := int(elements.sum())) and (origin := node.meta.get(ORIGIN)):
+            self.exemptions[origin.name, reason] = Exemption(reason, count, *origin)
+
+    def note_tie(self, node: Node, elements: Tensor) -> None:
+        if Selection.of(node):
+            self.note(node, elements, "indices differ at near ties, and select values that match")
+        elif node not in self.losses:
+            self.note(node, elements, "rounding takes values to the other side of a tie or a threshold")
+        elif LOSSY not in node.meta:
+            self.note(node, elements, "its terms cancel, and the difference is within their rounding")

@@ -1,0 +1,62 @@
+"""The `Lossy` marks that no pass of ours sets, since they hold whoever converts the node."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtparity.converters.scans.bounds import SCAN_LOSSES
+from trtparity.graph.constants import Constants
+from trtparity.graph.marks import LOSSY, ORIGIN, SOFTMAX_SCALE, Lossy
+from trtparity.graph.nodes import packet, schema, value_of
+
+aten = torch.ops.aten
+
+_EMPTY = (aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided, aten.new_empty)
+_UNINITIALISED = Lossy("it is uninitialised memory", lambda *_: math.inf, is_total=True)
+
+
+def mark_losses(nodes: dict[str, Node], constants: Constants, lowered: Iterable[Node]) -> None:
+    """Marks the model's own `nodes`, also with what lowering has declared for them."""
+    for node in nodes.values():
+        is_from_empty = any(each.meta.get(LOSSY) is _UNINITIALISED for each in node.all_input_nodes)
+        if packet(node) in _EMPTY or (is_from_empty and constants.is_known(node)):
+            node.meta[LOSSY] = _UNINITIALISED
+        elif node.target in SCAN_LOSSES and value_of(node).is_floating_point():
+            node.meta[LOSSY] = SCAN_LOSSES[node.target]
+    for node in (each for each in lowered if ORIGIN in each.meta):
+        own = nodes[node.meta[ORIGIN].name]
+        if scale := node.meta.get(SOFTMAX_SCALE):
+            bound = functools.partial(_fp8_softmax_error, own, scale)
+            own.meta[LOSSY] = Lossy("the FP8 attention kernel rounds the softmax", bound)
+        elif loss := node.meta.get(LOSSY):
+            own.meta[LOSSY] = loss
+
+
+def _fp8_softmax_error(
+    node: Node, scale: float, args: Any, kwargs: Any, result: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What that rounding changes, and what it may change besides at a tie."""
+    given = dict(zip((each.name for each in schema(node).arguments), args, strict=False)) | kwargs
+    query, key, value = (given[name].float() for name in ("query", "key", "value"))
+    key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    softmax = aten.scaled_dot_product_attention(
+        *(query, key, torch.eye(value.shape[-2]).expand(*value.shape[:-1], -1)),  # whatever the masks
+        mask if mask is None or mask.dtype == torch.bool else mask.float(),
+        is_causal=given.get("is_causal", False),
+        scale=given.get("scale"),
+    )
+    step = torch.tensor(scale, dtype=result.dtype).float()
+    window = 2 * torch.finfo(result.dtype).eps  # the scaled query is rounded first
+    low, rounded, high = (
+        (softmax * factor / step).clamp(max=448).to(torch.float8_e4m3fn).float() * step
+        for factor in (1 - window, 1, 1 + window)
+    )
+    return (rounded - softmax) @ value, 2 * ((high - low).square() @ value.square()).sqrt()
