@@ -1,4 +1,4 @@
-"""Stand-ins that are one formula of ops which Torch-TensorRT converts."""
+"""Repairs and stand-ins that are one formula of ops which Torch-TensorRT converts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.repairs.ordering import compare_all
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
@@ -94,3 +95,11 @@ def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, Tensor):
         return result.to(node.meta["val"].dtype)
     return [each.to(wanted.dtype) for each, wanted in zip(result, node.meta["val"], strict=True)]
+
+
+@node_repair(aten.remainder.Tensor, aten.remainder.Scalar, when=lambda node: dtype_of(node) == torch.float32)
+def keep_small_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
+    """Torch-TensorRT adds the divisor to every remainder and takes it off again, which loses a small one."""
+    rest = x.fmod(divisor)
+    is_opposite = rest.sign() * divisor < 0
+    return torch.where(is_opposite, rest + divisor, rest)
