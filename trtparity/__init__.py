@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
-    from trtparity.shipping import BuildError, build
+    from trtparity.shipping.build import BuildError, build
 
 _HOMES = {
     "BuildError": "shipping",

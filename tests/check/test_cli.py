@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -32,13 +33,15 @@ def test_as_a_program_it_prints_only_json(saved):
     command = [sys.executable, "-m", "trtparity", "check", saved, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["engines"] == 1
-    assert done.stderr == ""
+    stages = [line.removeprefix("[trtparity] ").split()[0] for line in done.stderr.splitlines()]
+    assert stages[:6] == ["loading", "loading", "running", "exporting", "compiling", "comparing"]
 
 
 @pytest.mark.parametrize(
     ("flags", "status", "text"),
     [
         ([], 0, "OK"),
+        (["--sizes", "given"], 0, "at 1 size"),
         (["--exact-rounding"], 0, "exact_rounding is on"),
         (["--min-block-size", "99"], 1, "no engine"),
         (["--set", "min_block_size=99"], 1, "no engine"),
@@ -70,8 +73,9 @@ def test_inputs(run, saved, tmp_path, save):
 
 def assert_one_line(result, cause):
     status, out, error = result
-    assert (status, out, error.count("\n")) == (2, "", 1)
-    assert cause in error
+    (line,) = (each for each in error.splitlines() if not each.startswith("[trtparity] "))
+    assert (status, out) == (2, "")
+    assert cause in line
 
 
 def flip_a_byte(data):
@@ -141,6 +145,26 @@ def test_more_inputs_and_a_page(run, saved, tmp_path):
     assert "OK: matches" in written
     assert_one_line(run("check", saved, "--html", page, "--set", "typo=1"), "typo")
     assert (page.read_text("utf-8"), len(list(tmp_path.iterdir()))) == (written, 3)
+
+
+def test_a_dtype_is_set_by_its_name_and_an_empty_weight_is_refused(run, tmp_path):
+    whole, emptied = tmp_path / "whole.pt2", tmp_path / "emptied.pt2"
+    torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (X[None],)), whole)
+    flags = ["--min-block-size", "1", "--set", "enable_autocast=true", "--set"]
+    status, out, _ = run("check", whole, *flags, 'autocast_low_precision_type="float16"')
+    assert (status, "float16 x float16" in out) == (0, True)
+    assert_one_line(run("check", whole, *flags, "autocast_low_precision_type=fp61"), "names no dtype")
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(emptied, "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, b"" if name.endswith("weight_0") else source.read(name))
+    assert_one_line(run("check", emptied), "no values for weight")
+
+
+def test_an_unknown_gpu_is_refused_before_torch_tensorrt_loads(saved):
+    code = "import sys, trtparity.cli as c; print(c.main(sys.argv[1:]), 'torch_tensorrt' in sys.modules)"
+    command = [sys.executable, "-c", code, "check", saved, "--gpu", "9.0"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (done.stdout, "no target '9.0'" in done.stderr) == ("2 False\n", True)
 
 
 def test_help_warns_about_code_in_files(capfd):

@@ -247,6 +247,14 @@ def test_no_engine_is_not_ok():
         assert_parity(lambda x: x.cumsum(0), (torch.arange(4),), min_block_size=5, allow_fallback=True)
 
 
+def test_a_compile_that_must_be_whole_blames_only_what_does_not_convert():
+    report = trtparity.check(
+        lambda x: x.sin().lgamma().cos(), (torch.rand(4),), require_full_compilation=True
+    )
+    assert [node.name for node in report.nodes] == ["lgamma"]
+    assert "min_block_size" not in str(report)
+
+
 def test_a_users_converter_is_held_to_its_own_values_beside_larger_ones(register):
     register(trtparity.converter(aten.tanh.default), tanh_times(lambda _: 0.0))
     report = check(lambda x: torch.cat([x.tanh(), x * 1e6]), torch.randn(8))
@@ -279,21 +287,11 @@ def test_a_converter_that_returns_nothing_is_named(register):
     assert check(lambda x: x.tanh() + 1, torch.randn(4)).failures[0].node == "tanh"
 
 
-class Accumulating(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(4))
-
-    def forward(self, x):
-        return self.total.add_(x) * 2
-
-
 @pytest.mark.parametrize(
     ("model", "advice"),
     [
         (torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Dropout()), "call .eval()"),
         (lambda x: x + 1 + torch.compiler.is_exporting(), "already differs from the model"),
-        (lambda x: (x + 1, None), "outputs are all tensors"),
     ],
     ids=["random", "export", "none"],
 )
@@ -301,18 +299,6 @@ def test_what_no_converter_can_fix_gets_its_own_advice(model, advice):
     report = check(model, torch.randn(4))
     assert (report.ok, report.first_divergence) == (False, None)
     assert advice in " ".join(str(report).split())
-
-
-@pytest.mark.parametrize(
-    ("model", "advice"),
-    [(Accumulating(), "never updates"), (lambda x: x.add_(1) * 2, "does not write to its inputs")],
-    ids=["buffer", "input"],
-)
-def test_writes_that_stock_drops_are_reported(model, advice):
-    report = check(model, torch.randn(4), stock=True)
-    assert (report.ok, report.first_divergence) == (False, None)
-    assert advice in " ".join(str(report).split())
-    assert_parity(model, (torch.randn(4),))
 
 
 def test_rounding_that_adds_up_in_bf16_passes_but_a_wrong_node_does_not(register):

@@ -85,7 +85,7 @@ def test_json_round_trip_with_non_finite_values(register):
     )
     report = trtparity.check(lambda x: x.relu(), (torch.tensor([-1.0, 1.0]),), min_block_size=1)
     fields = json.loads(report.to_json(), parse_constant=pytest.fail)
-    assert (fields["format_version"], fields["ok"], fields["differences"][0]["got"]) == (2, False, "nan")
+    assert (fields["format_version"], fields["ok"], fields["differences"][0]["got"]) == (3, False, "nan")
     assert str(trtparity.Report.from_json(report.to_json())) == str(report)
 
 
@@ -95,6 +95,13 @@ def test_version_1_opens():
     assert (report.differences[0].wanted, report.layers[0].quantization) == (16777221, "float")
     with pytest.raises(ValueError, match="upgrade trtparity"):
         trtparity.Report.from_json('{"format_version": 99}')
+
+
+def test_version_2_opens():
+    report = trtparity.Report.from_json((Path(__file__).parent / "report_v2.json").read_text())
+    assert (report.ok, report.gpu, report.first_overflow, len(report.runs)) == (True, "12.0", None, 3)
+    assert (report.kernels[0].partition, report.exemptions[0].op) == ("_run_on_acc_0", "aten.cumprod.default")
+    assert "OK: matches" in report.to_html()
 
 
 def test_the_callers_model_program_and_inputs_are_untouched():

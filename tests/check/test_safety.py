@@ -21,6 +21,7 @@ from torch import nn
 import trtparity
 from tests.check.faults import aten, check
 from tests.plugin.host_state import changes_since, snapshot
+from trtparity.checking.running.devices import without_tf32
 from trtparity.testing import without_gpu
 
 
@@ -208,3 +209,18 @@ def test_writes_to_a_functions_own_tensors_and_arrays_are_undone():
 def test_a_setting_of_the_wrong_type_is_named(setting):
     with pytest.raises(TypeError, match=f"{next(iter(setting))} is .*; pass a"):
         trtparity.check(torch.sin, (torch.randn(4),), **setting)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has only allow_tf32")
+@pytest.mark.parametrize("owner", [torch.backends, torch.backends.cuda.matmul], ids=["all", "matmul"])
+def test_tf32_is_turned_off_and_back_on_with_the_newer_flags(owner):
+    flags = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    before, owner.fp32_precision = [each.fp32_precision for each in flags], "tf32"
+    try:
+        with without_tf32():
+            assert [each.fp32_precision for each in flags] == ["ieee", "ieee"]
+        assert [each.fp32_precision for each in flags] == ["tf32", "tf32"]
+    finally:
+        owner.fp32_precision = "none"
+        torch.backends.cudnn.conv.fp32_precision = before[0]
+    assert torch.backends.cuda.matmul.fp32_precision == before[1]

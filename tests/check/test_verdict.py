@@ -13,6 +13,7 @@ import trtparity
 from tests.check.faults import aten, check, gain, linear_then
 from tests.quantize.sources import dq_channels, qdq
 from tests.support import build
+from trtparity._host import releases
 from trtparity.testing import assert_parity
 
 
@@ -110,10 +111,11 @@ def test_nan_shows_in_the_error(register):
     assert "nan end to end" in str(report)
 
 
-def test_a_fully_masked_row_is_right_or_shows_as_nan():
+@pytest.mark.skipif(releases.is_before(2, 14), reason="it does not convert the CPU's attention op")
+def test_a_fully_masked_row_shows_as_nan():
     mask, x = torch.tensor([[True, True], [False, False]]), torch.randn(1, 1, 2, 8)
     report = check(lambda x, m: functional.scaled_dot_product_attention(x, x, x, m), x, mask, stock=True)
-    assert report.runs[0].error < 1e-5 if report else math.isnan(report.runs[0].error)
+    assert (report.ok, math.isnan(report.runs[0].error)) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -248,12 +250,6 @@ def test_a_sum_of_masks_is_a_mask():
     assert_parity(lambda a, b: a + b, (torch.tensor([True, True, False]), torch.tensor([True, False, False])))
 
 
-def test_boundaries_that_resizing_left_unsorted_are_named():
-    inputs, shapes = (torch.tensor([0.5, 2.5]), torch.arange(6.0)), (None, {0: torch.export.Dim("n", max=13)})
-    report = assert_parity(lambda x, edges: torch.bucketize(x, edges), inputs, dynamic_shapes=shapes)
-    assert "not sorted" in report.exemptions[0].reason
-
-
 def test_the_rounding_of_a_bias_that_holds_a_zero_point_is_no_fault():
     codes, scale = torch.randint(-60, 128, (64, 256), dtype=torch.int8), torch.rand(64, 1) / 100 + 0.01
     x, bias, step = torch.randn(96, 256) / 50, torch.randn(64) / 10, torch.tensor([[0.0931]])
@@ -264,4 +260,65 @@ def test_the_rounding_of_a_bias_that_holds_a_zero_point_is_no_fault():
         return torch.nn.functional.linear(x, trtparity.dequantize(codes, scale), bias)
 
     x[0, 0] = 23.0
+    assert "zero point went into the bias" in reasons(assert_parity(model, (x,)))
+
+
+def test_a_dropped_cast_is_found(register):
+    def model(x):
+        return (x - x.bfloat16().float()) * 1000
+
+    x = torch.randn(64)
+    assert check(model, x)
+    register(trtparity.converter(aten._to_copy.default), lambda ctx, target, args, kwargs, name: args[0])
+    report = check(model, x)
+    assert (report.first_divergence.name, "must be exact" in report.differences[0].rule) == ("_to_copy", True)
+
+
+def test_a_copy_that_is_one_bit_off_is_found(register):
+    def joined(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        return net.binary("PROD", net.add("concatenation", args[0], axis=0), 1 + 2**-23)
+
+    register(trtparity.converter(aten.cat.default), joined)
+    assert check(lambda x: torch.cat([x, -x]), torch.randn(8)).first_divergence.name == "cat"
+
+
+def test_a_result_that_is_more_precise_than_eagers_is_no_fault_of_its_reader(register):
+    def in_float32(operation):
+        def convert(ctx, target, args, kwargs, name):
+            net = trtparity.Net(ctx, name)
+            return net.binary(operation, *(net.cast(each, torch.float32) for each in args))
+
+        return convert
+
+    register(trtparity.converter(aten.mul.Tensor), in_float32("PROD"))
+    register(trtparity.converter(aten.sub.Tensor), in_float32("SUB"))
+    report = check(lambda x, y: x * x - y, *torch.randn(2, 256).half().clone())
+    assert report, str(report)
+
+
+@pytest.mark.parametrize("function", [torch.expm1, torch.log1p], ids=["expm1", "log1p"])
+def test_a_formula_that_loses_small_values_is_found(function):
+    report = check(lambda x: function(x) / x, torch.tensor([1e-8, 3e-8, 1e-6, 1]), stock=True)
+    assert report.first_divergence.name == function.__name__
+
+
+def test_an_engine_that_is_nearer_to_float64_than_eager_passes():
+    """Eager rounds these weights to fp16's subnormal numbers, and an INT8 kernel never forms them."""
+    codes, scale = torch.randint(-127, 128, (16, 256), dtype=torch.int8), torch.full((16, 1), 1e-9)
+    x, step = (torch.rand(64, 256) * 25).half(), torch.tensor([[0.25]])
+
+    def model(x):
+        x = trtparity.dequantize(trtparity.quantize(x, step), step, dtype=torch.float16)
+        return functional.linear(x, trtparity.dequantize(codes, scale, dtype=torch.float16))
+
+    exact = (x.double() * 4).round() / 4 @ (codes * scale.double()).T
+    assert (build(model, (x,))[0](x) - exact).norm() < (model(x) - exact).norm() / 2
     assert_parity(model, (x,))
+
+
+def test_a_large_image_whose_coordinates_round_passes():
+    def model(x):
+        return functional.interpolate(x.relu(), scale_factor=1.7, mode="bilinear")
+
+    assert_parity(model, (torch.randn(1, 1, 4, 3000),))

@@ -27,6 +27,10 @@ def _past(limit):
     return lambda position, x: x.long() + torch.where(x < 0, -limit, limit)
 
 
+def _times(factor):
+    return lambda position, x: x * factor
+
+
 def _mixed(first, others):
     return lambda position, x: x.to(others if position else first)
 
@@ -46,6 +50,10 @@ VARIANTS = {
     "float32": Variant(torch.float32, "floats", samples=5),
     "float16": Variant(torch.float16, "floats"),
     "bfloat16": Variant(torch.bfloat16, "floats"),
+    "tiny float32": Variant(torch.float32, "extreme", change=_times(2**-30)),
+    "tiny float16": Variant(torch.float16, "extreme", change=_times(2**-12)),
+    "large float32": Variant(torch.float32, "extreme", change=_times(8)),
+    "huge float32": Variant(torch.float32, "extreme", change=_times(2**30)),
     "int32": Variant(torch.int32, "integers"),
     "int64": Variant(torch.int64, "integers"),
     "int64 past 2**24": Variant(torch.int32, "integers", change=_past(2**24)),

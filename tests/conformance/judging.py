@@ -1,6 +1,7 @@
 """Compiles cases through the real builder, and compares what they return with eager."""
 
 import contextlib
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import trtparity
-from tests.conformance.cases import VARIANTS
+from tests.conformance.cases import VARIANTS, op_infos
 from tests.support import export
 from trtparity._host import compiling, host_api
 from trtparity.checking.explain import outcomes
@@ -20,7 +21,7 @@ RIGHT = ("one engine", "in part", "in PyTorch")
 FAULTS = ("wrong", "crashes", "aborts")
 NOT_COUNTED = ("does not export", "constant")
 TOLERANCES = {torch.float16: 2**-7, torch.bfloat16: 2**-4}
-"""Eight steps of the type; 1e-4 for the others. Relative to each value, plus as much of the median."""
+"""Eight steps of the type; 1e-4 for the others. Relative to each value, with no absolute floor."""
 
 
 class Result(NamedTuple):
@@ -71,20 +72,25 @@ def _judge_together(cases, stock):
     results = []
     for index, (start, end) in enumerate(itertools.pairwise(ends)):
         outputs = [pytree.tree_leaves(got)[start:end] for got, _ in runs]
-        found = map(difference, outputs, [wanted[index] for _, wanted in runs])
-        problem = next(filter(None, found), None)
-        if problem and cases[index].variant in ("float16", "bfloat16"):  # eager may be the less exact
-            problem = difference(outputs[0], _in_float32(cases[index])) and problem
+        differs = functools.partial(difference, has_sums=_has_sums(cases[index].op))
+        problem = next(filter(None, map(differs, outputs, [wanted[index] for _, wanted in runs])), None)
+        if problem and VARIANTS[cases[index].variant].family in ("floats", "extreme"):
+            problem = differs(outputs[0], runs[0][1][index], exact=_in_float64(cases[index]))
         if problem and cases[index].variant == "float32 with float16":
             problem = None if _is_as_exact_as_eager(outputs[0], cases[index]) else problem
         results.append(Result("wrong", problem) if problem else placed(slice(start, end)))
     return results
 
 
-def _in_float32(case):
-    half = VARIANTS[case.variant].drawn_in
-    results = case.function(*(x.float() if x.dtype == half else x.clone() for x in case.inputs))
-    return [x.to(half) if x.dtype == torch.float32 else x for x in results]
+def _has_sums(op):
+    """OpInfo gives the pointwise functions of one and of two tensors classes of their own."""
+    return type(op_infos()[op]).__name__ not in ("UnaryUfuncInfo", "BinaryUfuncInfo")
+
+
+def _in_float64(case):
+    narrow = VARIANTS[case.variant].drawn_in
+    with contextlib.suppress(RuntimeError):  # such as for a float32 weight among its other arguments
+        return case.function(*(x.double() if x.dtype == narrow else x.clone() for x in case.inputs))
 
 
 def _is_as_exact_as_eager(got, case):
@@ -153,16 +159,31 @@ def _operations(output):
     return [node for node in nodes if node.op == "call_function" and not outcomes.is_bookkeeping(node)]
 
 
-def difference(got, wanted):
-    """How two lists of tensors differ, or None. Integers must be equal."""
+def difference(got, wanted, *, has_sums=False, exact=None):
+    """How two lists of tensors differ, or None. Integers must be equal.
+
+    A sum may cancel, so it gets the tolerance of the median too. A float may match `exact` in eager's place.
+    """
     if len(got) != len(wanted):
         return f"{len(got)} outputs for {len(wanted)}"
-    for ours, theirs in zip(got, wanted, strict=True):
+    for ours, theirs, better in zip(got, wanted, exact or wanted, strict=True):
         rtol = atol = 0.0
         if theirs.is_floating_point() or theirs.is_complex():
-            sizes = theirs[theirs.isfinite()].abs().double()
+            sizes, limits = (
+                theirs[theirs.isfinite() & (theirs != 0)].abs().double(),
+                torch.finfo(theirs.dtype),
+            )
             rtol = TOLERANCES.get(theirs.dtype, 1e-4)
-            atol = rtol * max(sizes.median().item() if len(sizes) else 0, 0.1)
+            atol = 2 * limits.tiny * limits.eps + (
+                rtol * sizes.median().item() if has_sums and len(sizes) else 0
+            )
+            if (
+                ours.shape == theirs.shape == better.shape
+                and ours.dtype == theirs.dtype
+                and theirs.itemsize > 1
+            ):
+                better = better.to(theirs.dtype)
+                theirs = better.where(torch.isclose(ours, better, rtol, atol), theirs)
         try:
             torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
         except (AssertionError, TypeError) as error:

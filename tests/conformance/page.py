@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from docs.support_table import table
-from tests.conformance import witnesses
+from tests.conformance import precision_witnesses, witnesses
 from tests.conformance.cases import LEFT_OUT, RARE, VARIANTS
 from tests.conformance.judging import FAULTS, NOT_COUNTED, RIGHT
 from trtparity import plugin, registry
@@ -110,15 +110,19 @@ def _by_variant(ours, stock):
     return table(header, ([f"`{each}`", *cells(stock, each), *cells(ours, each)[1:]] for each in VARIANTS))
 
 
+def _with_source(module):
+    source = ast.parse(inspect.getsource(module))
+    (calls,) = (each.value for each in source.body if ast.unparse(each).startswith("WITNESSES ="))
+    return zip(module.WITNESSES, module.WITNESSES.values(), calls.values, strict=True)
+
+
 def repairs():
     plugin.load_extensions()
     functions = {
         each.function.__name__: each.function for entries in registry.repairs.values() for each in entries
     }
-    source = ast.parse(inspect.getsource(witnesses))
-    (calls,) = (each.value for each in source.body if ast.unparse(each).startswith("WITNESSES ="))
     rows = []
-    for (name, witness), call in zip(witnesses.WITNESSES.items(), calls.values, strict=True):
+    for name, witness, call in (*_with_source(witnesses), *_with_source(precision_witnesses)):
         x = witness.input
         shown = (
             f"`{ast.unparse(call.args[0].body)}` on {str(x.dtype)[6:]} `{x.tolist()}`{' *' * witness.dynamic}"

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 import trtparity
-from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE, WITNESSES
+from tests.conformance import precision_witnesses, witnesses
+from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE
 from tests.support import export
 from trtparity import plugin, registry
 from trtparity._host import compiling, releases
 from trtparity.testing import assert_parity, without_gpu
 
+WITNESSES = witnesses.WITNESSES | precision_witnesses.WITNESSES
 RANDOM = "refuse_random_numbers"
 each_witness = pytest.mark.parametrize("name", [name for name in WITNESSES if name != RANDOM])
 

@@ -8,8 +8,8 @@ from tests.support import Function, export
 from trtparity import enabled
 from trtparity._host import capabilities
 from trtparity._host.loading import host
+from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
-from trtparity.checking.running.source import Call
 from trtparity.checking.verdict.judging import judge
 from trtparity.testing import assert_parity, assuming, without_gpu
 
@@ -97,10 +97,10 @@ def test_what_engines_return_is_judged_value_by_value():
     )
     with enabled():
         result.compile(torch.export.export(model, (x,)), [x], SETTINGS)
-    y, best = model(x)
+    (y, best), result.runs_engines = model(x), True
 
     def differs(*outputs):
-        return judge(result, [x], Call([y, best], [x]), lambda _: Call(list(outputs), [x])).differences
+        return judge(result, [x], Call(list(outputs), [x]), Call([y, best], [x])).differences
 
     rounded = (y.float() * (1 + torch.randn(y.shape) / 256)).bfloat16()
     assert not torch.equal(rounded.argmax(1), best)

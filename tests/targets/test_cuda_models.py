@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_structure
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig
 
 import trtparity
@@ -14,8 +15,8 @@ from tests.weights.models import Holding, linear, quantized
 from trtparity._host import host_api
 from trtparity._host.loading import host
 from trtparity.checking.inputs.subject import Subject
+from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
-from trtparity.checking.running.source import Call
 from trtparity.checking.verdict.judging import judge
 from trtparity.graph.devices import gpu_of
 from trtparity.testing import assert_parity, without_gpu
@@ -71,7 +72,7 @@ def test_cuda_tensors_in_closures_and_a_hard_coded_device_are_followed(mode):
     )
     assert gpu_of(subject.export().graph_module) == CUDA
     with mode:
-        assert subject.eager(subject.inputs).outputs[0].is_cpu
+        assert subject.eager(subject.inputs)[0].outputs[0].is_cpu
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
@@ -94,8 +95,9 @@ def test_the_graph_that_was_decomposed_for_cuda_is_the_one_that_is_judged(mode):
         compiled.compile(program, [q], {"min_block_size": 1})
     wanted = torch.nn.functional.scaled_dot_product_attention(q, q * 2, q + 3)
     assert compiled.partitions
-    assert not judge(compiled, [q], Call([wanted], [q])).differences
-    assert judge(compiled, [q], Call([wanted * 1.01], [q])).differences
+    (got,) = compiled.calls([q], tree_structure(((q,), {})), 1)
+    assert not judge(compiled, [q], got, Call([wanted], [q], structure=got.structure)).differences
+    assert judge(compiled, [q], got, Call([wanted * 1.01], [q], structure=got.structure)).differences
     assert gpu_of(program.graph_module) == CUDA
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import inspect
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -83,9 +82,8 @@ def leaving_no_settings() -> Iterator[None]:
         registry.update(before)
 
 
-@functools.cache
 def own_decompositions() -> dict[Any, Any]:
-    """Those that Torch-TensorRT applies by default, and that are not PyTorch's."""
+    """Those that Torch-TensorRT applies now, and that are not PyTorch's. The plugin changes them."""
     table = upstream("dynamo.lowering._decompositions:get_decompositions")()
     return {
         op: each for op, each in table.items() if getattr(each, "__module__", "").startswith("torch_tensorrt")
@@ -97,11 +95,22 @@ def dropped_writes(compiled: Any) -> list[str]:
     return list(getattr(compiled, "meta", {}).get("_copyback_mutation_buffers", ()))
 
 
+def names_of_state(name: str) -> tuple[str, str]:
+    """What a module may call a buffer that the model writes. A stock one flattens a nested name."""
+    return name, f"lifted_buf_{name.replace('.', '_')}"
+
+
 def compile_program(
-    program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]
+    program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any], structure: Any = None
 ) -> GraphModule:
+    """With the `structure` of the flat `inputs`, they are passed as the user would pass them."""
     # Torch-TensorRT takes shapes from the program. It only insists on examples, in types that it knows.
     unknown = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.float8_e5m2)
+    if structure and inputs and not any(getattr(each, "dtype", None) in unknown for each in inputs):
+        args, kwargs = structure.unflatten(inputs)
+        return upstream("dynamo:compile")(
+            program, arg_inputs=list(args) or [torch.zeros(1)], kwarg_inputs=kwargs, **settings
+        )
     examples = [
         each.contiguous() for each in inputs if isinstance(each, torch.Tensor) and each.dtype not in unknown
     ]

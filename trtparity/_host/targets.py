@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +17,8 @@ from trtparity._host.loading import DEFAULT_CAPABILITY, tensorrt, upstream
 from trtparity._host.patching import replaced
 
 Capability = tuple[int, int]
+
+_HOSTS = ("torch-tensorrt", "torch-tensorrt-rtx")
 
 
 class Target(NamedTuple):
@@ -44,18 +49,18 @@ def device_capability(index: int) -> Capability | None:
     return properties.major, properties.minor
 
 
-def _named() -> dict[Capability, Any]:
+def _named(bindings: Any = None) -> dict[Capability, Any]:
     """The targets that TensorRT-RTX has a name for. Standard TensorRT has none."""
-    members = getattr(getattr(tensorrt(), "ComputeCapability", None), "__members__", {})
+    members = getattr(getattr(bindings or tensorrt(), "ComputeCapability", None), "__members__", {})
     matches = ((re.fullmatch(r"SM(\d+)(\d)", name), value) for name, value in members.items())
     return {(int(match[1]), int(match[2])): value for match, value in matches if match}
 
 
-def _checked(name: str, present: Capability | None) -> Capability:
-    known = sorted(_named()) or list(filter(None, [present]))
+def _checked(name: str, present: Capability | None, bindings: Any = None) -> Capability:
+    known = sorted(_named(bindings)) or list(filter(None, [present]))
     if found := next((each for each in known if _names([each]) == name), None):
         return found
-    if _named():
+    if _named(bindings):
         raise ValueError(
             f"TensorRT-RTX has no target {name!r}; use one of the compute capabilities {_names(known)}. "
             "For any other GPU, such as a Jetson, build on that device with standard TensorRT"
@@ -64,6 +69,17 @@ def _checked(name: str, present: Capability | None) -> Capability:
         f"standard TensorRT builds only for the GPU present ({_names(known) or 'none'}), not for {name!r}; "
         "leave out gpu, or use TensorRT-RTX"
     )
+
+
+def refuse_unknown(gpu: str | None) -> None:
+    """Asks TensorRT-RTX alone, where that is the only TensorRT: Torch-TensorRT takes long to load."""
+    if gpu is not None and "torch_tensorrt" not in sys.modules:
+        installed = {
+            each.name.replace("_", "-") for name in _HOSTS for each in metadata.distributions(name=name)
+        }
+        if installed == {"torch-tensorrt-rtx"}:
+            with suppress(ImportError):  # loading Torch-TensorRT will say more
+                _checked(str(gpu), None, importlib.import_module("tensorrt_rtx"))
 
 
 def choose(gpu: str | None, device: Any = None, declared: Sequence[Capability] | None = None) -> Target:

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from trtparity._host import targets
 from trtparity._host.silence import STDERR, STDOUT, diverted
 from trtparity._version import __version__
 from trtparity.checking import check
@@ -34,9 +36,21 @@ def _setting(text: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} has no value; write NAME=VALUE")
     try:
-        return name.replace("-", "_"), json.loads(value.lower() if value in ("True", "False") else value)
+        parsed = json.loads(value.lower() if value in ("True", "False") else value)
     except ValueError:
-        return name.replace("-", "_"), value
+        parsed = value
+    return name.replace("-", "_"), parsed
+
+
+def _with_dtypes(name: str, value: Any) -> Any:
+    """JSON has no dtypes, so a setting that takes them is given their names."""
+    if not re.search("(_type|_precisions?)$", name) or not isinstance(value, str | list):
+        return value
+    if isinstance(value, list):
+        return {_with_dtypes(name.removesuffix("s"), str(each)) for each in value}
+    if not isinstance(dtype := getattr(torch, value.removeprefix("torch."), None), torch.dtype):
+        raise InputError(f"{name} is {value!r}, which names no dtype; write one such as float16 or bfloat16")
+    return {dtype} if name.endswith("s") else dtype
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,6 +100,12 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
         help="from torch.save, or .npy or .npz; repeat it for more sizes; default: the saved examples",
     )
     add("--html", type=Path, metavar="FILE", help="also write the report as one self-contained page")
+    add(
+        "--sizes",
+        choices=("all", "given"),
+        default="all",
+        help="whether to try sizes besides those of the inputs",
+    )
     add("--stock", action="store_true", help="check Torch-TensorRT alone, with trtparity off")
     add("--exact-rounding", action="store_true", help="give eager's codes even at ties")
     add(
@@ -134,21 +154,27 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
     if options.torch_executed_ops:
         ops = options.torch_executed_ops
         settings["torch_executed_ops"] = {f"torch.ops.{op.removeprefix('torch.ops.')}" for op in ops}
-    return {name: value for name, value in settings.items() if value is not None} | dict(options.set)
+    given = {name: _with_dtypes(name, value) for name, value in options.set}
+    return {name: value for name, value in settings.items() if value is not None} | given
 
 
 def _check(options: argparse.Namespace) -> tuple[str, int]:
+    targets.refuse_unknown(options.gpu)
     sys.path.append("")  # the installed script does not look in the current folder
     for module in options.imports:
         try:
             importlib.import_module(module)
         except Exception as error:
             raise InputError(f"cannot import {module}: {first_line(error)}") from error
+    settings = _settings(options)
     progress.stage("loading the program")
     program = files.load_program(options.model)
     (args, kwargs), *more = (files.load_inputs(program, each) for each in options.inputs or [None])
-    flags = {name: getattr(options, name) for name in ("stock", "exact_rounding", "prefer", "gpu", "verbose")}
-    arguments = {"kwargs": kwargs, "more_inputs": more, **flags, **_settings(options)}
+    flags = {
+        name: getattr(options, name)
+        for name in ("stock", "exact_rounding", "prefer", "gpu", "sizes", "verbose")
+    }
+    arguments = {"kwargs": kwargs, "more_inputs": more, **flags, **settings}
     output = getattr(options, "output", None)
     _refuse_overwriting({"--html": options.html, "-o": output}, [options.model, *(options.inputs or ())])
     # Both are opened first, so that a bad path is refused before a long check.
@@ -183,9 +209,10 @@ def _refuse_overwriting(outputs: dict[str, Path | None], inputs: list[Path]) -> 
 def _info(options: argparse.Namespace) -> tuple[str, int]:
     from importlib import metadata
 
-    from trtparity._host import capabilities, targets
+    from trtparity._host import capabilities
     from trtparity._host.loading import HostError, versions
 
+    targets.refuse_unknown(options.gpu)
     facts: dict[str, Any] = {"trtparity": __version__, "python": platform.python_version()}
     facts |= {"platform": platform.platform(), "torch": str(torch.__version__)}
     facts["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
@@ -210,10 +237,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         with ExitStack() as stack:
+            stack.enter_context(
+                progress.shown_on(stack.enter_context(open(os.dup(STDERR), "w")), always=True)
+            )
             if not options.verbose:
-                if os.isatty(STDERR):
-                    terminal = stack.enter_context(open(os.dup(STDERR), "w"))
-                    stack.enter_context(progress.shown_on(terminal))
                 stack.enter_context(diverted(STDERR))
             stack.enter_context(diverted(STDOUT, to=STDERR))
             text, status = _info(options) if options.command == "info" else _check(options)

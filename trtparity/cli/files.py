@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import re
 import zipfile
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _LIBRARIES = {
     "fbgemm": "fbgemm_gpu.quantize",
 }
 _GRAPH = re.compile(r"(models/[^/]+|serialized_exported_program)\.json$")
+_LISTING = re.compile(r"data/(weights|constants)/[^/]+_config\.json$")
 _SAVE_PROGRAM = "save the model with torch.export.save"
 _SAVE_INPUTS = "save a tensor, a tuple or a dict of tensors with torch.save, or use .npy or .npz"
 
@@ -46,6 +48,16 @@ def _start_of(path: Path) -> bytes:
     return start
 
 
+def _require_weights(archive: zipfile.ZipFile) -> None:
+    """PyTorch loads an empty entry as zeros."""
+    for listing in (each for each in archive.namelist() if _LISTING.search(each)):
+        for name, stored in json.loads(archive.read(listing))["config"].items():
+            sizes = [each.get("as_int") for each in (stored.get("tensor_meta") or {}).get("sizes", ())]
+            entry = archive.getinfo(f"{listing.rpartition('/')[0]}/{stored['path_name']}")
+            if all(sizes) and not entry.file_size:
+                raise zipfile.BadZipFile(f"it holds no values for {name}")
+
+
 def _graph_text(path: Path) -> str:
     if not _start_of(path).startswith(b"PK"):
         raise InputError(f"{path} is not a .pt2 archive; {_SAVE_PROGRAM}")
@@ -54,6 +66,7 @@ def _graph_text(path: Path) -> str:
             if (damaged := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(damaged)
             names = archive.namelist()
+            _require_weights(archive)
             graph = next((each for each in names if _GRAPH.search(each)), None)
             if graph is not None:
                 return archive.read(graph).decode()

@@ -145,7 +145,7 @@ class Findings:
     bytes_moved: int | None = None
     activation_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
-    """What makes the engines do more work than they need to, and the way out."""
+    """What is wrong though it matches eager, such as an overflow or needless work, and the way out."""
     exemptions: list[Exemption] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was not checked, such as a size that was skipped or capped."""
@@ -153,6 +153,8 @@ class Findings:
     """The compute capability that the engines were built for."""
     bindings: list[Binding] = field(default_factory=list)
     """Filled by `build` alone."""
+    first_overflow: NodeReport | None = None
+    """The first node whose result left its dtype's range. Its `reason` says how far, and what to do."""
 
     def __bool__(self) -> bool:
         return self.ok

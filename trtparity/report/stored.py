@@ -14,7 +14,7 @@ from trtparity.report.findings import (
     Findings,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Each version only adds fields, whose defaults stand for "unknown" in an older file."""
 _ALWAYS_STORED = (
     *("ok", "runner", "engines", "engine_bytes", "nodes", "layers", "first_divergence", "differences"),

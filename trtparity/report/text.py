@@ -149,8 +149,15 @@ def _differences(report: Findings) -> Iterator[str]:
         yield from _difference(difference)
     if report.failures:
         return
-    if report.differences[0].where.startswith("input"):
+    where = report.differences[0].where
+    if where.startswith("input"):
         yield "  next: the engine does not write to its inputs as eager does; return the new value instead."
+    elif where.startswith("self."):
+        yield "  next: the module never updates that state as eager does; pass it in and out as a tensor."
+    elif node is None and not report.differences[0].total:
+        yield "  next: the module does not return what the model does; return only tensors that it computes."
+    elif node and node == report.first_overflow:
+        yield f"  next: {node.reason}."
     elif node is None:
         yield "  next: small errors add up, or the graph was changed; check the model's parts alone."
     elif node.reason == OFFSETS_CANCEL:

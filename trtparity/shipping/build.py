@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,6 +41,8 @@ def build(
     report, engine = checked_engine(model, args, **options)
     if engine is None:
         raise BuildError(report)
+    if node := report.first_overflow:
+        warnings.warn(f"{node.op} {text.place(node)} overflows: {node.reason}", RuntimeWarning, stacklevel=2)
     return engine
 
 

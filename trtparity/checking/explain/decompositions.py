@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtparity._host import compiling
 from trtparity.checking.inputs.borrowing import borrowed
-from trtparity.checking.running.source import private
+from trtparity.checking.running.calls import private
 from trtparity.checking.verdict.compare import TOLERANCES, compare_form, distance, precision_of
 from trtparity.graph.copying import copy_program
 
@@ -22,14 +22,14 @@ from trtparity.graph.copying import copy_program
 class _Comparing(TorchDispatchMode):
     """Runs each op both ways. A mode also sees the ops inside a composite one, such as `log_softmax`."""
 
-    def __init__(self) -> None:
+    def __init__(self, decompositions: dict[Any, Any]) -> None:
         super().__init__()
-        self.differs = False
+        self.differs, self._decompositions = False, decompositions
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         wanted = op(*args, **(kwargs or {}))
         if (
-            (decompose := compiling.own_decompositions().get(op))
+            (decompose := self._decompositions.get(op))
             and not op._schema.is_mutable
             and torch.is_tensor(_first(wanted))
         ):
@@ -48,11 +48,12 @@ def _first(result: Any) -> Any:
 
 class _Finder(Interpreter):
     found: Node | None = None
+    decompositions: dict[Any, Any]
 
     def run_node(self, n: Node) -> Any:
         if self.found or not isinstance(n.target, torch._ops.OpOverload):
             return super().run_node(n)
-        with _Comparing() as comparing:
+        with _Comparing(self.decompositions) as comparing:
             value = super().run_node(n)
         self.found = n if comparing.differs else None
         return value
@@ -62,6 +63,7 @@ def wrongly_decomposed(program: ExportedProgram, inputs: Sequence[Any]) -> Node 
     with suppress(Exception):  # it only explains a difference that stands without it
         module = copy_program(program).run_decompositions({}).module()
         finder = _Finder(module)
+        finder.decompositions = compiling.own_decompositions()
         with borrowed([module]), torch.no_grad():
             finder.run(*map(private, inputs), enable_io_processing=False)
         return finder.found

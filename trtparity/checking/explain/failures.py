@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -15,6 +16,7 @@ from trtparity import plugin
 from trtparity.checking.explain import outcomes
 from trtparity.checking.explain.decompositions import wrongly_decomposed
 from trtparity.checking.inputs.subject import first_line
+from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled, NodeError
 from trtparity.checking.running.source import origin_in_model, users_line
 from trtparity.graph.marks import ORIGIN, Conversion
@@ -22,8 +24,18 @@ from trtparity.reference import EvaluationError
 from trtparity.report import Failure, NodeReport, Report
 
 
-def of_export(error: Exception) -> Failure:
+def of_export(error: Exception, eager: Call) -> Failure:
     line = users_line("".join(traceback.format_tb(error.__traceback__)))
+    plain = (torch.Tensor, int, float, str, type(None))
+    if kinds := [type(each).__name__ for each in eager.outputs if not isinstance(each, plain)]:
+        way_out = (
+            "pass use_cache=False, or wrap the model so that it takes and returns the cache's tensors"
+            if "Cache" in kinds[0]
+            else "return its tensors, or register it with torch.export.register_dataclass"
+        )
+        return Failure(
+            "export", f"the model returns a {kinds[0]}, which torch.export cannot flatten; {way_out}"
+        )
     return Failure("export", f"torch.export raised {first_line(error)}", line=line)
 
 

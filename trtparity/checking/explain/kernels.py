@@ -13,7 +13,7 @@ from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
 from trtparity.checking.explain.kernel_sizes import KernelSizes
 from trtparity.checking.explain.layer_report import layer_reports
-from trtparity.checking.running.compiled import Compiled, run
+from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Kernel, Report
 
 _MULTIPLYING = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "ATTENTION_INPUT", "ATTENTION_OUTPUT"}
@@ -29,7 +29,7 @@ def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any]) -> 
             for partition in dynamic:
                 partition.shapes = {}
             with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed
-                run(compiled.module, inputs)
+                compiled.run(inputs)
         report.kernels = [kernel for each in built for kernel in kernels_of(each)]
         report.bytes_moved = total([kernel.bytes_moved for kernel in report.kernels])
         report.activation_bytes = total([plan.activation_bytes for plan in plans])

@@ -18,6 +18,7 @@ from trtparity._host.offline import Partition
 from trtparity.checking.explain.declined import why_declined
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.running.source import Origin, op_name
+from trtparity.checking.verdict.overflow import Overflow
 from trtparity.graph.constants import with_ancestors
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import (
@@ -33,6 +34,7 @@ from trtparity.graph.marks import (
     WIDE_CONSTANTS,
     Conversion,
 )
+from trtparity.graph.nodes import dtype_name
 from trtparity.quant import DEQUANTIZE
 from trtparity.report import NodeReport
 from trtparity.report.findings import OFFSETS_CANCEL, REPAIRED
@@ -68,9 +70,10 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
             conversion = _in_engine(partition, converted, layers, plugin_on)
             reports.append(replace(describe(node, conversion), partition=partition.name, layers=layers))
         elif not is_bookkeeping(node):
-            reports.append(
-                describe(node, Conversion("refused", why_in_pytorch(node, compiled.settings, plugin_on)))
-            )
+            reason = why_in_pytorch(node, compiled.settings, plugin_on)
+            # A compile that ended before it partitioned has left no node out that converts.
+            if hasattr(compiled, "module") or reason != _left_by_the_partitioner(compiled.settings):
+                reports.append(describe(node, Conversion("refused", reason)))
     return [*reports, *(_folded(compiled) if plugin_on else ())]
 
 
@@ -96,6 +99,25 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
     if row and (layer := origin_of(maker)).name in layers_with_offsets(compiled):
         return replace(row, name=layer.name, op=layer.op, reason=OFFSETS_CANCEL)
     return row
+
+
+def of_overflow(overflow: Overflow, nodes: list[NodeReport], is_autocast: bool) -> NodeReport:
+    node, dtype, largest = overflow
+    way_out = "eager overflows too, so scale its inputs down"
+    if dtype == torch.float16 and is_autocast:
+        way_out = (
+            "pass typical inputs as autocast_calibration_dataloader, which keeps such nodes in float32, "
+            "or autocast_low_precision_type=torch.bfloat16"
+        )
+    elif dtype == torch.float16:
+        way_out = (
+            "eager overflows too, so use bfloat16, as in model.bfloat16(), or keep that layer in float32"
+        )
+    reason = (
+        f"it reaches {largest:,.6g}, and {dtype_name(dtype)} ends at {torch.finfo(dtype).max:,.6g}; {way_out}"
+    )
+    row = next((each for each in nodes if each.name == node.name), describe(node, Conversion("stock")))
+    return replace(row, op=origin_of(node).op, source_op="", reason=reason)
 
 
 def layers_with_offsets(compiled: Compiled) -> set[str]:
@@ -148,6 +170,10 @@ def why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     if any(isinstance(value, torch.Tensor) and value.is_complex() for value in values):
         return "TensorRT has no complex numbers"
+    return _left_by_the_partitioner(settings)
+
+
+def _left_by_the_partitioner(settings: Any) -> str:
     if settings.min_block_size > 1:
         return f"its block has fewer nodes than min_block_size={settings.min_block_size}; lower that setting"
     return "Torch-TensorRT's partitioner kept it beside a node that stays in PyTorch"

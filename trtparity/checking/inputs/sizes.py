@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +34,12 @@ def shapes_of(inputs: Sequence[Any]) -> list[list[int]]:
 
 
 def _resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Crops or repeats the given values, which keeps token ids, masks and ranges valid."""
+    """Crops the values, or repeats each in its place. So ids and masks stay valid, and offsets sorted."""
     for axis, size in sorted(enumerate(shape), key=lambda each: each[1] > x.shape[each[0]]):  # crop first
         if size != x.shape[axis]:
-            x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+            x = x.index_select(
+                axis, torch.arange(size, device=x.device) * min(size, x.shape[axis]) // max(size, 1)
+            )
     return x
 
 
@@ -80,12 +82,7 @@ class Sizes:
             at: _expression(each) for at, each in declared.items() if isinstance(each, torch.SymInt)
         }
         self._given = self._point_of(inputs)
-        self._others: list[Point] = []
-        if not all(actual for _, actual in self._dynamic_sizes(inputs)):
-            self.notes.append("no other size was checked, since an empty input has no values to repeat")
-        elif self._given:
-            self._byte_counts = _dynamic_byte_counts(program)
-            self._others = list(self._points())
+        self._byte_counts = _dynamic_byte_counts(program) if self._given else set()
 
     def _dynamic_sizes(self, inputs: Sequence[Any]) -> Iterator[tuple[Any, int]]:
         for at, shape in self._shapes.items():
@@ -101,7 +98,7 @@ class Sizes:
 
     def is_too_wide(self) -> bool:
         """TensorRT holds a size in 32 bits."""
-        return any(self._axis(symbol).largest >= 2**31 for symbol in self._given)
+        return any(self._axis([symbol]).largest >= 2**31 for symbol in self._given)
 
     def _point_of(self, inputs: Sequence[Any]) -> Point:
         import sympy
@@ -122,43 +119,78 @@ class Sizes:
             (each.lower <= size or each.lower <= 2) and size <= each.upper for each, size in ranges
         )
 
-    def others(self, checked: Container[list[list[int]]]) -> Iterator[list[Any]]:
-        """Resized inputs, one set at a time, but for those whose shapes are `checked` by then."""
-        for point in self._others:
-            if (shapes := self._shapes_at(point)) not in checked:
-                inputs = dict(enumerate(self._inputs))
-                inputs |= {
-                    at: _resized(inputs[at], each) for at, each in zip(self._shapes, shapes, strict=True)
-                }
-                inputs |= {at: _at(each, point) or inputs[at] for at, each in self._numbers.items()}
-                yield list(inputs.values())
+    def others(self, accepts: Callable[[list[Any]], bool]) -> Iterator[list[Any]]:
+        """Resized inputs, one set at a time. `accepts` says whether the model and its program take some."""
+        if not all(actual for _, actual in self._dynamic_sizes(self._inputs)):
+            self.notes.append("no other size was checked, since an empty input has no values to repeat")
+        elif self._given:
+            yield from map(self._inputs_at, self._points(self._groups(accepts)))
+
+    def _inputs_at(self, point: Point) -> list[Any]:
+        inputs = dict(enumerate(self._inputs))
+        inputs |= {
+            at: _resized(inputs[at], each)
+            for at, each in zip(self._shapes, self._shapes_at(point), strict=True)
+        }
+        inputs |= {at: _at(each, point) or inputs[at] for at, each in self._numbers.items()}
+        return list(inputs.values())
+
+    def _groups(self, accepts: Callable[[list[Any]], bool]) -> list[list[Any]]:
+        """The symbols that must move together. Export leaves many apart, as those of ids and their mask."""
+
+        def may_move(group: list[Any]) -> bool:
+            axis = self._axis(group)
+            size = (
+                min(2 * axis.given, axis.largest)
+                if axis.largest > axis.given
+                else max(axis.given // 2, axis.smallest)
+            )
+            return accepts(self._inputs_at(self._given | dict.fromkeys(group, size)))
+
+        groups, waiting = [], list(self._given)
+        while waiting:
+            first = waiting[0]
+            group = [each for each in waiting if self._given[each] == self._given[first]]
+            if len(group) == 1 or may_move([first]):
+                group = [first]
+            for other in group[1:] if len(group) > 2 else ():
+                if len(fewer := [each for each in group if each != other]) > 1 and may_move(fewer):
+                    group = fewer
+            groups.append(group)
+            waiting = [each for each in waiting if each not in group]
+        return groups
 
     def _shapes_at(self, point: Point) -> list[list[int]]:
         return [[_at(size, point) for size in shape] for shape in self._shapes.values()]
 
-    def _axis(self, symbol: Any) -> _Axis:
+    def _axis(self, group: Sequence[Any]) -> _Axis:
         """It is at least 1 long here; one without a maximum gets twice its given size."""
-        given = self._given[symbol]
-        if (bounds := self._ranges.get(symbol)) is None:
+        given = self._given[group[0]]
+        if not all(each in self._ranges for each in group):
             return _Axis(given, given, given)
-        return _Axis(
-            max(int(bounds.lower), 1), given, int(bounds.upper) if bounds.upper.is_Integer else 2 * given
-        )
+        ranges = [self._ranges[each] for each in group]
+        largest = min((int(each.upper) for each in ranges if each.upper.is_Integer), default=2 * given)
+        return _Axis(max(1, *(int(each.lower) for each in ranges)), given, largest)
 
-    def _points(self) -> Iterator[Point]:
-        """All axes at each end; each axis alone at its largest; and all at odd sizes that differ."""
-        axes = {symbol: self._axis(symbol) for symbol in self._given}
-        smallest = {symbol: axis.smallest for symbol, axis in axes.items()}
-        largest = self._capped({symbol: axis.largest for symbol, axis in axes.items()})
-        yield from (smallest, largest)
-        if len(axes) > 1:
-            yield from (self._capped({**smallest, symbol: axis.largest}) for symbol, axis in axes.items())
-        elif any(size % 2 for size in (*self._given.values(), *largest.values())):
-            return
-        odd: Point = {}
-        for symbol, axis in axes.items():
-            odd[symbol] = min(axis.odd_sizes(), key=lambda size: size in odd.values())
-        yield self._capped(odd)
+    def _points(self, groups: list[list[Any]]) -> Iterator[Point]:
+        """All axes at each end; each alone at its largest; all at odd sizes that differ; each alone at 0."""
+        axes = {tuple(group): self._axis(group) for group in groups}
+        smallest, largest = ({group: axis[end] for group, axis in axes.items()} for end in (0, -1))
+        chosen = [
+            smallest,
+            largest,
+            *({**smallest, group: largest[group]} for group in axes if len(axes) > 1),
+        ]
+        if len(axes) > 1 or not any(axis.given % 2 or axis.largest % 2 for axis in axes.values()):
+            odd: dict[Any, int] = {}
+            chosen.append(odd)
+            for group, axis in axes.items():
+                odd[group] = min(axis.odd_sizes(), key=lambda size: size in odd.values())
+        for sizes in chosen:
+            yield self._capped({symbol: size for group, size in sizes.items() for symbol in group})
+        for group in axes:
+            if all(each in self._ranges and self._ranges[each].lower <= 0 for each in group):
+                yield self._given | dict.fromkeys(group, 0)
 
     def _largest_tensor(self, point: Point) -> int:
         return max((_at(count, point) for count in self._byte_counts), default=0)

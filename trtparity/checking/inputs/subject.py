@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import io
+import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from typing import Any
 
@@ -20,10 +21,14 @@ from torch.utils import _pytree as pytree
 from trtparity.checking.inputs.borrowing import borrowed
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.running import devices
-from trtparity.checking.running.source import Call
+from trtparity.checking.running.calls import Call, calls, copies
+from trtparity.checking.verdict.compare import repeats
 from trtparity.graph.copying import copy_program
 from trtparity.graph.devices import CPU, gpu_of
 from trtparity.report import text
+
+_MOST_CALLS = 16
+"""How long to wait for a counter in a Python attribute to show in the outputs."""
 
 
 class InputError(ValueError):
@@ -101,6 +106,8 @@ class Subject:
         self._program: ExportedProgram | None = None
         self.device: torch.device | None = None
         """Where the model is. None if it holds no tensor that says so; then its inputs do."""
+        self.changing: list[str] = []
+        """The Python attributes that the model changes on every call."""
         self.cuda_is_cpu = False
         """Whether the model names CUDA, on a machine that has none."""
         if isinstance(model, ExportedProgram):
@@ -130,7 +137,7 @@ class Subject:
             self._program.call_spec.in_spec.child(1).context if self._program else list(kwargs or ())
         )
         self._kwargs = kwargs or {}
-        self.inputs, self._structure = self._flattened(args, self._kwargs)
+        self.inputs, self.structure = self._flattened(args, self._kwargs)
         if self._program is not None:
             _check_fit(self._program, self.inputs)
 
@@ -148,7 +155,7 @@ class Subject:
             is_pair = len(given) == 2 and isinstance(given[0], tuple | list) and isinstance(given[1], Mapping)
             for args, kwargs in [(given, self._kwargs), *[given] * is_pair]:
                 inputs, structure = self._flattened(args, kwargs)
-                if structure == self._structure:
+                if structure == self.structure:
                     return inputs
         raise TypeError("each of more_inputs must be a tuple like args, or a pair like (args, kwargs)")
 
@@ -158,33 +165,58 @@ class Subject:
             shapes = text.shapes(shapes_of(inputs))
             raise InputError(f"the shapes {shapes} are outside the program's dynamic shapes; widen those")
 
-    def eager(self, inputs: Sequence[Any]) -> Call:
-        """Runs where the model is, and gives the results on the CPU."""
-        copies = self._copies(inputs)
-        args, kwargs = pytree.tree_unflatten(copies, self._structure)
+    def eager(self, inputs: Sequence[Any], written: Collection[str] = (), count: int = 1) -> list[Call]:
+        """That many calls in a row, where the model is. They hold the `written` state, on the CPU."""
         device = self.device or next(
-            (each.device for each in copies if getattr(each, "is_cuda", False)), None
+            (each.device for each in inputs if getattr(each, "is_cuda", False)), None
         )
+
+        def state() -> dict[str, torch.Tensor]:
+            held = (
+                dict(self._module.named_buffers()) | dict(self._module.named_parameters()) if written else {}
+            )
+            return {name: held[name] for name in written if name in held}
+
         try:
-            with borrowed(self._state), torch.no_grad(), devices.exact_on(device), self._device_mode():
-                outputs = pytree.tree_leaves(self._module(*args, **kwargs))
+            with borrowed(self._state), devices.exact_on(device), self._device_mode():
+                sequence = calls(self._module, inputs, self.structure, self.device, state)
+                made = [next(sequence)]
+                return made if count == 1 else [*made, self._second(sequence, made[0])]
         except Exception as error:
             if devices.is_for_lack_of_a_gpu(error) and not self.cuda_is_cpu:
                 self.cuda_is_cpu = True
-                return self.eager(inputs)
+                return self.eager(inputs, written, count)
             raise InputError(
                 f"the model does not run in eager PyTorch on these inputs: {first_line(error)}"
             ) from error
-        return Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (outputs, copies)))
 
-    def _copies(self, inputs: Sequence[Any]) -> list[Any]:
-        """On the model's device, as Torch-TensorRT would pass them. A 0-d CPU tensor goes with any."""
+    def _second(self, sequence: Iterator[Call], first: Call) -> Call:
+        """Or, while Python attributes keep changing, the first call that shows it."""
+        before, call = self._attributes(), next(sequence)
+        self.changing = [name for name, now in self._attributes().items() if before.get(name) != now]
+        later = itertools.islice(sequence, _MOST_CALLS if self.changing and not first.state else 0)
+        return next((each for each in itertools.chain([call], later) if not repeats(each, first)), call)
 
-        def copy(x: torch.Tensor) -> torch.Tensor:
-            stays = self.device in (None, x.device) or (x.is_cpu and not x.dim())
-            return x.detach().clone() if stays else x.detach().to(self.device)
+    def _attributes(self) -> dict[str, Any]:
+        def summary(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.shape, type(value) is torch.Tensor and value.numel() == 1 and repr(value.item())
+            return (
+                repr(value)
+                if isinstance(value, int | float | str)
+                else isinstance(value, list) and len(value)
+            )
 
-        return [copy(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+        modules = (each for root in self._stateful for each in root.named_modules(prefix="self"))
+        return {f"{path}.{name}": summary(x) for path, module in modules for name, x in vars(module).items()}
+
+    def merged(self) -> list[int]:
+        """The inputs that are one tensor with an earlier one, in whose place `torch.export` reads that."""
+        examples = pytree.tree_leaves(self._program.example_inputs) if self._program else self.inputs
+        firsts: dict[int, int] = {}
+        return [
+            at for at, x in enumerate(examples) if torch.is_tensor(x) and firsts.setdefault(id(x), at) != at
+        ]
 
     def _device_mode(self) -> AbstractContextManager[Any]:
         return devices.CudaAsCpu() if self.cuda_is_cpu else nullcontext()
@@ -192,7 +224,7 @@ class Subject:
     def export(self) -> ExportedProgram:
         if self._program is not None:
             return copy_program(self._program)
-        args, kwargs = pytree.tree_unflatten(self._copies(self.inputs), self._structure)
+        args, kwargs = pytree.tree_unflatten(copies(self.inputs, self.device), self.structure)
         # A failing export prints the graph that it has traced so far.
         with (
             borrowed(self._state, tracing=True),
@@ -204,6 +236,10 @@ class Subject:
             return torch.export.export(
                 self._module, args, kwargs, dynamic_shapes=self._dynamic_shapes, strict=False
             )
+
+    def exported_as(self, program: ExportedProgram) -> Subject:
+        args, kwargs = pytree.tree_unflatten(self.inputs, self.structure)
+        return Subject(program, args, kwargs, None)
 
     def submodules(self) -> Iterator[torch.nn.Module]:
         return (each for root in self._stateful for each in root.modules())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +15,13 @@ from torch.fx import GraphModule, Interpreter, Node
 from trtparity._host import compiling, host_api
 from trtparity._host.call.signature import Signature
 from trtparity._host.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
-from trtparity.checking.running.devices import call_on_the_cpu
-from trtparity.checking.running.source import Call, Source, private
+from trtparity._host.patching import replaced
+from trtparity.checking.running.calls import Call, calls, private
+from trtparity.checking.running.devices import OnTheCpu, call_on_the_cpu
+from trtparity.checking.running.source import Source
 from trtparity.converters.losses import mark_losses
 from trtparity.graph.copying import copy_graph
-from trtparity.graph.devices import gpu_of, move_to_cpu
+from trtparity.graph.devices import CPU, gpu_of, move_to_cpu
 from trtparity.graph.marks import SIGNATURE
 
 
@@ -30,14 +34,22 @@ class Compiled:
     def __init__(self, *, to_ship: bool = False) -> None:
         self.to_ship = self.keep_engines = to_ship
         """Engines to ship are made for TensorRT's own runtime."""
+        self.runs_engines = False
+        """Whether `calls` runs the engines, on a GPU. The nodes between them stay on the CPU."""
         self.lowered: list[Node] = []
         """The graph that Torch-TensorRT partitioned."""
         self.partitions: list[Partition] = []
 
-    def compile(self, program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any]) -> None:
+    def compile(
+        self,
+        program: ExportedProgram,
+        inputs: Sequence[Any],
+        settings: Mapping[str, Any],
+        structure: Any = None,
+    ) -> None:
         """A program on CUDA is decomposed there, as in the user's own compile, and only then leaves it."""
         state, stack = {**program.constants, **program.state_dict}, ExitStack()
-        is_on_gpu = gpu_of(program.graph_module) is not None
+        self._was_on_gpu = is_on_gpu = gpu_of(program.graph_module) is not None
 
         def note_source(gm: GraphModule, settings: Any) -> GraphModule:
             if is_on_gpu:
@@ -63,8 +75,49 @@ class Compiled:
         ):
             if not is_on_gpu:
                 stack.enter_context(keeping_tensors_on_the_cpu())
-            self.module = compiling.compile_program(program, inputs, settings)
+            self.module = compiling.compile_program(program, inputs, settings, structure)
         mark_losses(self.source.nodes, self.source.constants, self.lowered)
+
+    def takes_empty_axes(self) -> bool:
+        shapes = (spec.shape for each in self.partitions for spec in each.inputs)
+        return any(0 in each["min_shape"] for each in shapes if isinstance(each, dict))
+
+    def _targets(self) -> dict[str, str]:
+        """Where the module holds each tensor that the model writes, unless it has folded that away."""
+        held = {*dict(self.module.named_buffers()), *dict(self.module.named_parameters())}
+        spellings = ((name, each) for name in self.source.state for each in compiling.names_of_state(name))
+        return {name: each for name, each in spellings if each in held}
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        held = {name: operator.attrgetter(each)(self.module) for name, each in self._targets().items()}
+        return self.source.state | held
+
+    def calls(self, inputs: Sequence[Any], structure: Any, count: int) -> list[Call]:
+        """In a row, through the module's own `forward`. Its state is put back afterwards."""
+        with ExitStack() as stack, OnTheCpu() if self._was_on_gpu else nullcontext():
+            for each in map(self._state().__getitem__, self._targets()):
+                stack.callback(each.detach().copy_, private(each))
+            for partition in self.partitions if self.runs_engines else ():
+                stack.enter_context(replaced(partition, "forward", lambda *xs, own=partition: own.on_gpu(xs)))
+            return list(itertools.islice(calls(self.module, inputs, structure, CPU, self._state), count))
+
+    def run(
+        self, inputs: Sequence[Any], tap: Tap | None = None, before: Mapping[str, Any] | None = None
+    ) -> Call:
+        """Node by node, on the evaluator, and on copies of the inputs and the state."""
+        state = {name: private(each) for name, each in {**self._state(), **(before or {})}.items()}
+        held, given = (
+            {each: state[name] for name, each in self._targets().items()},
+            list(map(private, inputs)),
+        )
+        with torch.no_grad():
+            if isinstance(self.module, GraphModule):
+                outputs = _Tapped(self.module, tap, held).run(*given, enable_io_processing=False)
+            else:  # under require_full_compilation, newer releases return the engine itself
+                outputs = self.module(*given, tap=tap)
+        outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+        outputs = outputs[: len(outputs) - len(compiling.dropped_writes(self.module))]
+        return Call(list(map(private, outputs)), given, state)
 
 
 class NodeError(RuntimeError):
@@ -78,9 +131,9 @@ class NodeError(RuntimeError):
 class _Tapped(Interpreter):
     """Shows the tap each tensor, in PyTorch and inside the engines' networks alike."""
 
-    def __init__(self, module: GraphModule, tap: Tap | None, on_gpu: bool) -> None:
+    def __init__(self, module: GraphModule, tap: Tap | None, state: Mapping[Any, torch.Tensor]) -> None:
         super().__init__(module)
-        self._tap, self._on_gpu, self.extra_traceback = tap, on_gpu, False
+        self._tap, self._state, self.extra_traceback = tap, state, False
 
     def run_node(self, n: Node) -> Any:
         try:
@@ -89,10 +142,7 @@ class _Tapped(Interpreter):
             if n.op != "call_function":
                 raise
             raise NodeError(n) from error
-        if n.op == "get_attr" and (
-            n.target in self.module._buffers or any(x.target is torch.ops.aten.copy_.default for x in n.users)
-        ):
-            value = private(value)  # a run may update a buffer in place, and each run must start afresh
+        value = self._state.get(n.target, value) if n.op == "get_attr" else value
         return self._tap(n, value) if self._tap and isinstance(value, torch.Tensor) else value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -101,20 +151,7 @@ class _Tapped(Interpreter):
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         module = self.fetch_attr(target)
         if isinstance(module, Partition):
-            return module.on_gpu(args) if self._on_gpu else module(*args, tap=self._tap)
+            return module(*args, tap=self._tap)
         if isinstance(module, GraphModule):
-            return _Tapped(module, self._tap, self._on_gpu).run(*args, enable_io_processing=False)
+            return _Tapped(module, self._tap, {}).run(*args, enable_io_processing=False)
         return module(*args, **kwargs)
-
-
-def run(module: GraphModule, inputs: Sequence[Any], tap: Tap | None = None, on_gpu: bool = False) -> Call:
-    """With `on_gpu`, the engines run in place of the evaluator. The nodes between them stay on the CPU."""
-    given = [private(each) for each in inputs]
-    with torch.no_grad():
-        if isinstance(module, GraphModule):
-            outputs = _Tapped(module, tap, on_gpu).run(*given, enable_io_processing=False)
-        else:  # under require_full_compilation, newer releases return the engine itself
-            outputs = module.on_gpu(given) if on_gpu else module(*given, tap=tap)
-    outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
-    outputs = outputs[: len(outputs) - len(compiling.dropped_writes(module))]
-    return Call([private(each) for each in outputs], given)

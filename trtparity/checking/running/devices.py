@@ -41,15 +41,39 @@ def exact_on(device: torch.device | None) -> Iterator[None]:
     with ExitStack() as stack:
         if device is not None and device.type == "cuda" and torch.cuda.is_available():
             stack.enter_context(torch.random.fork_rng(devices=[device]))
-            owner: Any
-            for owner in (torch.backends.cudnn, torch.backends.cuda.matmul):
-                stack.callback(setattr, owner, "allow_tf32", owner.allow_tf32)
-                owner.allow_tf32 = False
+            stack.enter_context(without_tf32())
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """PyTorch has two kinds of flags for it, and raises if they are mixed. So this uses the user's kind."""
+    cudnn: Any = torch.backends.cudnn
+    matmul, is_new = torch.backends.cuda.matmul, getattr(cudnn, "fp32_precision", "none") != "none"
+    with ExitStack() as stack:
+        try:
+            old_flags = [(owner, owner.allow_tf32) for owner in (cudnn, matmul) if not is_new]
+        except RuntimeError:
+            old_flags = []
+        for owner, allowed in old_flags:
+            stack.callback(setattr, owner, "allow_tf32", allowed)
+            owner.allow_tf32 = False
+        for owner in () if old_flags else (cudnn.conv, cudnn.rnn, matmul):
+            chosen, owner.fp32_precision = owner.fp32_precision, "none"  # which reads as what it inherits
+            stack.callback(
+                setattr, owner, "fp32_precision", "none" if owner.fp32_precision == chosen else chosen
+            )
+            owner.fp32_precision = "ieee"
         yield
 
 
 def is_for_lack_of_a_gpu(error: BaseException) -> bool:
     return not torch.cuda.is_available() and bool(re.search("CUDA|NVIDIA", str(error)))
+
+
+class OnTheCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call_on_the_cpu(func, args, kwargs or {})
 
 
 class CudaAsCpu(TorchFunctionMode):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from trtparity.checking.running.calls import Call, private
 from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
@@ -22,22 +23,11 @@ Compute = Callable[[Node, Any, Any], Any]
 """Gives a node's value, from the node and the values of its `args` and `kwargs`."""
 
 
-class Call(NamedTuple):
-    outputs: list[Any]
-    """Flat."""
-    inputs: list[Any]
-    """As the call left them."""
-
-
 class Origin(NamedTuple):
     name: str
     op: str
     module: str
     line: str
-
-
-def private(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def op_name(target: Any) -> str:
@@ -79,16 +69,19 @@ class Source:
             if node.op in ("get_attr", "call_module")
         }
         # Newer releases of Torch-TensorRT have turned the buffers that the model writes into inputs.
-        self._state = {node: state(name) for node in nodes if (name := node.meta.get("_lifted_buffer"))}
-        self._state |= {
-            node: self._attributes[node] for node in written_nodes(nodes) if node.op == "get_attr"
-        }
-        self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._state]
+        self._names = {node: name for node in nodes if (name := node.meta.get("_lifted_buffer"))}
+        self.state = {name: state(name) for name in self._names.values()}
+        """The buffers and parameters that the model writes, as it has them."""
+        self._written = {node: str(node.target) for node in written_nodes(nodes) if node.op == "get_attr"}
+        self.state |= {name: self._attributes[node] for node, name in self._written.items()}
+        self._names |= self._written
+        self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._names]
         self.constants = Constants(nodes, self._attributes.get)
 
-    def start(self, inputs: Sequence[Any]) -> dict[Node, Any]:
+    def start(self, inputs: Sequence[Any], before: Mapping[str, torch.Tensor]) -> dict[Node, Any]:
         """The values that no node computes, with copies of those that a node may write to."""
-        writable = {**self._state, **dict(zip(self.inputs, inputs, strict=False))}
+        writable = {node: before.get(name, self.state[name]) for node, name in self._names.items()}
+        writable |= zip(self.inputs, inputs, strict=False)
         return {**self._attributes, **{node: private(value) for node, value in writable.items()}}
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -97,11 +90,16 @@ class Source:
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
         return call_on_the_cpu(self._attributes.get(node, node.target), args, kwargs)
 
-    def run(self, inputs: Sequence[Any], compute: Compute | None = None) -> Call:
-        values = self.start(inputs)
-        given = [values[node] for node in self.inputs]
+    def run(
+        self, inputs: Sequence[Any], before: Mapping[str, torch.Tensor], compute: Compute | None = None
+    ) -> Call:
+        values = self.start(inputs, before)
+        given, state = (
+            [values[node] for node in self.inputs],
+            {name: values[node] for node, name in self._written.items()},
+        )
         run_steps(self.steps, values, compute or self.compute, keep=self.outputs)
-        return Call(list(map_arg(self.outputs, values.__getitem__)), given)
+        return Call(list(map_arg(self.outputs, values.__getitem__)), given, state)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtparity.checking.running.calls import Call
 from trtparity.report import Difference
 
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
@@ -95,13 +96,14 @@ def compare_shapes(where: str, got: Tensor, wanted: Tensor) -> Difference | None
 
 def compare_form(where: str, got: Any, wanted: Any, truncated: bool) -> Difference | None:
     """All but a tensor's values. With `truncated`, the user asked for float32 in place of float64."""
+    kinds = ["Tensor" if isinstance(each, Tensor) else type(each).__name__ for each in (got, wanted)]
+    if kinds[0] != kinds[1]:
+        return Difference(where, "types must match", got=kinds[0], wanted=kinds[1])
     if not isinstance(wanted, Tensor):
-        got = got.item() if isinstance(got, Tensor) and got.numel() == 1 else got
-        if not isinstance(got, Tensor) and (got is wanted or got == wanted):
-            return None
-        return Difference(where, "values must match exactly", got=repr(got), wanted=repr(wanted))
-    if not isinstance(got, Tensor):
-        return Difference(where, "types must match", got=type(got).__name__, wanted="Tensor")
+        is_right = isinstance(wanted, float) or got == wanted  # a float is compared as a tensor
+        return (
+            None if is_right else Difference(where, "values must match", got=repr(got), wanted=repr(wanted))
+        )
     is_truncated = truncated and (got.dtype, wanted.dtype) == (torch.float32, torch.float64)
     if got.dtype != wanted.dtype and not is_truncated:
         return Difference(where, "dtypes must match", got=str(got.dtype), wanted=str(wanted.dtype))
@@ -112,6 +114,16 @@ def beyond_tolerance(got: Tensor, wanted: Tensor) -> Tensor:
     """Marks the widened elements that differ by more than the tolerance of their own magnitude."""
     precision, got, wanted = precision_of(wanted), widened(got), widened(wanted)
     return gap(got, wanted) > tolerated(wanted, precision) if precision else ~same(got, wanted)
+
+
+def repeats(call: Call, other: Call) -> bool:
+    """Whether two calls have the same results, but for the tolerance."""
+    mine, others = call.results(), other.results()
+    numbers = [[each for each in one.outputs if isinstance(each, int)] for one in (call, other)]
+    if mine.keys() != others.keys() or numbers[0] != numbers[1]:
+        return False
+    pairs = ((mine[name], others[name]) for name in mine)
+    return all(a.shape == b.shape and (identical(a, b) or not beyond_tolerance(a, b).any()) for a, b in pairs)
 
 
 def compare_values(where: str, got: Tensor, wanted: Tensor, wrong: Tensor | None = None) -> Difference | None:

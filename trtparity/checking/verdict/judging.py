@@ -1,17 +1,12 @@
-"""Decides whether the compiled model matches eager on one set of inputs, in four stages.
+"""Decides whether one call of the compiled module matches eager's. The first difference ends the verdict.
 
-1. Nodes: each node computes what eager computes from the inputs that the node got.
-2. Form: the outputs have eager's number, types and shapes, and are the values of their nodes.
-3. Export: the graph that reached the converters computes what the model computes.
-4. Outputs: end to end, the errors add up to no more than eager's own rounding does.
-
-The first stage that finds a difference ends the verdict. Every allowance is measured on eager alone.
+Rules 1 and 2 are in `nodes.py`. Rule 3, the call, is here: its form, and then its values from end to end.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.inputs.sizes import shapes_of
-from trtparity.checking.running.compiled import Compiled, run
-from trtparity.checking.running.source import Call
+from trtparity.checking.running.calls import Call
+from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.verdict.compare import (
     TOLERANCES,
     beyond_tolerance,
@@ -29,155 +23,173 @@ from trtparity.checking.verdict.compare import (
     compare_values,
     distance,
     gap,
+    identical,
     precision_of,
+    repeats,
     tolerated,
+    typical,
     widened,
     worst,
 )
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.nodes import NodeByNode
-from trtparity.checking.verdict.spread import Eager, Held, Results, results_of
+from trtparity.checking.verdict.overflow import Overflow
+from trtparity.checking.verdict.spread import Eager, Held
 from trtparity.graph.marks import EQUALS
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.views import RESHAPES
-from trtparity.report import Difference, Exemption, Run
-
-Engines = Callable[[Sequence[Any]], Call]
-"""Runs the real engines, on a GPU."""
+from trtparity.report import Difference, Exemption
 
 
 @dataclass
 class Verdict:
-    run: Run
+    error: float
+    spread: float | None = None
     differences: list[Difference] = field(default_factory=list)
     first_divergence: Node | None = None
     export_differs: bool = False
+    overflow: Overflow | None = None
     exemptions: list[Exemption] = field(default_factory=list)
     node_errors: dict[str, float] = field(default_factory=dict)
 
 
-def judge(compiled: Compiled, inputs: Sequence[Any], wanted: Call, engines: Engines | None = None) -> Verdict:
-    trial = _Trial(compiled, inputs, wanted, engines)
-    verdict = trial.verdict
-    for stage in (trial.nodes, trial.form, trial.export, trial.outputs):
-        if differences := stage():
-            verdict.differences = [
-                replace(each, input_shapes=verdict.run.input_shapes) for each in differences
-            ]
-            break
-    verdict.exemptions = list(trial.choices.exemptions.values())
+def judge(
+    compiled: Compiled,
+    inputs: Sequence[Any],
+    got: Call | Exception,
+    wanted: Call,
+    *,
+    is_made_up: bool = False,
+) -> Verdict:
+    """`got` may be what the module raised. It is raised again, unless a node is found that caused it."""
+    checked = NodeByNode(compiled, inputs, got.before if isinstance(got, Call) else {})
+    evaluated = checked.run()
+    if isinstance(got, Exception):
+        if evaluated:
+            raise got
+        got = Call([], [])
+    if getattr(compiled.settings, "enable_autocast", False) and len(wanted.outputs) <= len(
+        compiled.source.outputs
+    ):
+        wanted = wanted._replace(outputs=list(map(_autocast, wanted.outputs, compiled.source.outputs)))
+    error = worst(map(distance, got.outputs, wanted.outputs)) if got.outputs else math.nan
+    verdict = Verdict(
+        error, first_divergence=checked.divergence, overflow=checked.overflow, node_errors=checked.errors
+    )
+    if checked.difference or not evaluated:
+        verdict.differences = list(filter(None, [checked.difference, _worst_result(got, wanted)]))
+    else:
+        call = _WholeCall(compiled, inputs, checked, verdict, got, wanted)
+        verdict.differences = call.form(evaluated) or call.values(evaluated, is_made_up)
+    verdict.exemptions = list(checked.choices.exemptions.values())
     return verdict
 
 
-class _Trial:
-    def __init__(
-        self, compiled: Compiled, inputs: Sequence[Any], wanted: Call, engines: Engines | None
-    ) -> None:
-        self._compiled, self._source, self._inputs, self._wanted = compiled, compiled.source, inputs, wanted
-        self._on_gpu, self._has_ties = engines is not None, False
-        self._node_by_node = checked = NodeByNode(compiled, inputs)
-        self.choices = checked.choices
-        evaluated = checked.run()
-        if engines:
-            self._got = engines(inputs)
-        elif evaluated and not checked.replayed:
-            self._got = evaluated
-        else:
-            self._got = self._run_untapped(may_fail=evaluated is None)
-        self._evaluated = evaluated or self._got
-        if getattr(compiled.settings, "enable_autocast", False):
-            self._wanted = wanted = Call(
-                list(map(_autocast, wanted.outputs, self._source.outputs)), wanted.inputs
-            )
-        error = worst(map(distance, self._got.outputs, wanted.outputs)) if self._got.outputs else torch.nan
-        self.verdict = Verdict(Run(shapes_of(inputs), error), node_errors=checked.errors)
+def _worst_result(got: Call, wanted: Call) -> Difference | None:
+    mine, eagers = got.results(), wanted.results()
+    alike = (name for name in mine if name in eagers and mine[name].shape == eagers[name].shape)
+    errors = {name: distance(mine[name], eagers[name]) for name in alike}
+    name = max(errors, key=lambda each: (math.isnan(errors[each]), errors[each]), default=None)
+    return compare_values(name, mine[name], eagers[name]) if name else None
 
-    def _run_untapped(self, may_fail: bool) -> Call:
-        try:
-            return run(self._compiled.module, self._inputs)
-        except Exception:
-            if may_fail:  # on the values of the node that diverged, which is the finding
-                return Call([], [])
-            raise
 
-    def nodes(self) -> list[Difference]:
-        checked = self._node_by_node
-        if checked.difference is None:
-            return []
-        self.verdict.first_divergence = checked.divergence
-        got, wanted = results_of(self._got), results_of(self._wanted)
-        alike = (name for name in got if name in wanted and got[name].shape == wanted[name].shape)
-        errors = {name: distance(got[name], wanted[name]) for name in alike}
-        name = max(errors, key=lambda each: (math.isnan(errors[each]), errors[each]), default=None)
-        effect = compare_values(name, got[name], wanted[name]) if name else None
-        return [checked.difference, *filter(None, [effect])]
+def compare_memory(got: Call, wanted: Call) -> list[Difference]:
+    """The caller may write to a result, which must then change nothing that it does not in eager."""
+    return [
+        Difference(
+            f"output {index}", "it must have memory of its own", got=f"that of {owner}", wanted="a new tensor"
+        )
+        for index, owner in got.shared.items()
+        if index not in wanted.shared
+    ]
 
-    def form(self) -> list[Difference]:
-        got, wanted = self._got.outputs, self._wanted.outputs
-        if len(got) != len(wanted):
-            return [Difference("the number of outputs", "must match", got=len(got), wanted=len(wanted))]
-        truncated = self._compiled.settings.truncate_double
-        rows = zip(got, wanted, self._evaluated.outputs, self._source.outputs, strict=False)
-        for index, (mine, eager, evaluated, own) in enumerate(rows):
+
+@dataclass
+class _WholeCall:
+    compiled: Compiled
+    inputs: Sequence[Any]
+    checked: NodeByNode
+    verdict: Verdict
+    got: Call
+    wanted: Call
+
+    def form(self, evaluated: Call) -> list[Difference]:
+        got, wanted, source = self.got, self.wanted, self.compiled.source
+        for name, eager in wanted.state.items():
+            if identical(got.state[name], got.before[name]) and distance(
+                wanted.before[name], eager
+            ) > TOLERANCES.get(eager.dtype, 0):
+                return [
+                    Difference(
+                        f"self.{name}, after the call",
+                        "it must be written",
+                        got="its old value",
+                        wanted="a new one",
+                    )
+                ]
+        if got.structure != wanted.structure or len(got.outputs) != len(wanted.outputs):
+            mine, eagers = (_nesting(each) for each in (got, wanted))
+            return [Difference("the result", "its structure must match", got=mine, wanted=eagers)]
+        truncated = self.compiled.settings.truncate_double
+        rows = zip(got.outputs, wanted.outputs, evaluated.outputs, source.outputs, strict=False)
+        for index, (mine, eager, unchanged, own) in enumerate(rows):
             where = f"output {index}"
             difference = compare_form(where, mine, eager, truncated)
-            if difference := difference or self._node_by_node.compare_output(where, own, evaluated):
-                name = getattr(own, "name", "")
-                counterparts = (node for node in self._compiled.lowered if node.meta.get(EQUALS) == name)
+            if difference := difference or self.checked.compare_output(where, own, unchanged):
                 # The model's own graph may be what has the wrong form.
-                exported = self._source.run(self._inputs).outputs[index]
+                exported = source.run(self.inputs, wanted.before).outputs[index]
                 self.verdict.export_differs = bool(compare_form(where, exported, eager, truncated))
-                self.verdict.first_divergence = (
-                    None if self.verdict.export_differs else next(counterparts, None)
+                counterparts = (
+                    n for n in self.compiled.lowered if n.meta.get(EQUALS) == getattr(own, "name", "")
                 )
+                if not self.verdict.export_differs and isinstance(eager, Tensor):
+                    self.verdict.first_divergence = next(counterparts, None)
                 return [difference]
-        return []
+        return compare_memory(got, wanted)
 
-    def export(self) -> list[Difference]:
-        eager = Eager(self._source, self._inputs, self._returned_indices(self._wanted))
-        differences = eager.hold(results_of(self._wanted)).differences
-        self.verdict.export_differs = bool(differences)
-        return [replace(each, got=each.wanted, wanted=each.got) for each in differences]
-
-    def outputs(self) -> list[Difference]:
+    def values(self, evaluated: Call, is_made_up: bool) -> list[Difference]:
         """The evaluator's run shows the choice at each tie, and eager repeats them. A GPU's does not."""
-        got, wanted = results_of(self._evaluated), results_of(self._wanted)
-        if not all(_is_close(name, got[name], wanted[name]) for name in wanted):
-            eager = Eager(self._source, self._inputs, self.choices.values)
-            if differences := self._noted(eager.hold(got)):
-                return differences
-        if self._on_gpu:
-            tf32 = not self._compiled.settings.disable_tf32
-            eager = Eager(
-                self._source, self._inputs, self._returned_indices(self._got), self.choices.losses, tf32
+        compiled, choices, got, wanted = self.compiled, self.checked.choices, self.got, self.wanted
+        on_evaluator = evaluated if self.checked.replayed or compiled.runs_engines else got
+        mine, eagers = on_evaluator.results(), wanted.results()
+        # At a size that was made up, results that agree beside their neighbours need no more runs.
+        is_settled = repeats(
+            on_evaluator._replace(state={n: on_evaluator.state[n] for n in wanted.state}), wanted
+        )
+        if not (is_settled or (is_made_up and all(_is_typical(mine[name], eagers[name]) for name in eagers))):
+            eager = Eager(compiled.source, self.inputs, wanted.before, self._returned_indices(wanted))
+            if differences := eager.hold(eagers).differences:
+                self.verdict.export_differs = True
+                return [replace(each, got=each.wanted, wanted=each.got) for each in differences]
+            if not all(_is_close(name, mine[name], eagers[name]) for name in eagers):
+                held = Eager(compiled.source, self.inputs, got.before, choices.values).hold(mine)
+                if differences := self._noted(held):
+                    return differences
+        if compiled.runs_engines:
+            indices, tf32 = self._returned_indices(got), not compiled.settings.disable_tf32
+            eager = Eager(compiled.source, self.inputs, got.before, indices, choices.losses, tf32)
+            return self._noted(eager.hold(got.results()))
+        if (self.checked.replayed or choices.has_ties) and self.verdict.error > TOLERANCES[torch.float32]:
+            # For the reader to set beside the error: how far eager moves when its own ties flip.
+            self.verdict.spread = Eager(compiled.source, self.inputs, got.before, {}, choices.losses).spread(
+                eagers
             )
-            return self._noted(eager.hold(results_of(self._got)))
-        has_ties = self._node_by_node.replayed or self._has_ties
-        if has_ties and self.verdict.run.error > TOLERANCES[torch.float32]:
-            self._measure_free_spread(wanted)
         return []
-
-    def _measure_free_spread(self, wanted: Results) -> None:
-        """For the reader to set beside the error: how far eager moves when its own ties flip."""
-        spread = Eager(self._source, self._inputs, {}, self.choices.losses).spread(wanted)
-        self.verdict.run = replace(self.verdict.run, spread=spread)
 
     def _noted(self, held: Held) -> list[Difference]:
-        self.verdict.run = replace(self.verdict.run, spread=held.spread)
-        if held.differences:
-            return held.differences
-        self._has_ties = bool(held.ties)
-        for node, elements in held.ties.items():
-            self.choices.note_tie(node, elements)
-        for index, own in enumerate(self._source.outputs):
-            if (rounded := held.rounded.get(f"output {index}")) is not None:
-                self.choices.note(own, rounded, "rounding adds up beyond the tolerance, as it does in eager")
-        return []
+        self.verdict.spread, choices = held.spread, self.checked.choices
+        if not held.differences:
+            for node, elements in held.ties.items():
+                choices.note_tie(node, elements)
+            for index, own in enumerate(self.compiled.source.outputs):
+                if (rounded := held.rounded.get(f"output {index}")) is not None:
+                    choices.note(own, rounded, "rounding adds up beyond the tolerance, as it does in eager")
+        return held.differences
 
     def _returned_indices(self, call: Call) -> dict[Node, Tensor]:
         """The choices that a run shows from outside: the indices that it returns."""
         found = {}
-        for node, value in zip(self._source.outputs, call.outputs, strict=False):
+        for node, value in zip(self.compiled.source.outputs, call.outputs, strict=False):
             while isinstance(node, Node) and (node.target in RESHAPES or _is_cast_to_integers(node)):
                 node = node.args[0]
             selection = Selection.of(node) if isinstance(node, Node) else None
@@ -186,17 +198,30 @@ class _Trial:
         return found
 
 
+def _nesting(call: Call) -> str:
+    kind = getattr(call.structure, "type", None)
+    return f"a {kind.__name__} of {len(call.outputs)}" if kind else "a single value"
+
+
 def _autocast(eager: Any, own: Any) -> Any:
-    """Under `enable_autocast`, a float output has the precision that Torch-TensorRT chose for its node."""
+    """A float output has the precision that Torch-TensorRT chose for its node, and must fit its range."""
     dtype = dtype_of(own)
-    is_float = isinstance(eager, Tensor) and eager.is_floating_point() and dtype and dtype.is_floating_point
-    return eager.to(dtype) if is_float else eager
+    if not (precision_of(eager) and dtype and dtype.is_floating_point):
+        return eager
+    limit = min(torch.finfo(dtype).max, torch.finfo(eager.dtype).max)
+    return eager.clamp(-limit, limit).where(eager.isfinite(), eager).to(dtype)
 
 
 def _is_cast_to_integers(node: Node) -> bool:
-    return node.target is torch.ops.aten._to_copy.default and node.kwargs.get("dtype") in (
-        torch.int32,
-        torch.int64,
+    return node.target is torch.ops.aten._to_copy.default and dtype_of(node) in (torch.int32, torch.int64)
+
+
+def _is_typical(got: Tensor, wanted: Tensor) -> bool:
+    if (precision := precision_of(wanted)) is None:
+        return not beyond_tolerance(got, wanted).any()
+    got, wanted = widened(got), widened(wanted)
+    return not wanted.numel() or bool(
+        (gap(got, wanted) <= tolerated(wanted.abs() + typical(wanted), precision)).all()
     )
 
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from trtparity.checking.running import compiled as running
+from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
-from trtparity.checking.running.source import Call
 from trtparity.checking.verdict.codes import compare_codes, compare_dequantized
 from trtparity.checking.verdict.compare import (
     beyond_tolerance,
@@ -47,7 +46,7 @@ class _Diverged(Exception):
 class NodeByNode:
     """`node` is always one of the compiled model's, and `own` its counterpart in the model's own graph."""
 
-    def __init__(self, compiled: Compiled, inputs: Sequence[Any]) -> None:
+    def __init__(self, compiled: Compiled, inputs: Sequence[Any], before: Mapping[str, Any]) -> None:
         self.divergence: Node | None = None
         self.difference: Difference | None = None
         self.errors: dict[str, float] = {}
@@ -57,7 +56,8 @@ class NodeByNode:
         self.replayed = False
         """Whether the run went on with eager's codes at a tie."""
         self._compiled, self._inputs, self._source = compiled, inputs, compiled.source
-        self._shadow = Shadow(self._source, inputs)
+        self._shadow = Shadow(self._source, inputs, before)
+        self._before = before
         self._made_while_converting = {node for each in compiled.partitions for node in each.constants}
         self._operands: dict[Node, Tensor] = {}
         self._unread: dict[Node, int] = {}
@@ -72,7 +72,7 @@ class NodeByNode:
     def run(self) -> Call | None:
         """None after a divergence."""
         try:
-            return running.run(self._compiled.module, self._inputs, self._tap)
+            return self._compiled.run(self._inputs, self._tap, self._before)
         except _Diverged as diverged:
             self.divergence, self.difference = diverged.node, diverged.difference
             return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -45,8 +45,8 @@ class Segment(NamedTuple):
 
 
 class Shadow:
-    def __init__(self, source: Source, inputs: Sequence[Any]) -> None:
-        self._constants, self._values = source.constants, source.start(inputs)
+    def __init__(self, source: Source, inputs: Sequence[Any], before: Mapping[str, Any]) -> None:
+        self._constants, self._values = source.constants, source.start(inputs, before)
         self._compute, self._unrounded = source.compute, dict[Node, Any]()
         self._places = {node: place for place, node in enumerate(source.steps)}
         self._waiting_users = {node: len(node.users) for node in source.nodes.values()}

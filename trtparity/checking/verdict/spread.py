@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.running.source import Call, Source
+from trtparity.checking.running.source import Source
 from trtparity.checking.verdict import rounding
 from trtparity.checking.verdict.compare import (
     TOLERANCES,
@@ -38,12 +38,6 @@ Results = dict[str, Tensor]
 """Tensors by what the report calls them."""
 
 
-def results_of(call: Call) -> Results:
-    named = {f"output {index}": each for index, each in enumerate(call.outputs)}
-    named |= {f"input {index}, after the call": each for index, each in enumerate(call.inputs)}
-    return {name: each for name, each in named.items() if isinstance(each, Tensor)}
-
-
 class Held(NamedTuple):
     differences: list[Difference]
     spread: float | None = None
@@ -60,11 +54,13 @@ class Eager:
         self,
         source: Source,
         inputs: Sequence[Any],
+        before: Mapping[str, Tensor],
         choices: Mapping[Node, Tensor],
         losses: Mapping[Node, Tensor] | None = None,
         tf32: bool = False,
     ) -> None:
         self._source, self._inputs, self._choices, self._losses = source, inputs, choices, losses or {}
+        self._before = before
         self._fp32_share = torch.finfo(torch.float16).eps if tf32 else rounding.FP32_NOISE
         self._ties: dict[Node, Tensor] = {}
         self._preferred: Results = {}
@@ -100,8 +96,9 @@ class Eager:
             is_exact = node.target in VIEWS or self._source.constants.is_known(node)
             return value if is_exact else moved(value, self._losses.get(node, 0.0))
 
-        call = self._source.run([moved(each) for each in self._inputs], compute)
-        return results_of(call) | selected
+        before = {name: moved(each) for name, each in self._before.items()}
+        call = self._source.run([moved(each) for each in self._inputs], before, compute)
+        return call.results() | selected
 
     def _reruns(self, count: int) -> Iterator[Results]:
         for seed in range(count):

@@ -33,6 +33,7 @@ class Choices:
     losses: dict[Node, Any] = field(default_factory=dict)
     """How much the latter lose, for a run on a GPU, which shows no choices."""
     exemptions: dict[tuple[str, str], Exemption] = field(default_factory=dict)
+    has_ties: bool = False
 
     def note(self, node: Node, elements: Tensor, reason: str) -> None:
         """Names an exemption, if it covers any of the node's elements."""
@@ -40,6 +41,7 @@ class Choices:
             self.exemptions[origin.name, reason] = Exemption(reason, count, *origin)
 
     def note_tie(self, node: Node, elements: Tensor) -> None:
+        self.has_ties = True
         if Selection.of(node):
             self.note(node, elements, "indices differ at near ties, and select values that match")
         elif node not in self.losses:

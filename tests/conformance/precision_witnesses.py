@@ -1,0 +1,9 @@
+"""The witnesses of the repairs that keep small values."""
+
+import torch
+
+from tests.conformance.witnesses import Witness
+
+WITNESSES = {
+    "keep_small_remainders": Witness(lambda x: x % 2.5, torch.tensor([1e-08, -1.0])),
+}

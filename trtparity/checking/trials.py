@@ -1,0 +1,215 @@
+"""Chooses the calls on which a compiled module is judged, and writes each verdict into the report."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from trtparity import plugin
+from trtparity.checking.explain import failures, outcomes
+from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
+from trtparity.checking.inputs.subject import InputError, Subject, first_line
+from trtparity.checking.inputs.variations import variations
+from trtparity.checking.running import progress
+from trtparity.checking.running.calls import Call
+from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.verdict.compare import distance, repeats, widened, worst
+from trtparity.checking.verdict.judging import Verdict, compare_memory, judge
+from trtparity.report import Failure, Report, Run, text
+
+_WIDEST_SPREAD = 0.1
+_RANDOM = "two eager runs on the same inputs differ; call .eval(), and pass random values and state as inputs"
+_HIDDEN_STATE = (
+    "the model changes {} on each call, which torch.export cannot see; keep such state in a buffer, or "
+    "pass it as an input"
+)
+_MERGED = (
+    "the example of {} is another argument's very tensor, so torch.export merges the two; export with a "
+    "separate tensor for each, as in x.clone()"
+)
+_NOTHING_COMPARED = (
+    "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
+)
+_NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a GPU refuses an empty axis"
+
+
+class Trials:
+    def __init__(
+        self, report: Report, subject: Subject, program: ExportedProgram, compiled: Compiled
+    ) -> None:
+        self._report, self._subject, self._program, self._compiled = report, subject, program, compiled
+
+    def of_given_inputs(self, first: Call, more: list[list[Any]]) -> None:
+        report, subject = self._report, self._subject
+        wanted = subject.eager(subject.inputs, self._compiled.source.state, count=2)
+        changing = _HIDDEN_STATE.format(", ".join(subject.changing[:3]) or "its state")
+        if not repeats(wanted[0]._replace(state={}), first):
+            report.failures.append(Failure("run", _RANDOM))
+        elif not self._compiled.source.state and not repeats(*wanted):
+            report.failures.append(Failure("run", f"a later call differs from the first: {changing}"))
+        else:
+            self._record(subject.inputs, self._judged(subject.inputs, wanted))
+            report.warnings += [changing] * bool(subject.changing and report.ok)
+        merged = " and ".join(user_inputs(self._program)[at].name for at in subject.merged())
+        if merged and plugin.current_options() is None:  # a stock module would ignore one without a word
+            report.failures.append(Failure("export", _MERGED.format(merged)))
+        elif merged:
+            report.warnings.append(_MERGED.format(merged))
+        if report.ok and not report.first_overflow:
+            self._say_what_was_not_compared(first)
+        for inputs in more:
+            if report.ok:
+                self._record(inputs, self._judged(inputs, subject.eager(inputs, self._compiled.source.state)))
+
+    def _say_what_was_not_compared(self, wanted: Call) -> None:
+        if _is_all_nan(self._subject.inputs) or _is_all_nan(wanted.outputs) or not wanted.outputs:
+            self._report.failures.append(Failure("run", _NOTHING_COMPARED))
+            return
+        for name, each in Call(wanted.outputs, []).results().items():
+            if not each.numel() or _is_all_nan([each]):
+                self._report.notes.append(
+                    f"{name} holds no number in eager, so none of its values was compared"
+                )
+
+    def of_made_up_inputs(self, sizes: Sizes, first: Call) -> None:
+        report = self._report
+        for words, inputs in variations(self._program, self._subject.inputs, first):
+            if report.ok and self._is_silently_wrong(inputs):
+                message = f"called with {words}, the module differs from eager where it should raise"
+                report.failures.append(Failure("run", message))
+        tried = [each.input_shapes for each in report.runs]
+        for inputs in sizes.others(lambda inputs: not self._objection(inputs)) if report.ok else ():
+            if (shapes := shapes_of(inputs)) not in tried:
+                tried.append(shapes)
+                if objection := self._try_resized(inputs, sizes.is_frozen()):
+                    sizes.notes.append(f"the shapes {text.shapes(shapes)} were skipped: {objection}")
+            if not report.ok:
+                break
+        report.notes += [
+            f"{each}; pass inputs of your own in more_inputs, or with --inputs" for each in sizes.notes
+        ]
+
+    def _is_silently_wrong(self, inputs: list[Any]) -> bool:
+        with suppress(Exception):  # either side may refuse the call
+            (got,), (wanted,) = (
+                self._compiled.calls(inputs, self._subject.structure, 1),
+                self._subject.eager(inputs),
+            )
+            forms = [[getattr(each, "shape", each) for each in call.outputs] for call in (got, wanted)]
+            error = worst(map(distance, got.outputs + got.inputs, wanted.outputs + wanted.inputs))
+            return forms[0] != forms[1] or not error <= max(4 * self._report.runs[0].error, 1e-4)
+        return False
+
+    def _try_resized(self, inputs: list[Any], is_frozen: bool) -> str | None:
+        """Says why the inputs are no evidence, if they are not."""
+        try:
+            wanted = self._subject.eager(inputs, self._compiled.source.state)
+        except InputError as error:
+            return f"once resized, {error}"
+        # The evaluator takes any size, where an engine takes only those of its profile.
+        is_outside = (
+            _empty_axes(inputs) > _empty_axes(self._subject.inputs) and not self._compiled.takes_empty_axes()
+        )
+        if is_outside and self._compiled.runs_engines:
+            return _NO_EMPTY_INPUTS
+        verdict = self._judged(inputs, wanted, is_made_up=True)
+        is_wrong = isinstance(verdict, Exception) or verdict.differences
+        if is_wrong and not is_frozen and (objection := self._objection(inputs)):
+            return objection
+        if is_outside and isinstance(verdict, Exception):
+            return _NO_EMPTY_INPUTS
+        if is_outside and not is_wrong and not any(_NO_EMPTY_INPUTS in each for each in self._report.notes):
+            self._report.notes.append(f"the networks are right at size 0, but {_NO_EMPTY_INPUTS}")
+        self._record(inputs, verdict)
+        return None
+
+    @functools.cached_property
+    def _exported(self) -> Subject:
+        return self._subject.exported_as(self._program)
+
+    def _objection(self, inputs: list[Any]) -> str | None:
+        """Inputs that were made up are evidence only if the exported program takes them, and agrees there."""
+        try:
+            (wanted,), (exported,) = self._subject.eager(inputs), self._exported.eager(inputs)
+        except InputError as error:
+            return f"once resized, the exported program refuses them: {first_line(error.__cause__ or error)}"
+        forms = [[getattr(each, "shape", None) for each in call.outputs] for call in (exported, wanted)]
+        agrees = forms[0] == forms[1] and worst(map(distance, exported.outputs, wanted.outputs)) <= 1e-2
+        return (
+            None
+            if agrees or repeats(exported, wanted)
+            else "the exported program differs from the model there"
+        )
+
+    def _judged(self, inputs: list[Any], wanted: list[Call], is_made_up: bool = False) -> Verdict | Exception:
+        compiled = self._compiled
+        progress.stage(f"comparing at {text.shapes(shapes_of(inputs))}")
+        try:
+            try:
+                got = compiled.calls(inputs, self._subject.structure, len(wanted))
+            except Exception as error:
+                return judge(compiled, inputs, error, wanted[0])
+            verdict = judge(compiled, inputs, got[0], wanted[0], is_made_up=is_made_up)
+            if verdict.differences or len(got) == 1:
+                return verdict
+            second = replace(verdict, differences=compare_memory(got[1], wanted[1]))
+            if not second.differences and not (repeats(*got) and repeats(*wanted)):
+                second = judge(compiled, inputs, got[1], wanted[1])
+        except Exception as error:
+            return error
+        second.differences = [
+            replace(each, where=f"{each.where} (second call)") for each in second.differences
+        ]
+        return (
+            second if second.differences else replace(verdict, overflow=verdict.overflow or second.overflow)
+        )
+
+    def _record(self, inputs: list[Any], verdict: Verdict | Exception) -> None:
+        report, compiled, shapes = self._report, self._compiled, shapes_of(inputs)
+        if isinstance(verdict, Exception):
+            report.failures.append(failures.of_run(report, compiled, verdict, text.shapes(shapes)))
+            return
+        report.runs.append(Run(shapes, verdict.error, verdict.spread))
+        report.differences += [replace(each, input_shapes=shapes) for each in verdict.differences]
+        named = {(each.node, each.reason) for each in report.exemptions}
+        report.exemptions += [each for each in verdict.exemptions if (each.node, each.reason) not in named]
+        if len(report.runs) == 1 or verdict.differences:
+            report.nodes = [replace(each, error=verdict.node_errors.get(each.name)) for each in report.nodes]
+        if verdict.first_divergence is not None:
+            report.first_divergence = outcomes.blamed(verdict.first_divergence, compiled, report.nodes)
+        is_autocast = getattr(compiled.settings, "enable_autocast", False)
+        if verdict.overflow and not report.first_overflow:
+            report.first_overflow = row = outcomes.of_overflow(verdict.overflow, report.nodes, is_autocast)
+            report.warnings.insert(
+                0, f"{row.op} {text.place(row)} overflows at {text.shapes(shapes)}: {row.reason}"
+            )
+        if verdict.export_differs and verdict.overflow and is_autocast:
+            report.first_divergence = report.first_overflow
+        elif verdict.export_differs and self._subject.changing:
+            report.failures.append(
+                Failure("run", _HIDDEN_STATE.format(", ".join(self._subject.changing[:3])))
+            )
+        elif verdict.export_differs:
+            report.failures.append(failures.of_exported_graph(report, self._program, inputs))
+        if not verdict.differences and _WIDEST_SPREAD < (verdict.spread or 0) < math.inf:
+            report.notes.append(
+                f"at {text.shapes(shapes)}, eager's own spread under rounding is {verdict.spread:.0%}, too "
+                "wide to tell right from wrong end to end; only each node was held to eager there"
+            )
+
+
+def _empty_axes(inputs: Sequence[Any]) -> int:
+    return sum(shape.count(0) for shape in shapes_of(inputs))
+
+
+def _is_all_nan(values: Sequence[Any]) -> bool:
+    """An empty tensor does not count, since its shape is all that it has to show."""
+    tensors = [each for each in values if isinstance(each, torch.Tensor) and each.numel()]
+    return bool(tensors) and all(widened(each).isnan().all() for each in tensors)
