@@ -165,7 +165,7 @@ def test_derived_and_unbounded_sizes():
     )
     shapes = [run.input_shapes for run in report.runs]
     assert shapes[:3] == [[[3, 4], [7]], [[1, 2], [3]], [[9, 8], [19]]]
-    assert shapes[3:] == [[[9, 2], [19]], [[1, 8], [3]], [[3, 5], [7]]]
+    assert shapes[3:] == [[[9, 2], [19]], [[1, 8], [3]], [[3, 5], [7]], [[0, 4], [1]]]
 
 
 def raises(ctx, target, args, kwargs, name):
@@ -293,7 +293,7 @@ def test_a_converter_that_returns_nothing_is_named(register):
         (torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Dropout()), "call .eval()"),
         (lambda x: x + 1 + torch.compiler.is_exporting(), "already differs from the model"),
     ],
-    ids=["random", "export", "none"],
+    ids=["random", "export"],
 )
 def test_what_no_converter_can_fix_gets_its_own_advice(model, advice):
     report = check(model, torch.randn(4))

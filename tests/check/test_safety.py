@@ -222,5 +222,5 @@ def test_tf32_is_turned_off_and_back_on_with_the_newer_flags(owner):
         assert [each.fp32_precision for each in flags] == ["tf32", "tf32"]
     finally:
         owner.fp32_precision = "none"
-        torch.backends.cudnn.conv.fp32_precision = before[0]
-    assert torch.backends.cuda.matmul.fp32_precision == before[1]
+    assert [each.fp32_precision for each in flags] == before
+    assert torch.backends.cudnn.allow_tf32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from trtparity.checking.running.calls import Call, calls, private
 from trtparity.checking.running.devices import OnTheCpu, call_on_the_cpu
 from trtparity.checking.running.source import Source
 from trtparity.converters.losses import mark_losses
+from trtparity.graph.constants import written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import CPU, gpu_of, move_to_cpu
 from trtparity.graph.marks import SIGNATURE
@@ -48,6 +50,7 @@ class Compiled:
         structure: Any = None,
     ) -> None:
         """A program on CUDA is decomposed there, as in the user's own compile, and only then leaves it."""
+        _copy_written_state(program)
         state, stack = {**program.constants, **program.state_dict}, ExitStack()
         self._was_on_gpu = is_on_gpu = gpu_of(program.graph_module) is not None
 
@@ -118,6 +121,16 @@ class Compiled:
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
         outputs = outputs[: len(outputs) - len(compiling.dropped_writes(self.module))]
         return Call(list(map(private, outputs)), given, state)
+
+
+def _copy_written_state(program: ExportedProgram) -> None:
+    """A stock compile may fold a write into the tensor itself, which is the caller's."""
+    signature = program.graph_signature
+    names = signature.inputs_to_parameters | signature.inputs_to_buffers
+    written = {names.get(node.name) for node in written_nodes(program.graph.nodes)}
+    written |= {spec.target for spec in signature.output_specs}
+    for name in written & program.state_dict.keys():
+        program.state_dict[name] = copy.deepcopy(program.state_dict[name])
 
 
 class NodeError(RuntimeError):

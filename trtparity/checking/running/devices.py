@@ -58,12 +58,11 @@ def without_tf32() -> Iterator[None]:
         for owner, allowed in old_flags:
             stack.callback(setattr, owner, "allow_tf32", allowed)
             owner.allow_tf32 = False
-        for owner in () if old_flags else (cudnn.conv, cudnn.rnn, matmul):
-            chosen, owner.fp32_precision = owner.fp32_precision, "none"  # which reads as what it inherits
-            stack.callback(
-                setattr, owner, "fp32_precision", "none" if owner.fp32_precision == chosen else chosen
-            )
-            owner.fp32_precision = "ieee"
+        # From the top down, so that only the flags that the user has set are touched.
+        for owner in () if old_flags else (torch.backends, cudnn, cudnn.conv, cudnn.rnn, matmul):
+            if owner.fp32_precision != "ieee":
+                stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                owner.fp32_precision = "ieee"
         yield
 
 

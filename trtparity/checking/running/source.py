@@ -73,7 +73,7 @@ class Source:
         self.state = {name: state(name) for name in self._names.values()}
         """The buffers and parameters that the model writes, as it has them."""
         self._written = {node: str(node.target) for node in written_nodes(nodes) if node.op == "get_attr"}
-        self.state |= {name: self._attributes[node] for node, name in self._written.items()}
+        self.state |= {name: private(self._attributes[node]) for node, name in self._written.items()}
         self._names |= self._written
         self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._names]
         self.constants = Constants(nodes, self._attributes.get)
