@@ -249,7 +249,7 @@ def test_no_engine_is_not_ok():
 
 def test_a_compile_that_must_be_whole_blames_only_what_does_not_convert():
     report = trtparity.check(
-        lambda x: x.sin().lgamma().cos(), (torch.rand(4),), require_full_compilation=True
+        lambda x: x.sin().exp().abs().lgamma().cos().tanh(), (torch.rand(4),), require_full_compilation=True
     )
     assert [node.name for node in report.nodes] == ["lgamma"]
     assert "min_block_size" not in str(report)

@@ -43,7 +43,13 @@ def test_each_value_is_within_a_few_steps_of_float64(dtype, steps):
 
 def test_they_add_no_kernel_behind_a_matmul():
     layer = torch.nn.Linear(64, 64).half()
-    steps = [torch.expm1, functional.softplus, lambda x: x.abs().log1p(), functional.elu, functional.logsigmoid]
+    steps = [
+        torch.expm1,
+        functional.softplus,
+        lambda x: x.abs().log1p(),
+        functional.elu,
+        functional.logsigmoid,
+    ]
 
     def model(x):
         for step in steps:

@@ -175,6 +175,9 @@ class Partition(torch.nn.Module):
             for node, value in zip(placeholders, fed.values(), strict=True):
                 own = getattr(node.meta.get("val"), "dtype", value.dtype)  # it may have come in a wider type
                 tap(node, value.to(own) if own.itemsize < value.itemsize else value)
+            for node, tensor in self._tensors.items():
+                if node.op != "placeholder" and tensor.name in fed:  # its converter returned an input
+                    tap(node, fed[tensor.name])
             for node, value in self.constants.items():
                 tap(node, value)
         if self.shapes == {}:

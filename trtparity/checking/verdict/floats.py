@@ -69,6 +69,11 @@ def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
     return False
 
 
+def _rounding(segment: Segment) -> list[Node]:
+    """The steps that an engine may round otherwise. A cast, of just a tensor and a dtype, is none."""
+    return [each for each in segment.computed if len(each.args) > 1 or "dtype" not in each.kwargs]
+
+
 def _floats_of(segment: Segment) -> dict[Node, Tensor]:
     return {node: value for node, value in segment.given.items() if precision_of(value)}
 
@@ -104,7 +109,7 @@ class _Reruns:
         return FP32_NOISE if self._is_one_step else _MOVES[value.dtype.to_real()]
 
     def at_random(self) -> Iterator[Tensor]:
-        inner = set(self._segment.computed[:-1])
+        inner = set(_rounding(self._segment)) - {self._segment.computed[-1]}
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
             value = self._segment.compute(node, args, kwargs)
@@ -133,7 +138,7 @@ class _Reruns:
 
 def _precision(segment: Segment, wanted: Tensor) -> torch.dtype:
     """The coarsest type that the segment rounds to. Mostly, that is its one node's."""
-    types = [precision_of(wanted), *(precision_of(each.meta.get("val")) for each in segment.computed)]
+    types = [precision_of(wanted), *(precision_of(each.meta.get("val")) for each in _rounding(segment))]
     return max(filter(None, types), key=TOLERANCES.__getitem__)
 
 
