@@ -128,11 +128,14 @@ class Architecture:
                 weight.data += 0.2 * torch.randn_like(weight)
         return model.requires_grad_(False)
 
-    def dynamic_shapes(self, *, named: bool) -> tuple[dict[str, Any]]:
-        """Without names, export may narrow a range or fix a size, where the model's code demands that."""
+    def dynamic_shapes(self, *, named: bool, hint: Any = None) -> tuple[dict[str, Any]]:
+        """Without names, export may narrow a range or fix a size, where the model's code demands that.
+
+        A `hint`, such as `Dim.DYNAMIC`, goes on every axis as it is.
+        """
         least, length, most = self.lengths
         batches, lengths = (
-            Dim(name, min=low, max=high) if named else Dim.AUTO(min=max(low, 2), max=high)
+            hint or (Dim(name, min=low, max=high) if named else Dim.AUTO(min=max(low, 2), max=high))
             for name, low, high in (("batch", 1, 8), ("length", least, most))
         )
         example, longer = self.inputs(2, length), self.inputs(2, length + 1)

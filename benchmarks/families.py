@@ -1,11 +1,13 @@
 """Compiles each architecture with static and with dynamic shapes, beside stock, and compares it with eager.
 
+`check` then judges it with each way of writing a dynamic axis.
 Each result is stored as it comes, so a second run computes only what is missing or outdated.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
 import hashlib
 import json
@@ -26,7 +28,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import torch
 import transformers
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
 import trtparity
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
@@ -37,6 +39,7 @@ from trtparity.storage.atomic import replacing
 from trtparity.testing import without_gpu
 
 SETTINGS, SIDES = ("static", "dynamic"), ("stock", "trtparity")
+HINTS = {"named": None, "Dim.DYNAMIC": Dim.DYNAMIC, "Dim.AUTO": Dim.AUTO}
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 2e-2
 """Of the largest output. A quantized model gets more, since one code may flip at a tie."""
 CPU_SECONDS = 150
@@ -51,7 +54,7 @@ def path_of(name: str, setting: str, side: str) -> Path:
 
 def stamp(side: str) -> str:
     """What a stored result depends on."""
-    sources = sorted(Path(trtparity.__file__).parent.rglob("*.py")) if side == "trtparity" else []
+    sources = sorted(Path(trtparity.__file__).parent.rglob("*.py")) if side != "stock" else []
     stack = {**versions(), "trtparity": "", "transformers": transformers.__version__}
     return hashlib.sha256(repr([stack, *(each.read_bytes() for each in sources)]).encode()).hexdigest()
 
@@ -157,6 +160,19 @@ def measure(name: str, setting: str, sides: list[str]) -> None:
             store(name, setting, side, {"outcome": ending})
 
 
+def checked(name: str, setting: str) -> None:
+    architecture = ARCHITECTURES[name]
+    model, example = architecture.model(), architecture.inputs(2, architecture.lengths[1])
+    shapes = architecture.dynamic_shapes(named=not architecture.is_guarded, hint=HINTS[setting])
+    model = architecture.quantize(model, example, shapes) if architecture.quantize else model
+    report = trtparity.check(model, (example,), dynamic_shapes=shapes)
+    outcome = "passes" if report.ok else "fails"
+    if report.failures and report.failures[0].message.startswith("torch.export raised"):
+        outcome = "does not export"
+    details = {"sizes": len(report.runs), "notes": report.notes} if report.ok else {"cause": str(report)}
+    store(name, setting, "check", {"outcome": outcome, **details})
+
+
 def cell(result: Result) -> str:
     outcome = result.get("outcome", "not run")
     return f"{result['engines']} and PyTorch" if outcome == "splits" else outcome
@@ -165,13 +181,16 @@ def cell(result: Result) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="NAME", help="architectures; default: all")
-    parser.add_argument("--setting", choices=SETTINGS, help="default: both")
+    parser.add_argument("--setting", choices=[*SETTINGS, *HINTS], help="default: all")
     parser.add_argument("--side", choices=SIDES, help="default: both")
     options = parser.parse_args()
     if unknown := set(options.only) - set(ARCHITECTURES):
         parser.error(f"no architecture {', '.join(sorted(unknown))}; choose from {'; '.join(ARCHITECTURES)}")
     names = options.only or list(ARCHITECTURES)
-    settings = [options.setting] if options.setting else SETTINGS
+    settings, hints = (
+        [each for each in known if options.setting in (None, each)] for known in (SETTINGS, HINTS)
+    )
+    hints = [] if options.side == "stock" else hints
     sides = [options.side] if options.side else SIDES
     quiet()
     transformers.logging.set_verbosity_error()
@@ -184,14 +203,24 @@ def main() -> int:
             if due and in_a_fork(lambda: measure(name, setting, due), 3 * CPU_SECONDS):  # noqa: B023
                 for side in due:
                     path_of(name, setting, side).unlink(missing_ok=True)
+        for hint in (each for each in hints if stored(name, each, "check").get("stamp") != stamp("check")):
+            if ending := in_a_fork(functools.partial(checked, name, hint), 2 * CPU_SECONDS):
+                store(name, hint, "check", {"outcome": ending})
 
-    columns = [(setting, side) for setting in settings for side in sides]
+    columns = [
+        *((setting, side) for setting in settings for side in sides),
+        *((each, "check") for each in hints),
+    ]
     rows = [[name, *(cell(stored(name, *each)) for each in columns)] for name in names]
-    totals = ["One engine", *(column.count("one engine") for column in list(zip(*rows, strict=True))[1:])]
-    header = ["Architecture", *(f"{setting.capitalize()}, {side}" for setting, side in columns)]
+    by_column = list(zip(*rows, strict=True))[1:]
+    totals = [
+        "One engine, or passes",
+        *(each.count("one engine") + each.count("passes") for each in by_column),
+    ]
+    header = ["Architecture", *(f"{setting[0].upper()}{setting[1:]}, {side}" for setting, side in columns)]
     print_table(f"Whole models ({hardware()})", header, [*rows, totals])
     ours = (stored(name, *each).get("outcome") for name in names for each in columns if each[1] != "stock")
-    return int(not set(ours) <= {"one engine", "splits"})
+    return int(not set(ours) <= {"one engine", "splits", "passes", "does not export"})
 
 
 if __name__ == "__main__":

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from io import StringIO
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import trtparity
-from benchmarks import models
+from benchmarks import decoder, models
 from benchmarks.measure import Cost, compile_program, cost, hardware, print_table, quiet, step
 from trtparity import pipeline
-from trtparity._host.loading import upstream
+from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
-from trtparity.checking import api
+from trtparity.checking import api, trials
+from trtparity.testing import without_gpu
 
+DECODER_WIDTH = 384
 BERT = "google-bert/bert-base-uncased"
 
 
@@ -103,15 +106,15 @@ def beyond_the_compile(model: torch.nn.Module, args: models.Args) -> tuple[float
     peaks = []
 
     def metered(function: Any) -> Any:
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **named: Any) -> Any:
             with cost() as spent:
-                result = function(*arguments)
+                result = function(*arguments, **named)
             peaks.append(spent.peak_bytes)
             return result
 
         return call
 
-    steps = (api.Subject, "eager"), (api, "judge")
+    steps = (api.Subject, "eager"), (api.Compiled, "calls"), (trials, "judge")
     with ExitStack() as stack:
         spent = stack.enter_context(timing(*steps, (api, "Sizes"), (api._Check, "_describe")))
         for owner, name in steps:
@@ -165,6 +168,27 @@ def checking() -> Iterator[list[str]]:
         yield [name, f"{seconds:.2f}", f"{seconds / eager:.1f}", f"{peak / 1e6:.0f}", f"{peak / size:.2f}"]
 
 
+def whole_checks(depths: Sequence[int] = (4, 40)) -> Iterator[list[str]]:
+    """Of one exported program: the compile alone, and a check at its four sizes."""
+    x = torch.randn(1, 16, DECODER_WIDTH, dtype=torch.bfloat16)
+    shapes = ({1: torch.export.Dim("tokens", min=1, max=256)},)
+    for depth in (1, *depths):
+        torch.manual_seed(0)
+        model = decoder.Decoder(DECODER_WIDTH, depth)
+        quantize_(model, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
+        with step(f"Checking an INT4 decoder of {depth} layers"), torch.no_grad():
+            program = torch.export.export(trtparity.prepare(model), (x,), dynamic_shapes=shapes)
+            start = time.process_time()
+            report = trtparity.check(program, (x,))
+            middle = time.process_time()
+            with trtparity.enabled(), without_gpu():
+                host().dynamo.compile(program, arg_inputs=[x])
+            compiling, checking = time.process_time() - middle, middle - start
+        assert report.ok, report
+        if depth in depths:  # the first only warms up
+            yield [str(depth), f"{compiling:.1f}", f"{checking:.1f}", f"{checking / compiling:.2f}"]
+
+
 def main() -> None:
     quiet()
     print(hardware())
@@ -175,6 +199,10 @@ def main() -> None:
     print_table("Lowering", header, lowering())
     header = ["Model", "Seconds", "Eager runs", "Added memory MB", "Of the model's"]
     print_table("A passing check, beyond the compile", header, checking())
+    header = ["Layers", "Compile s", "Check s", "Of the compile"]
+    print_table(
+        f"A whole check of an INT4 decoder of {DECODER_WIDTH}, with a dynamic length", header, whole_checks()
+    )
 
 
 if __name__ == "__main__":

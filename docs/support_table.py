@@ -74,7 +74,7 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 def scan_names() -> list[str]:
     plugin.load_extensions()
-    return sorted({op.__name__.split(".")[0] for op in registry.converters if op.namespace == "aten"})
+    return sorted(name for op in registry.converters if "cum" in (name := op.__name__.split(".")[0]))
 
 
 def scan_row(gpu: str, dtype: torch.dtype) -> dict[str, tuple[str, str]]:
