@@ -19,7 +19,7 @@ LEFT_OUT = (
     *("sparse.", "to_sparse", "jiterator", "torch._scaled_mm"),
 )
 RARE = ("fft.", "linalg.", "special.", "signal.", "masked.")
-"""By default these get one float32 and one int64 sample."""
+"""By default these get one float32, one tiny and one int64 sample."""
 _SIZED_BY_VALUES = ("bincount", "nn.functional.one_hot")
 
 
@@ -99,7 +99,7 @@ def op_infos():
 def cases_of(op, *, times=1, seed=0):
     """`times` multiplies the number of samples, and above 1 gives rare ops every variant."""
     is_rare = times == 1 and op.startswith(RARE)
-    for name in ("float32", "int64") if is_rare else VARIANTS:
+    for name in ("float32", "tiny float32", "int64") if is_rare else VARIANTS:
         yield from itertools.islice(_draws(op, name, seed), 1 if is_rare else VARIANTS[name].samples * times)
 
 

@@ -84,7 +84,7 @@ def _judge_together(cases, stock):
 
 def _has_sums(op):
     """OpInfo gives the pointwise functions of one and of two tensors classes of their own."""
-    return type(op_infos()[op]).__name__ not in ("UnaryUfuncInfo", "BinaryUfuncInfo")
+    return type(op_infos().get(op)).__name__ not in ("UnaryUfuncInfo", "BinaryUfuncInfo")
 
 
 def _in_float64(case):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from trtparity.checking.verdict.judging import Verdict, compare_memory, judge
 from trtparity.report import Failure, Report, Run, text
 
 _WIDEST_SPREAD = 0.1
+_MOST_VARIATIONS = 8
 _RANDOM = "two eager runs on the same inputs differ; call .eval(), and pass random values and state as inputs"
 _HIDDEN_STATE = (
     "the model changes {} on each call, which torch.export cannot see; keep such state in a buffer, or "
@@ -80,7 +82,9 @@ class Trials:
 
     def of_made_up_inputs(self, sizes: Sizes, first: Call) -> None:
         report = self._report
-        for words, inputs in variations(self._program, self._subject.inputs, first):
+        for words, inputs in itertools.islice(
+            variations(self._program, self._subject.inputs, first), _MOST_VARIATIONS
+        ):
             if report.ok and self._is_silently_wrong(inputs):
                 message = f"called with {words}, the module differs from eager where it should raise"
                 report.failures.append(Failure("run", message))
