@@ -59,7 +59,8 @@ def without_tf32() -> Iterator[None]:
             stack.callback(setattr, owner, "allow_tf32", allowed)
             owner.allow_tf32 = False
         # From the top down, so that only the flags that the user has set are touched.
-        for owner in () if old_flags else (torch.backends, cudnn, cudnn.conv, cudnn.rnn, matmul):
+        owners: Any = () if old_flags else (torch.backends, cudnn, cudnn.conv, cudnn.rnn, matmul)
+        for owner in owners:
             if owner.fp32_precision != "ieee":
                 stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
                 owner.fp32_precision = "ieee"
