@@ -13,7 +13,7 @@ GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
 GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin conformance/test_witnesses.py)
 
-.PHONY: environment demo test lint conformance test-onnx test-gpu test-install bench matrix
+.PHONY: environment demo test lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	$(BIN)/python -m examples.demo --rtx17 $(RTX17)
@@ -32,6 +32,9 @@ lint: $(VENV)/installed
 
 conformance: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance $(ARGS)
+
+conformance-modules: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance.modules $(ARGS)
 
 test-onnx: $(VENV)/installed
 	TRTPARITY_ALL_ONNX=1 $(BIN)/python -m pytest -q tests/reference

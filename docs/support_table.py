@@ -199,7 +199,7 @@ def model_dtype(gpu: str, dtype: torch.dtype) -> tuple[bool, str]:
     x = torch.eye(8, dtype=dtype)
     report = trtparity.check(lambda x: (x @ x).cumsum(0), (x,), gpu=gpu, min_block_size=1)
     refusals = [node.reason for node in report.nodes if node.outcome == "refused"]
-    return report.ok, next(iter([*refusals, *report.warnings]), "")
+    return report.ok and not refusals, next(iter([*refusals, *report.warnings]), "")
 
 
 def model_dtypes() -> str:

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
+from trtparity.lowering.attention_kernels import call_the_public_attention, is_an_attention_kernel
 from trtparity.lowering.caches import update_caches_in_place
+from trtparity.lowering.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.context import Lowering, Options
+from trtparity.lowering.control_flow import lower_bodies
 from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
@@ -35,6 +39,7 @@ from trtparity.lowering.quantization.recoding import recode
 from trtparity.lowering.quantization.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
 from trtparity.lowering.quantization.zero_points import move_zero_points_into_biases
+from trtparity.lowering.read_numbers import READ, keep_numbers_in_tensors
 from trtparity.lowering.repairing import (
     apply_repairs,
     infer_values,
@@ -43,12 +48,14 @@ from trtparity.lowering.repairing import (
 )
 from trtparity.lowering.repairs.writes import has_dynamic_bounds
 from trtparity.lowering.replacing import apply_frontends, has_frontend
+from trtparity.lowering.safe_forms import emit_safe_forms, is_in_doubt
 from trtparity.lowering.size_arithmetic import (
     divide_in_place_of_remainders,
     is_a_remainder,
     is_an_unconverted_size,
     recompute_sizes,
 )
+from trtparity.lowering.tied_tables import EMBEDDING, share_tied_tables
 from trtparity.lowering.twin_scans import mark_twin_scans
 from trtparity.lowering.user_scans import expand_user_scans, is_users_scan
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
@@ -94,6 +101,10 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
     # Before folding, which then takes what depends only on sizes that prove static.
     Pass(Stage.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
+    # Before Torch-TensorRT takes their bias for a causal mask.
+    Pass(Stage.BEFORE_FOLDING, call_the_public_attention, is_an_attention_kernel),
+    # Before Torch-TensorRT's own rewriter of complex numbers, which fails on dynamic sizes.
+    Pass(Stage.BEFORE_FOLDING, compute_on_real_parts, is_complex),
     # The patterns and frontends below know the matmul only by its own op.
     Pass(Stage.BEFORE_FOLDING, unwrap_out_dtype, _calls(OUT_DTYPE)),
     *(Pass(Stage.BEFORE_FOLDING, rule.apply, rule.needed_for) for rule in RULES if rule.is_early),
@@ -104,8 +115,12 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(aten._int_mm.default)),
     # From here on, no pass knows which library a node came from.
     Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
+    # Folding would give a transposed table a copy of its own.
+    Pass(Stage.BEFORE_FOLDING, share_tied_tables, _calls(EMBEDDING)),
     # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
     Pass(Stage.BEFORE_FOLDING, functools.partial(apply_repairs, only=has_dynamic_bounds), has_dynamic_bounds),
+    # After folding, so that what a body captures is a constant if it can be.
+    Pass(Stage.LAST, lower_bodies, _calls(*ROLES)),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
     Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
     # The next pass must see the weights that block activations will really meet.
@@ -127,6 +142,10 @@ PASSES = [
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
+    # After the repairs, which turn an index that was read from a tensor into arithmetic.
+    Pass(Stage.LAST, keep_numbers_in_tensors, _calls(READ)),
+    # After the repairs, which divide and clamp too.
+    Pass(Stage.LAST, emit_safe_forms, is_in_doubt),
     # After the repairs, which leave some sizes unused.
     Pass(Stage.LAST, recompute_sizes, is_an_unconverted_size),
     # Again, since a recipe depends on a node's neighbours, and those are final now.

@@ -22,6 +22,7 @@ from trtparity._host.call.boundary import keeping_the_call
 from trtparity._host.call.signature import take_signature
 from trtparity._host.loading import KNOWN, NEWEST, host, release
 from trtparity._host.patches.autocast import autocasting_only_floats
+from trtparity._host.patches.bodies import converting_bodies
 from trtparity._host.patches.complex_numbers import keeping_complex_numbers
 from trtparity._host.patches.constant_folding import kept_out_of_folding
 from trtparity._host.patches.constant_placement import constants_beside
@@ -30,6 +31,7 @@ from trtparity._host.patches.decomposition_table import decomposing, decomposing
 from trtparity._host.patches.dynamic_shape_support import taking_dynamic_shapes
 from trtparity._host.patches.engine_cache import keying_engines_by
 from trtparity._host.patches.expanded_operands import broadcasting_beside
+from trtparity._host.patches.float32_sums import summing_in_float32
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
 from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
@@ -213,8 +215,10 @@ def _install(options: Options) -> ExitStack:
         decomposing_through(ATTENTION, decompose_attention),
         autocasting_only_floats(has_frontend),
         host_api.lowering_with(_lowering(Stage.FIRST, options), first=True),
-        host_api.lowering_with(_lowering(Stage.BEFORE_FOLDING, options), before="constant_fold"),
-        host_api.lowering_with(_lowering(Stage.LAST, options)),
+        host_api.lowering_with(
+            _lowering(Stage.BEFORE_FOLDING, options), before="constant_fold", in_bodies=True
+        ),
+        host_api.lowering_with(_lowering(Stage.LAST, options), in_bodies=True),
         allowing_uint8_from(owned),
         constants_beside(owned),
         kept_in_pytorch(lambda node: HELD_BACK in node.meta),
@@ -225,7 +229,9 @@ def _install(options: Options) -> ExitStack:
         pinning_types(),
         bounding_axes(),
         typing_results(),
+        converting_bodies(),
         broadcasting_beside(lambda node: node.target is DEQUANTIZE),
+        summing_in_float32(unless=lambda node: node.target is DEQUANTIZE),
         keeping_complex_numbers(),
         carrying_in_networks(bindings.enter, bindings.leave),
         keeping_the_call(lambda gm: Fallback(gm, _has_a_users_converter)),

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tag
 from torch import ops as torch_ops
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -64,11 +64,11 @@ def is_built_in(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("trtparity.")
 
 
-def _overloads(op: Any) -> list[OpOverload]:
+def _overloads(op: Any) -> list[Any]:
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads() if not name.endswith("out")]
     op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
-    if not isinstance(op, OpOverload):
+    if not isinstance(op, OpOverload | HigherOrderOperator):
         raise TypeError(f"{op!r} is not an operator; pass one such as torch.ops.aten.cumsum.default")
     return [op]
 

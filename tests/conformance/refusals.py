@@ -29,21 +29,21 @@ ROWS = [
     Row(
         "has no converter",
         "Rare in models, or without a layer in TensorRT.",
-        """_batch_norm_with_update_functional _chunk_cat _conj _conj_physical _embedding_bag_forward_only
+        """_batch_norm_with_update_functional _chunk_cat _conj _conj_physical
         _fft_c2c _fft_c2r _fft_r2c _histogramdd_bin_edges _histogramdd_from_bin_cts
         _histogramdd_from_bin_tensors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
         _linalg_svd _linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction
-        _local_scalar_dense _safe_softmax _scaled_dot_product_flash_attention_for_cpu _trilinear _unique2
+        _local_scalar_dense _safe_softmax _unique2
         _unsafe_masked_index _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa
-        adaptive_max_pool2d adaptive_max_pool3d angle as_strided_scatter bincount bitwise_left_shift
+        angle as_strided_scatter bincount bitwise_left_shift
         bitwise_right_shift block_diag channel_shuffle cholesky_inverse cholesky_solve
-        convert_element_type copysign digamma dist embedding_renorm erfc erfinv frexp gcd geqrf
+        copysign digamma dist embedding_renorm erfc erfinv frexp gcd geqrf
         grid_sampler_3d hash_tensor histogram i0 igamma igammac index_reduce kthvalue lcm ldexp lgamma
         linalg_cholesky_ex linalg_eig linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
         linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
         linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_solve_triangular lu_unpack
-        masked_select max_pool2d_with_indices max_pool3d_with_indices max_unpool2d max_unpool3d median
-        mode multilabel_margin_loss_forward nanmedian nextafter nll_loss2d_forward nonzero_static ormqr
+        masked_select max_unpool2d max_unpool3d median
+        mode nanmedian nextafter nonzero_static ormqr
         polar polygamma put repeat_interleave segment_reduce special_airy_ai special_bessel_j0
         special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t
         special_chebyshev_polynomial_u special_chebyshev_polynomial_v special_chebyshev_polynomial_w

@@ -36,6 +36,8 @@ CACHE = torch.zeros(1, 1, 6, 1)
 IDS = torch.tensor([0, 1, 1, 3])
 WEIGHT = torch.arange(192.0).reshape(8, 24)
 HEAD = SQUARE[None, None].float()
+STATISTICS = tuple(torch.tensor([each]).half() for each in (0, 0, 1, 0))
+"""A batch norm's mean, variance, weight and bias."""
 attend = functional.scaled_dot_product_attention
 
 WITNESSES = {
@@ -64,6 +66,7 @@ WITNESSES = {
     "write_int8_in_int32": Witness(lambda x: functional.pad(x, (1, 1), value=2), BYTES),
     "search_in_float32": Witness(lambda x: x.argmax(1), PIXELS),
     "dequantize_fp8": Witness(lambda x: x.half() * 2, HALVES.to(torch.float8_e4m3fn)),
+    "quantize_to_uint8": Witness(lambda x: (x * 100).to(torch.uint8), HALVES, falls_back=True),
     # integer_layers.py
     "multiply_and_sum": Witness(lambda x: (x + 2**40) @ x, SQUARE),
     "refuse_integer_convolution": Witness(
@@ -113,6 +116,9 @@ WITNESSES = {
     ),
     "count_from_zero": Witness(lambda x: torch.arange(x.shape[0] - 1, -1, -1) + x, ODD, dynamic=True),
     "measure_all_pairs": Witness(lambda x: torch.cdist(x, x), SQUARE.float(), dynamic=True, falls_back=True),
+    "gate_one_half_by_the_other": Witness(
+        lambda x: functional.glu(x.repeat(2), 0), HALVES, dynamic=True, falls_back=True
+    ),
     # resizing.py
     "resize_by_gathering": Witness(
         lambda x: functional.interpolate(x[:, None], size=x.shape[0] + 2), NINE.float(), dynamic=True
@@ -134,6 +140,7 @@ WITNESSES = {
     "sort_a_vector_as_a_row": Witness(lambda x: x.sort()[0] + 1, HALVES),
     "take_the_softmax_of_a_row": Witness(lambda x: x.softmax(0), HALVES),
     "normalize_groups_of_one_position": Witness(lambda x: functional.group_norm(x, 1), HALVES[None]),
+    "pass_on_what_is_empty": Witness(lambda x: x + 1, torch.ones(0, 2)),
     "broadcast_a_copy": Witness(lambda x: x.clone().copy_(x[0]), SQUARE),
     "give_the_bias_every_axis": Witness(
         lambda x: [
@@ -149,6 +156,26 @@ WITNESSES = {
     ),
     "add_rows": Witness(lambda x: x.index_add(0, x, x), IDS, falls_back=True),
     "fill_by_mask": Witness(lambda x: x.index_put([x > 1], HALVES[0]), HALVES, falls_back=True),
+    # normalization.py
+    "normalize_each_channel": Witness(
+        lambda x: functional.batch_norm(x, None, None, training=True),
+        torch.tensor([[10.0], [20], [30], [40]]),
+    ),
+    "normalize_in_float32": Witness(
+        lambda x: functional.batch_norm(x, *STATISTICS, eps=1e-8), torch.tensor([[0.0], [1]]).half()
+    ),
+    "normalize_each_group": Witness(lambda x: functional.group_norm(x[None], 1), NINE.float(), dynamic=True),
+    # bags.py
+    "reduce_each_bag": Witness(
+        lambda x: functional.embedding_bag(x, WEIGHT, padding_idx=1), SQUARE, falls_back=True
+    ),
+    # bitwise.py
+    "combine_bits_by_arithmetic": Witness(lambda x: x ^ 6, ODD, falls_back=True),
+    "shift_by_powers_of_two": Witness(lambda x: x << 2, ODD, falls_back=True),
+    # maxima.py
+    "gather_each_window": Witness(
+        lambda x: functional.adaptive_max_pool2d(x, 2), NINE[None].float(), falls_back=True
+    ),
     # ordering.py
     "pick_with_its_index": Witness(lambda x: x.max(1), SQUARE, falls_back=True),
     "find_the_largest_negative": Witness(lambda x: x.argmin(1), torch.tensor([[1.0, torch.nan]])),
@@ -165,6 +192,10 @@ WITNESSES = {
     "squeeze_each_axis": Witness(lambda x: x.squeeze(), PIXELS.int(), falls_back=True),
     "fill_with_zeros": Witness(
         lambda x: x.new_empty(x.shape[0], 1).scatter(1, x[:, None] * 0, 2), ODD, dynamic=True, falls_back=True
+    ),
+    "cast_by_copying": Witness(lambda x: x.var(0), SQUARE.half(), dynamic=True, falls_back=True),
+    "multiply_one_side_first": Witness(
+        lambda x: functional.bilinear(x, x, HEAD[0]), SQUARE.float(), falls_back=True
     ),
     "copy_without_a_cast": Witness(lambda x: torch.ops.aten._to_copy(x + 1), ODD, falls_back=True),
     "join_without_empty_vectors": Witness(lambda x: torch.cat([x, ODD[:0]]), SQUARE, falls_back=True),

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
-from trtparity._host import targets
+from trtparity._host import releases, targets
 from trtparity._host.building import collected_errors, require_builder
 from trtparity._host.loading import tensorrt
 from trtparity._host.probing import Probe, built
@@ -112,10 +112,16 @@ def _widens_fp8_weights() -> bool:
     )
 
 
+def _is_rtx_on_turing() -> bool:
+    """Its builder accepts layers that its support matrix rules out there, so no probe can tell."""
+    return releases.is_rtx() and (7, 5) in targets.current().capabilities
+
+
 # FP8 blocks with float scales are not probed, and never emitted: they crash TensorRT-RTX 1.6.
 _PROBES: dict[str, Callable[[], bool]] = {
     "cumulative": lambda: hasattr(tensorrt().INetworkDefinition, "add_cumulative"),
     "bf16": _builds(_float_matmul, "BF16"),
+    "fp32_matmul": lambda: not _is_rtx_on_turing(),
     "int8_convolution": _builds(_convolution, "INT8"),
     "fp8_convolution": _builds(_convolution, "FP8"),
     "per_axis_activations": _builds(_matmul, "INT8", True),
@@ -128,7 +134,7 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "dynamic_nvfp4": _builds(_dynamic_blocks, "FP4", "FP8", 16),
     "dynamic_mxfp4": _builds(_dynamic_blocks, "FP4", "E8M0", 32),
     "dynamic_mxfp8": _builds(_dynamic_blocks, "FP8", "E8M0", 32),
-    "int8_weight_kernel": _reads("int8", _weight_only, "INT8"),
+    "int8_weight_kernel": lambda: not _is_rtx_on_turing() and _reads("int8", _weight_only, "INT8")(),
     "fp8_weight_kernel": _reads("fp8", _weight_only, "FP8"),
     "int4_weight_kernel": _reads("int4", _blocks, "INT4", "FLOAT", 64),
     "nvfp4_kernel": _reads("fp4", _both_in_blocks, "FP4", "FP8", 16, count=2),

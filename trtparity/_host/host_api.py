@@ -15,6 +15,7 @@ from trtparity._host.loading import unsupported_host, upstream
 Pass = Callable[[GraphModule, Any], GraphModule]
 
 _REGISTRY = "dynamo.conversion._ConverterRegistry"
+_BODY = "trtparity_body"
 
 
 def require_late_names() -> None:
@@ -82,17 +83,37 @@ def asked_to_run_in_torch(node: Node, settings: Any) -> bool:
 
 
 @contextmanager
-def lowering_with(step: Pass, *, before: str = "", first: bool = False) -> Iterator[None]:
-    """Adds a post-lowering pass: first, last, or `before` a pass of Torch-TensorRT's."""
+def lowering_with(
+    step: Pass, *, before: str = "", first: bool = False, in_bodies: bool = False
+) -> Iterator[None]:
+    """Adds a post-lowering pass: first, last, or `before` a pass of Torch-TensorRT's.
+
+    It sees only the model's own graph, unless it also runs `in_bodies` of branches and loops.
+    """
+
+    @functools.wraps(step)
+    def run(gm: GraphModule, settings: Any) -> GraphModule:
+        return step(gm, settings) if in_bodies or not is_body(gm) else gm
+
     manager = upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_POST_LOWERING_PASSES")
     names = [getattr(each, "__name__", "") for each in manager.passes]
     if before and before not in names:
         raise unsupported_host(f"lowering pass {before}")
-    manager.add_pass_with_index(step, names.index(before) if before else 0 if first else None)
+    manager.add_pass_with_index(run, names.index(before) if before else 0 if first else None)
     try:
         yield
     finally:
-        manager.remove_pass_with_index(manager.passes.index(step))
+        manager.remove_pass_with_index(manager.passes.index(run))
+
+
+def lower_body(body: GraphModule, settings: Any) -> GraphModule:
+    """Runs all post-lowering passes on the graph of a branch or a loop."""
+    body.meta[_BODY] = True
+    return upstream("dynamo.lowering:post_lowering")(body, settings)
+
+
+def is_body(gm: Any) -> bool:
+    return _BODY in getattr(gm, "meta", ())
 
 
 def finish_cleanup(gm: GraphModule) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trtparity._host import targets
+from trtparity._host import releases, targets
 from trtparity._host.building import Built, build, collected_errors, require_builder
 from trtparity._host.loading import tensorrt, upstream
 from trtparity._host.silence import STDERR, diverted
@@ -77,5 +77,6 @@ def built(network: Callable[[Probe], Any]) -> Built | None:
         config = probe.builder.create_builder_config()
         if any(-1 in probe.net.get_input(index).shape for index in range(probe.net.num_inputs)):
             config.add_optimization_profile(probe.profile)
-        config.builder_optimization_level = 0
+        if releases.is_rtx():  # where the level changes no answer. Elsewhere it decides what is fused.
+            config.builder_optimization_level = 0
         return build(probe.builder, probe.net, config)

@@ -139,8 +139,22 @@ class Net:
         """int64 `x` as a narrower integer holds it. TensorRT leaves the overflow of a cast undefined."""
         span = 2 ** torch.iinfo(dtype).bits
         for limit in (span, span // 2) if dtype.is_signed else (span,):
-            x = self.binary("SUB", x, self.binary("PROD", self.binary("FLOOR_DIV", x, limit), span))
+            x = self.binary("SUB", x, self.binary("PROD", self.floor_divide(x, limit), span))
         return x
+
+    def floor_divide(self, a: Tensor, b: Tensor | int) -> Tensor:
+        """Of int64 `a` by a positive `b`; exact even if the layer divides in float32, as is reported."""
+        b = self.scalar(b, torch.int64, self.rank(a)) if isinstance(b, int) else b
+
+        def rest(quotient: Tensor) -> Tensor:
+            return self.binary("SUB", a, self.binary("PROD", quotient, b))
+
+        quotient = self.binary("FLOOR_DIV", a, b)
+        for _ in range(2):
+            quotient = self.binary("SUM", quotient, self.binary("FLOOR_DIV", rest(quotient), b))
+        last = rest(quotient)
+        below = [self.cast(self.binary("LESS", last, each), torch.int64) for each in (0, b)]
+        return self.binary("SUB", self.binary("SUM", quotient, 1), self.binary("SUM", *below))
 
     def rank(self, x: Tensor) -> int:
         return len(x.shape)

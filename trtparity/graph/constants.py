@@ -74,7 +74,7 @@ class Constants:
     ) -> None:
         """`stored` gives the tensor that the model holds for an attribute or a placeholder, if any."""
         nodes = list(nodes)
-        self._stored, self._device, self._written = stored, device, set(written_nodes(nodes))
+        self.stored, self._device, self._written = stored, device, set(written_nodes(nodes))
         self._known: set[Node] = set()
         self._narrow: set[Node] = set()
         for node in nodes:
@@ -93,7 +93,7 @@ class Constants:
         """Call it for each new node, after its inputs."""
         inputs = node.all_input_nodes
         if node.op in ("get_attr", "placeholder"):
-            known = isinstance(self._stored(node), torch.Tensor)
+            known = isinstance(self.stored(node), torch.Tensor)
         else:
             known = (
                 node.op == "call_function" and is_pure(node) and all(each in self._known for each in inputs)
@@ -135,7 +135,7 @@ class Constants:
 
     def _compute(self, node: Node, values: dict[Node, Any]) -> Any:
         if node.op != "call_function":
-            value = self._stored(node)
+            value = self.stored(node)
             value = value.detach() if isinstance(value, torch.Tensor) else value
             return value.to(self._device) if self._device and isinstance(value, torch.Tensor) else value
         target: Any = node.target

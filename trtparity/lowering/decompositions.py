@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._export.utils import _get_decomp_for_cia
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.traceback import get_current_meta
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from trtparity.graph.nodes import is_integral
 from trtparity.lowering.repairs.attention import sees_a_key
-from trtparity.lowering.sizes import is_dynamic
+from trtparity.lowering.repairs.indexing import first_position
+from trtparity.lowering.sizes import is_dynamic, positions
 
 aten = torch.ops.aten
+
+_RECURRENT = (
+    *(aten.rnn_tanh.input, aten.rnn_relu.input, aten.gru.input, aten.lstm.input),
+    *(aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default, aten.gru_cell.default, aten.lstm_cell.default),
+)
 
 
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     """Torch-TensorRT's ends the slice of index -1 at 0. A KV cache is recognised by its `slice_scatter`."""
+    if is_dynamic(index) and free_unbacked_symbols(index):  # read from a tensor, so its sign is unknown
+        is_chosen = positions(x, dim) == first_position(x, dim, index)
+        return torch.where(is_chosen, source.unsqueeze(dim).to(x.dtype), x)
     start = index + x.shape[dim] if index < 0 else index
     return torch.slice_scatter(x, source.unsqueeze(dim), dim, start, start + 1, 1)
 
@@ -58,6 +72,35 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return x.index_select(dim, places.flatten()).unflatten(dim, places.shape).movedim(dim + 1, -1)
 
 
+def _fused_rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
+    """Only CUDA has the op. Torch-TensorRT squares in 16 bits, and has another default for `eps`."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    scale = (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (wide * scale if weight is None else wide * scale * weight).to(x.dtype), scale
+
+
+def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Tensor:
+    """Torch-TensorRT's drops the update of the running statistics."""
+    uses_input, momentum, eps, _ = options
+    if not uses_input:
+        return torch.nn.functional.batch_norm(x, mean, variance, weight, bias, False, momentum, eps)
+    if mean is not None:
+        axes = list(range(2, x.dim()))
+        for running, new in ((mean, x.float().mean(axes)), (variance, x.float().var(axes))):
+            running.copy_(running * (1 - momentum) + new.mean(0) * momentum)
+    return torch.nn.functional.group_norm(x, x.shape[1], weight, bias, eps)
+
+
+def _in_the_exported_types(decompose: Any, *args: Any, **kwargs: Any) -> Any:
+    """Autocast narrows the matmuls inside a recurrent op, and no longer does once the op is decomposed."""
+    exported = tree_leaves(get_current_meta().get("val"))
+    results, spec = tree_flatten(decompose(*args, **kwargs))
+    if len(exported) == len(results) and all(isinstance(each, Tensor) for each in exported):
+        results = [x.to(like.dtype) for x, like in zip(results, exported, strict=True)]
+    return tree_unflatten(results, spec)
+
+
 def decompose_attention(
     stock: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -69,11 +112,20 @@ def decompose_attention(
 DECOMPOSITIONS = {
     aten.complex.default: _complex,
     aten.index_fill.int_Tensor: _index_fill,
+    aten.instance_norm.default: _instance_norm,
     aten.linspace.default: _linspace,
     aten.select_scatter.default: _select_scatter,
     aten.unfold.default: _unfold,
     torch.ops.prims.var.default: _var,
+    # It has neither a converter nor a decomposition for these.
+    **{
+        op: torch._decomp.decomposition_table[op]
+        for op in (aten.nll_loss2d_forward.default, aten.multilabel_margin_loss_forward.default)
+    },
+    **{op: functools.partial(_in_the_exported_types, _get_decomp_for_cia(op)) for op in _RECURRENT},
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),
     aten.slice_scatter.default: None,  # newer releases keep it whole themselves
 }
+if hasattr(aten, "_fused_rms_norm"):
+    DECOMPOSITIONS[aten._fused_rms_norm.default] = _fused_rms_norm

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
@@ -102,6 +102,12 @@ def apply_repairs(graph: Lowering, only: Callable[[Node], object] = bool) -> Non
     while waiting:
         if only(node := waiting.pop()):
             waiting += reversed(_repair(graph, node))
+
+
+def repair_new_nodes(graph: Lowering, earlier: Iterable[Node]) -> None:
+    """For a pass that runs after the repairs."""
+    repaired = set(earlier)
+    apply_repairs(graph, only=lambda node: node not in repaired)
 
 
 def _serves(registration: Registration, node: Node, settings: Any) -> bool:

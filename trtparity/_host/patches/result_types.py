@@ -40,7 +40,7 @@ def typing_results() -> AbstractContextManager[None]:
             raise ValueError("it does not compute a result that the model uses")
         if isinstance(result, trt.ITensor) and isinstance(wanted, torch.Tensor) and wanted.dtype in _TYPES:
             result = _typed(network, node, result, wanted)
-        if isinstance(result, trt.ITensor) and any(user.op == "output" for user in node.users):
+        if isinstance(result, trt.ITensor) and any(map(_leaves_the_engine, node.users)):
             # A converter with nothing to do returns its argument, and an output must be a tensor of its own.
             returned = vars(self).setdefault("_trtparity_returned", set())
             if result.is_network_input or result.name in returned:
@@ -51,8 +51,12 @@ def typing_results() -> AbstractContextManager[None]:
     return replaced(interpreter, "call_function", call_function)
 
 
+def _leaves_the_engine(user: Node) -> bool:
+    return user.op == "output" and not host_api.is_body(user.graph.owning_module)
+
+
 def _typed(network: Any, node: Node, result: Any, wanted: torch.Tensor) -> Any:
-    is_returned = [user.op == "output" for user in node.users]
+    is_returned = list(map(_leaves_the_engine, node.users))
     try:
         shape = tuple(result.shape)
     except (RuntimeError, ValueError):

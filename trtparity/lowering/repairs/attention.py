@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from trtparity._host import capabilities
 from trtparity.graph.nodes import argument, value_of
 from trtparity.lowering.operands import is_stored, stored_value
 from trtparity.lowering.sizes import positions
@@ -40,7 +41,7 @@ def zero_rows_that_see_no_key(
     return torch.where(sees_a_key(attn_mask), ATTENTION(query, key, value, attn_mask, *args, **kwargs), 0.0)
 
 
-def _causal_mask(query: Tensor, key: Tensor) -> Tensor:
+def causal_mask(query: Tensor, key: Tensor) -> Tensor:
     return positions(query, -2) >= positions(key, -2).transpose(-1, -2)
 
 
@@ -53,14 +54,16 @@ def _has_no_layer(node: Node) -> bool:
 def attend_by_matmuls(node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **_: Any) -> Tensor:
     """Torch-TensorRT takes only four axes, one batch size, one head size, and no constant operand."""
     dtype, scale = query.dtype, argument(node, "scale")
-    query, key, value = query.float(), key.float(), value.float()
+    wide = torch.float32 if capabilities.has("fp32_matmul") else dtype
+    query, key, value = query.to(wide), key.to(wide), value.to(wide)
     if argument(node, "enable_gqa"):
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    # The scale comes first, so that fp16 scores overflow no sooner than they must.
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-1, -2)).float()
     mask = args[0] if args else None
     if mask is not None:
         scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
     if argument(node, "is_causal"):
-        scores = torch.where(_causal_mask(query, key), scores, -math.inf)
-    result = scores.softmax(-1) @ value
+        scores = torch.where(causal_mask(query, key), scores, -math.inf)
+    result = scores.softmax(-1).to(wide) @ value
     return (result if mask is None else torch.where(sees_a_key(scores), result, 0.0)).to(dtype)

@@ -86,3 +86,11 @@ def count_from_zero(node: Node, start: Any, end: Any, step: Any = 1, **_: Any) -
 def measure_all_pairs(node: Node, first: Tensor, second: Tensor, p: float, mode: Any) -> Tensor:
     """Torch-TensorRT's `cdist` takes no dynamic shape."""
     return (first.unsqueeze(-2) - second.unsqueeze(-3)).abs().pow(p).sum(-1).pow(1 / p)
+
+
+@node_repair(aten.glu.default, scope="unconverted")
+def gate_one_half_by_the_other(node: Node, x: Tensor, dim: int = -1) -> Tensor:
+    """Torch-TensorRT's `glu` takes no dynamic shape."""
+    dim %= x.dim()
+    halves = x.reshape([*x.shape[:dim], 2, *value_of(node).shape[dim:]])
+    return halves.select(dim, 0) * halves.select(dim, 1).sigmoid()

@@ -75,7 +75,24 @@ def copy_without_a_cast(node: Node, x: Tensor, /, **_: Any) -> Tensor:
     return x
 
 
+@node_repair(torch.ops.prims.convert_element_type.default, scope="unconverted")
+def cast_by_copying(node: Node, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch's decompositions leave this cast where they compute 16 bits in float32."""
+    return x.to(dtype)
+
+
 @node_repair(aten.cat.default, scope="unconverted")
 def join_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
     """Eager skips an empty vector among tensors of another rank. A dynamic KV cache starts as one."""
     return torch.cat([each.to(dtype_of(node)) for each in parts if each.dim() == value_of(node).dim()], dim)
+
+
+@node_repair(
+    aten._trilinear.default,
+    when=lambda node: list(node.args[3:7]) == [[1, 3], [0], [1, 2], [2, 3]],
+    scope="unconverted",
+)
+def multiply_one_side_first(node: Node, left: Tensor, weight: Tensor, right: Tensor, /, *_: Any) -> Tensor:
+    """Torch-TensorRT has no converter for `nn.Bilinear`."""
+    products = left @ weight.transpose(0, 1).flatten(1)
+    return (products.unflatten(1, weight.shape[::2]).float() * right.float()[:, None]).sum(2).to(left.dtype)

@@ -10,10 +10,11 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import dtype_of, packet, value_of
+from trtparity.graph.views import users_behind_views
 from trtparity.lowering import operands
 from trtparity.lowering.operands import LOGICAL, POINTWISE, is_stored
-from trtparity.quant import dequantize
-from trtparity.registry import node_repair
+from trtparity.quant import HALVES, dequantize, quantize
+from trtparity.registry import node_repair, repair
 
 aten = torch.ops.aten
 
@@ -105,3 +106,20 @@ def dequantize_fp8(node: Node, x: Tensor, /, **_: Any) -> Tensor:
     dtype = value_of(node).dtype
     scale = torch.ones([1] * x.dim(), device=x.device)
     return dequantize(x, scale, dtype=dtype if dtype.is_floating_point else torch.float32).to(dtype)
+
+
+def _narrows_for_a_cast_or_an_output(node: Node) -> bool:
+    source, readers = dtype_of(node.args[0]), users_behind_views(node)
+    is_passed_on = all(
+        each.op == "output" or dtype_of(each) not in (None, *_NARROW) for each in readers
+    ) and not is_stored(node.args[0])
+    is_held = source in (torch.float32, *HALVES, torch.int64, torch.int32, torch.int8, torch.bool)
+    return dtype_of(node) == torch.uint8 and is_held and is_passed_on
+
+
+@repair(aten._to_copy.default, when=_narrows_for_a_cast_or_an_output)
+def quantize_to_uint8(x: Tensor, /, **_: Any) -> Tensor:
+    """Torch-TensorRT casts nothing to uint8, and TensorRT passes none between two layers."""
+    whole = x.float().trunc() if x.is_floating_point() else (x.long() % 256).float()
+    remainder = whole - (whole / 256).floor() * 256  # eager wraps, and a quantize saturates
+    return quantize(remainder, torch.ones([1] * x.dim(), device=x.device), format="uint8")

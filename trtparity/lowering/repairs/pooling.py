@@ -75,8 +75,8 @@ def average_uneven_windows(node: Node, x: Tensor, counts: list[int]) -> Tensor:
     return result.to(x.dtype)
 
 
-def _per_axis(node: Node, name: str) -> list[int]:
-    axes = int(packet(node).__name__[-2])
+def per_axis(node: Node, name: str) -> list[int]:
+    axes = 3 if "3d" in packet(node).__name__ else 2
     given = argument(node, name) or (argument(node, "kernel_size") if name == "stride" else 0)
     given = [given] if isinstance(given, int) else list(given)
     return given * (axes // len(given))
@@ -86,7 +86,7 @@ def _padded_to_whole_windows(node: Node, x: Tensor, spans: list[int], before: li
     """Behind each axis comes what its last window overhangs, or, if dynamic, the most that it can."""
     amounts: list[int] = []
     for axis in range(-1, -len(spans) - 1, -1):
-        stride, size, count = _per_axis(node, "stride")[axis], x.shape[axis], value_of(node).shape[axis]
+        stride, size, count = per_axis(node, "stride")[axis], x.shape[axis], value_of(node).shape[axis]
         overhang = (count - 1) * stride + spans[axis] - before[axis] - size
         amounts += [before[axis], before[axis] + stride - 1 if is_dynamic(overhang) else max(overhang, 0)]
     return aten.constant_pad_nd(x, amounts, value) if any(amounts) else x
@@ -99,7 +99,7 @@ def _has_floats(node: Node) -> bool:
 @node_repair(aten.avg_pool2d.default, aten.avg_pool3d.default, when=_has_floats, scope="unconverted")
 def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     """Torch-TensorRT takes neither `ceil_mode` nor `divisor_override`."""
-    kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
+    kernel, stride, padding = (per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
 
     def averaged(x: Tensor, before: list[int]) -> Tensor:
         pooled = packet(node)(_padded_to_whole_windows(node, x, kernel, before, 0.0), kernel, stride)
@@ -117,21 +117,29 @@ def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor
 
 @node_repair(
     *(aten.max_pool2d.default, aten.max_pool3d.default),
-    when=lambda node: _has_floats(node) and set(_per_axis(node, "dilation")) == {1},
+    when=lambda node: _has_floats(node) and set(per_axis(node, "dilation")) == {1},
     scope="unconverted",
 )
 def take_the_maximum_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     """Torch-TensorRT takes no `ceil_mode`."""
-    kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
+    kernel, stride, padding = (per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
     padded = _padded_to_whole_windows(node, x, kernel, padding, -math.inf)
     return cropped(packet(node)(padded, kernel, stride), value_of(node).shape)
 
 
+def _lacks_static_channels(node: Node) -> bool:
+    leading = value_of(node).shape[: -len(per_axis(node, "kernel_size"))]
+    return _has_floats(node) and (len(leading) == 1 or is_dynamic(leading[1]))
+
+
 @node_repair(
     *(aten.max_pool2d.default, aten.max_pool3d.default, aten.avg_pool2d.default, aten.avg_pool3d.default),
-    when=lambda node: _has_floats(node) and value_of(node).dim() == len(_per_axis(node, "kernel_size")) + 1,
+    when=_lacks_static_channels,
 )
 def pool_a_batch_of_one(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """TensorRT's pooling layer needs a batch axis."""
+    """TensorRT's pooling layer needs a batch axis, and a static number of channels."""
     op: Any = node.target
-    return op(x[None], *args, **kwargs)[0]
+    leading = x.dim() - len(per_axis(node, "kernel_size"))
+    if not is_dynamic(x.shape[leading - 1]):
+        return op(x[None], *args, **kwargs)[0]
+    return op(x.flatten(0, leading - 1).unsqueeze(1), *args, **kwargs).reshape(value_of(node).shape)

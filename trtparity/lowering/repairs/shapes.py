@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import argument, dtype_of, packet, schema, value_of
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering.operands import is_stored
+from trtparity.lowering.operands import POINTWISE, is_stored
 from trtparity.lowering.rewriting import is_constant
 from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal, node_repair
@@ -70,6 +70,21 @@ def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: boo
     """Torch-TensorRT's `any` takes a maximum, and that of nothing is true."""
     counts = x.bool() if dim == [] else x.bool().sum(dim, keepdim)
     return counts.bool().to(value_of(node).dtype)
+
+
+def _empty_operand(node: Node) -> int | None:
+    """The position of an operand that has the shape of the result, if that is empty."""
+    shape = getattr(node.meta["val"], "shape", ())
+    if len(node.args) < 2 or not any(statically_known_true(size == 0) for size in shape):
+        return None
+    shapes = [str(value_of(each).shape) if dtype_of(each) else None for each in node.args]
+    return shapes.index(str(shape)) if str(shape) in shapes and len(set(shapes)) > 1 else None
+
+
+@node_repair(*POINTWISE, when=lambda node: _empty_operand(node) is not None)
+def pass_on_what_is_empty(node: Node, /, *args: Any, **_: Any) -> Tensor:
+    """Torch-TensorRT broadcasts an empty axis to one element."""
+    return args[_empty_operand(node) or 0].to(dtype_of(node))
 
 
 def _broadcasts(node: Node) -> bool:

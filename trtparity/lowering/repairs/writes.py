@@ -45,23 +45,18 @@ def write_out_of_place(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> A
 
 
 def _miswrites_a_slice(node: Node) -> bool:
-    dim, size = argument(node, "dim"), value_of(node).shape[argument(node, "dim")]
+    size = value_of(node).shape[argument(node, "dim")]
     start, end = number_of(node, "start"), number_of(node, "end")
     if has_dynamic_bounds(node):
-        return dim < 0 or not (start is None or statically_known_true(start >= 0))
+        return True  # its pass misreads negative axes and starts, and skips a write behind another
     if is_dynamic(size):
         return end is None or min(start or 0, end) < 0 or not statically_known_true(end <= size)
     is_past_an_end = any(each is not None and abs(each) > size for each in (start, end))
     return is_past_an_end or (_may_update_in_place(node) and argument(node, "step") != 1)
 
 
-def _is_left_to_us(node: Node) -> bool:
-    """From 2.14 on, a pass of Torch-TensorRT's takes the slices with dynamic bounds."""
-    return releases.is_before(2, 14) or not has_dynamic_bounds(node) or _miswrites_a_slice(node)
-
-
 @node_repair(aten.slice_scatter.default, when=_miswrites_a_slice)
-@node_repair(aten.slice_scatter.default, when=_is_left_to_us, scope="unconverted")
+@node_repair(aten.slice_scatter.default, scope="unconverted")
 def write_slice_by_position(
     node: Node, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:

@@ -1,0 +1,180 @@
+"""What models do between their layers: casts, bits, indices, bags, complex numbers and tied tables."""
+
+import itertools
+import math
+import operator
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+import trtparity
+from tests.models.comparing import assert_one_engine
+from tests.support import build, export
+from trtparity._host import compiling, targets
+from trtparity.testing import without_gpu
+
+aten = torch.ops.aten
+
+
+def test_floats_and_integers_cast_to_uint8():
+    def model(image, ids):
+        pixels = (image * 255).to(torch.uint8)
+        return pixels.permute(1, 0), pixels.float() / 255, image.half().byte(), ids.byte().long() + 1
+
+    ids = torch.tensor([-1, 255, 256, 2**40 + 3])
+    assert_one_engine(model, (torch.tensor([[0, 0.5, 0.999], [1, 1.2, 0.001]]), ids), exact=True)
+
+
+@pytest.mark.parametrize("gpu", ["12.0", "8.6"])
+def test_fp8_round_trips_keep_eagers_overflow(gpu):
+    def model(x):
+        pairs = itertools.product((x, x.half()), (torch.float8_e4m3fn, torch.float8_e5m2))
+        return [each.to(dtype).t().to(each.dtype) for each, dtype in pairs]
+
+    x = torch.tensor([[0.3, -1e-3, 17, 448, 464, 465], [-1e3, 61439, 61440, -math.inf, 0, math.nan]])
+    with targets.building_for(gpu):
+        assert_one_engine(model, (x,), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8], ids=str)
+def test_bitwise_ops_of_integers(dtype):
+    def model(a, b, count):
+        pairs = [(a, b), (a, 15), (a, -8), (0x5A, a)]
+        combined = [op(*pair) for pair, op in zip(pairs, itertools.cycle([operator.xor, operator.and_]))]
+        return *combined, a | b, a & 0x70, a << 3, a >> 2, a << count, a >> count, 1 << count
+
+    limits = torch.iinfo(dtype)
+    a, b = torch.randint(limits.min, limits.max, (2, 12), dtype=dtype)
+    a[:3] = torch.tensor([limits.min, limits.max, -1])
+    count = torch.tensor([0, 1, 5, limits.bits - 2, limits.bits - 1, limits.bits], dtype=dtype).repeat(2)
+    assert_one_engine(model, (a, b, count), exact=True)
+
+
+def test_an_index_that_is_a_0d_tensor():
+    def model(x, i):
+        y = x.clone()
+        y[i] = 3.0
+        y[:, i] += 1
+        return x[i], x[:, i - 1], x[x[:, 0].argmax()], x[i, i], y, x * (i.item() + 1)
+
+    calls = [(torch.randn(rows, 5), torch.tensor(i)) for rows, i in ((4, 2), (6, -1), (3, 0))]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("rows", min=3, max=8)}, None), exact=True)
+
+
+def test_strided_writes_on_two_dynamic_axes():
+    def model(x):
+        y = x * 2
+        y[-1, ::2] += 1
+        y[1::2, -2] = 5
+        y[::3, 1:-1] *= 3
+        return y
+
+    calls = [(torch.randn(shape),) for shape in ((6, 7), (9, 8), (5, 5))]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_frozen_embedding_bags(dtype):
+    table = torch.randn(6, 4).to(dtype)
+    modes = itertools.product(("sum", "mean", "max"), (None, 1))
+    bags = [nn.EmbeddingBag.from_pretrained(table, mode=mode, padding_idx=at) for mode, at in modes]
+    closed = nn.EmbeddingBag.from_pretrained(table, mode="sum", include_last_offset=True)
+
+    def model(ids, offsets, weights, rows):
+        results = [(bag(ids, offsets), bag(rows)) for bag in bags]
+        return results, closed(ids, torch.cat([offsets, offsets[:1] + ids.shape[0]]), weights)
+
+    def call(count, offsets):
+        rows = torch.randint(3, (len(offsets), 2))
+        return torch.randint(6, (count,)), torch.tensor(offsets), torch.rand(count).to(dtype), rows
+
+    count, bag_count = {0: Dim("count", max=16)}, {0: Dim("bags", max=8)}
+    calls, sizes = (call(7, [0, 2, 2, 5]), call(9, [0, 1, 9])), (count, bag_count, count, bag_count)
+    assert_one_engine(model, *calls, dynamic_shapes=sizes, tolerance=4 * torch.finfo(dtype).eps)
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.turn = nn.Buffer(torch.polar(torch.ones(16, 4), torch.randn(16, 4)))
+
+    def forward(self, x, positions):
+        n, pairs = x.shape[1], torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+        angles = positions[:, None, None] * torch.arange(4.0)
+        turns = (
+            self.turn[:n].view(1, n, 1, 4),
+            self.turn[:n, None],
+            self.turn[positions].unsqueeze(1).conj(),
+            torch.polar(torch.ones_like(angles), angles),
+        )
+        return [torch.view_as_real(pairs * each).flatten(3).type_as(x) for each in turns]
+
+
+def test_a_complex_rotary_embedding_keeps_its_length_dynamic():
+    calls, length = [(torch.randn(2, n, 3, 8), torch.randperm(n)) for n in (5, 9)], Dim("n", max=15)
+    assert_one_engine(Rotary(), *calls, dynamic_shapes=({1: length}, {0: length}))
+
+
+def test_other_complex_arithmetic_at_a_dynamic_length():
+    def model(x, y):
+        a, b = torch.view_as_complex(x), torch.complex(y, y + 1)
+        z = torch.cat([a / b - 2j, (a * 0.5).exp() + y])
+        return z.abs(), z.sum(0).real, z.imag, (a * b)[1:]
+
+    calls, n = [(torch.randn(n, 3, 2), torch.rand(n, 3)) for n in (4, 6)], {0: Dim("n", min=3, max=8)}
+    with trtparity.enabled(), without_gpu() as partitions:
+        module = compiling.compile_program(export(model, calls[0], (n, n)), calls[0], {"min_block_size": 1})
+    assert len(partitions) == 1
+    for args in calls:
+        torch.testing.assert_close(module(*args), model(*args))
+
+
+class Tied(nn.Module):
+    def __init__(self, rows, transposes):
+        super().__init__()
+        self.table, self.head, self.transposes = nn.Embedding(rows, 64), nn.Linear(64, rows), transposes
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        x = self.table(ids).tanh()
+        return x @ self.table.weight.T if self.transposes else self.head(x)
+
+
+@pytest.mark.parametrize(("rows", "transposes"), [(8001, False), (8000, True)])
+def test_a_tied_table_is_stored_once(rows, transposes):
+    model = Tied(rows, transposes).half()
+    partition = assert_one_engine(model, (torch.randint(rows, (1, 4)),), tolerance=2e-2)
+    assert partition.engine_bytes < 1.5 * model.table.weight.nbytes
+
+
+def test_max_pooling_with_indices_and_gaps_at_dynamic_sizes():
+    def model(x):
+        return (
+            functional.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            functional.max_pool2d(x, 2, 1, 1, dilation=2),
+            functional.adaptive_max_pool2d(x, (3, 2), return_indices=True),
+        )
+
+    calls = [(torch.randint(4, (2, 2, *size)).float(),) for size in ((8, 9), (11, 10))]
+    assert_one_engine(model, *calls, dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},), exact=True)
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+def test_the_bias_of_cudas_attention_kernels_is_kept(kernel):
+    """Only CUDA has these ops, so the expected values are those of PyTorch's public attention."""
+    op = getattr(aten, f"_scaled_dot_product_{kernel}_attention")
+    x, bias = torch.randn(1, 2, 4, 8), torch.zeros(1, 2, 4, 4)
+    bias[..., -1] = bias[:, 1, 2] = -math.inf
+    stored, causal = bias.clone(), torch.full((1, 2, 4, 4), -math.inf).triu(1)
+
+    def model(x, bias):
+        calls = ((bias, False), (bias, True), (stored, False), (causal, False))
+        return [op(x, x, x, each, False, 0.0, is_causal)[0] for each, is_causal in calls]
+
+    module, _ = build(model, (x, bias))
+    masks = (bias, bias + causal, stored, causal)
+    wanted = [functional.scaled_dot_product_attention(x, x, x, each) for each in masks]
+    torch.testing.assert_close(list(module(x, bias)), wanted)

@@ -1,0 +1,52 @@
+"""Lets the interpreter convert the graphs of branches and loops into the network that it is building."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from trtparity._host import releases
+from trtparity._host.loading import upstream
+from trtparity._host.patching import replaced
+
+
+@contextmanager
+def converting_bodies() -> Iterator[None]:
+    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    stock_run = interpreter.run_node
+
+    def run_node(self: Any, node: Node) -> Any:
+        if node.op != "get_attr" or not isinstance(body := self.fetch_attr(node.target), GraphModule):
+            return stock_run(self, node)
+        self.ctx.trtparity_interpreter = self
+        self.const_mapping[str(node)] = ((), "graph")  # which it reads to log a node's arguments
+        return body
+
+    with ExitStack() as stack:
+        stack.enter_context(replaced(interpreter, "run_node", run_node))
+        if not releases.is_before(2, 15):
+            # Its converter of `cond` has an interpreter of its own, which would miss our other patches.
+            inner = upstream("dynamo.conversion._SubgraphInterpreter:TRTSubgraphInterpreter", since=(2, 15))
+            stack.enter_context(
+                replaced(inner, "call_function", lambda *args: interpreter.call_function(*args))
+            )
+            # Only its call for each branch goes through this name. Those are lowered by then.
+            passes = upstream("dynamo.lowering.passes._aten_lowering_pass")
+            stack.enter_context(replaced(passes, "post_lowering", lambda branch, settings: branch))
+        yield
+
+
+def convert_body(ctx: Any, body: GraphModule, operands: Sequence[Any]) -> list[Any]:
+    """Its layers, and their faults, count as those of the node that holds the body."""
+    inner = copy.copy(ctx.trtparity_interpreter)
+    vars(inner).pop("run_node", None)  # with which a build notes each node's layers
+    inner.module, inner.env = body, dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+    for node in body.graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            inner.env[node] = inner.run_node(node)
+    return [inner.env[each] for each in pytree.tree_leaves(body.graph.output_node().args)]

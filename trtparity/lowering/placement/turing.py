@@ -1,0 +1,34 @@
+"""The layers that TensorRT-RTX builds for Turing, and then has no kernel to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from trtparity._host import capabilities
+from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution
+from trtparity.graph.nodes import dtype_of, value_of
+from trtparity.lowering.context import Lowering
+
+_NO_FP32 = (
+    "TensorRT-RTX runs no fp32 matmul on compute capability 7.5; "
+    "use fp16, as in model.half(), and no FP8 activations or zero points"
+)
+_NO_3D = "TensorRT-RTX runs no such 3-D convolution on compute capability 7.5; build for a newer GPU"
+
+
+def multiplies(node: Node) -> bool:
+    return bool(factors(node))
+
+
+def layers_that_turing_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
+    if capabilities.has("fp32_matmul"):
+        return
+    for node in filter(multiplies, graph.gm.graph.nodes):
+        is_fp32 = dtype_of(node.all_input_nodes[0]) == torch.float32
+        if not is_convolution(node):
+            yield from [(node, _NO_FP32)] * is_fp32
+        elif value_of(node).dim() == 5 and (is_fp32 or not is_transposed_convolution(node)):
+            yield node, _NO_3D
