@@ -186,16 +186,17 @@ def _lengthened(symbol, x, shape):
 
 @torch.no_grad()
 def _difference(case, got, inputs):
-    """Where fp16 takes part, a result has its tolerance, and may match eager in float32 instead."""
+    """A result may match eager in float64 instead. Where fp16 takes part, it has that type's tolerance."""
     wanted = case.call(*inputs)
-    problem = difference(got, wanted)
-    if not problem or case.variant.endswith("float32") or [x.dtype for x in got] != [x.dtype for x in wanted]:
+    problem = difference(got, wanted, has_sums=True)
+    if not problem or [x.dtype for x in got] != [x.dtype for x in wanted]:
         return problem
-    exact = copy.deepcopy(case.call).float()
-    exact.autocast = False
-    references = (wanted, exact(*_floats_as(torch.float32, inputs)))
-    halves = [_floats_as(torch.float16, each) for each in (got, *references)]
-    return difference(halves[0], halves[1]) and difference(halves[0], halves[2])
+    wide = copy.deepcopy(case.call).double()
+    wide.autocast = False
+    exact = wide(*_floats_as(torch.float64, inputs))
+    if not case.variant.endswith("float32"):
+        got, wanted = (_floats_as(torch.float16, each) for each in (got, wanted))
+    return difference(got, wanted, has_sums=True, exact=exact)
 
 
 def _floats_as(dtype, tensors):
