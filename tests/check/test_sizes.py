@@ -126,6 +126,15 @@ def test_offsets_and_boundaries_stay_sorted():
     assert [[7], [8]] in shapes_tried(report)
 
 
+def test_a_sorter_still_sorts():
+    def model(edges, sorter, x):
+        return torch.searchsorted(edges, x, sorter=sorter)
+
+    edges, shapes = torch.tensor([2.0, -1, 0.5, 0]), ({0: LENGTH}, {0: LENGTH}, None)
+    report = check(model, edges, edges.argsort(), torch.randn(9), dynamic_shapes=shapes)
+    assert [each[0] for each in shapes_tried(report)] == [[4], [2], [12], [5]]
+
+
 def test_a_size_at_which_the_program_is_not_the_model_is_no_evidence():
     def model(x):
         return x * (1 if torch.compiler.is_exporting() or x.shape[0] < 12 else 2)

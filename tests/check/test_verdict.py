@@ -322,3 +322,9 @@ def test_a_large_image_whose_coordinates_round_passes():
         return functional.interpolate(x.relu(), scale_factor=1.7, mode="bilinear")
 
     assert_parity(model, (torch.randn(1, 1, 4, 3000),))
+
+
+def test_the_log_of_a_probability_near_1_passes():
+    """Eager and the engine both take `log(1 + tiny)`, and round that sum differently."""
+    logits = torch.randn(8, 3000).index_add(1, torch.tensor([7]), torch.linspace(20, 26, 8)[:, None])
+    assert_parity(lambda x: [row.log_softmax(0) for row in x], (logits,))

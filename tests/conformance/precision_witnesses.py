@@ -6,4 +6,7 @@ from tests.conformance.witnesses import Witness
 
 WITNESSES = {
     "keep_small_remainders": Witness(lambda x: x % 2.5, torch.tensor([1e-08, -1.0])),
+    "truncate_the_quotient": Witness(
+        lambda x: x.div(x / 4, rounding_mode="trunc"), torch.tensor([2.0**-13]).half()
+    ),
 }

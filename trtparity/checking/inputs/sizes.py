@@ -37,10 +37,20 @@ def _resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Crops the values, or repeats each in its place. So ids and masks stay valid, and offsets sorted."""
     for axis, size in sorted(enumerate(shape), key=lambda each: each[1] > x.shape[each[0]]):  # crop first
         if size != x.shape[axis]:
-            x = x.index_select(
-                axis, torch.arange(size, device=x.device) * min(size, x.shape[axis]) // max(size, 1)
-            )
+            places = torch.arange(size, device=x.device) * min(size, x.shape[axis]) // max(size, 1)
+            if _is_shuffled(x, axis):  # it then still sorts what it sorted
+                x = x.argsort(axis).index_select(axis, places).argsort(dim=axis, stable=True).to(x.dtype)
+            else:
+                x = x.index_select(axis, places)
     return x
+
+
+def _is_shuffled(x: torch.Tensor, axis: int) -> bool:
+    """Whether it holds each index of that axis once, and out of order."""
+    if x.dtype not in (torch.int32, torch.int64) or x.shape[axis] < 3:
+        return False
+    rows, in_order = x.movedim(axis, -1), torch.arange(x.shape[axis], device=x.device)
+    return bool((rows.sort().values == in_order).all() and (rows != in_order).any())
 
 
 def _expression(size: Any) -> Any:

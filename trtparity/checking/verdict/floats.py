@@ -36,6 +36,7 @@ from trtparity.report import Difference
 _MOVES = {**TOLERANCES, torch.float32: 2e-5, torch.float64: 2e-5}
 """The largest share by which an input is moved."""
 _MOST_RERUNS = 24
+_NEARBY, _NEARBY_RERUNS = 0.02, 12
 _FLOAT64_NOISE = torch.finfo(torch.float64).eps
 _MOST_SHARED_ERROR = 1e-3
 """As a share of the largest value. A larger error of eager's is a jump at a tie, and no rounding."""
@@ -127,6 +128,16 @@ class _Reruns:
                 )
             yield moves
 
+    def own_errors_nearby(self) -> Tensor:
+        """Eager's error at one input is a single draw, and may be small by chance."""
+        largest = torch.zeros_like(self._wanted)
+        for _ in range(_NEARBY_RERUNS):
+            changed = {node: moved(x, _NEARBY, self._generator) for node, x in self._movable.items()}
+            with suppress(RuntimeError, IndexError):
+                eager, exact = widened(self._segment.run(changed)), widened(self._segment.exact(changed))
+                largest = largest.maximum((eager - exact).abs().nan_to_num(0, 0, 0).to(largest.dtype))
+        return largest
+
     def of_the_largest_term(self) -> Tensor:
         """Most of what one input's tolerance does to each value, which counts where inputs cancel."""
         largest = torch.zeros_like(self._wanted)
@@ -175,9 +186,10 @@ def compare_floats(
             return None
     tolerance = tolerance.maximum(TOLERANCES[precision] * reruns.of_the_largest_term())
     if len(segment.computed) == 1 and not reruns.is_pointwise:
-        # What no rounding of the inputs explains, such as that of coordinates, may strike any element.
-        is_rounding = own_error <= _MOST_SHARED_ERROR * _largest(exact)
-        shared = 2 * own_error.where(is_rounding & (own_error > allowed / 4), 0).max()
+        # An error of eager's that no rounding of its inputs explains, as in coordinates, may strike anywhere.
+        own_error = own_error.maximum(reruns.own_errors_nearby())
+        own_error = own_error.where(own_error <= _MOST_SHARED_ERROR * _largest(exact), 0)
+        shared = 2 * own_error.where(own_error > allowed / 4, 0).max()
         allowed, tolerance = allowed + shared, tolerance + shared
     if difference := locate(where, tolerance_rule(precision), got, eager, gap(got, exact) > allowed):
         return difference

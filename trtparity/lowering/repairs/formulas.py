@@ -36,7 +36,9 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     """Without squaring either operand, which could overflow."""
     large, small = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
     ratio = torch.where(large == small, 1.0, small / large)
-    return large * (1 + ratio * ratio).sqrt()
+    return torch.where(
+        a.isinf() | b.isinf(), math.inf, large * (1 + ratio * ratio).sqrt()
+    )  # even beside a NaN
 
 
 def _plus(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -103,3 +105,17 @@ def keep_small_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
     rest = x.fmod(divisor)
     is_opposite = rest.sign() * divisor < 0
     return torch.where(is_opposite, rest + divisor, rest)
+
+
+def _truncates_floats(node: Node) -> bool:
+    is_float = dtype_of(node) in (torch.float32, *HALVES)
+    has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
+    return is_float and has_one_type and node.kwargs.get("rounding_mode", "trunc") == "trunc"
+
+
+@node_repair(aten.div.Tensor_mode, aten.fmod.Tensor, when=_truncates_floats)
+def truncate_the_quotient(node: Node, x: Tensor, divisor: Tensor, **_: Any) -> Tensor:
+    """Torch-TensorRT takes a quotient's sign from the product of the operands, which underflows."""
+    if node.target is aten.div.Tensor_mode:
+        return (x / divisor).trunc()
+    return (x.float() - (x.float() / divisor.float()).trunc() * divisor.float()).to(x.dtype)
