@@ -1,4 +1,4 @@
-"""Finds the wrong node inside a branch or a loop, by checking its body as a model on the values that it got."""
+"""Finds the wrong node inside a branch or a loop, by checking its body as a model of its own."""
 
 from __future__ import annotations
 
