@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from trtparity._host import host_api
 from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
@@ -79,6 +80,8 @@ class Pass(NamedTuple):
     run: Callable[[Lowering], None]
     needed_for: Callable[[Node], bool]
     """A cheap test. Without such a node in the graph, the pass is skipped."""
+    in_bodies: bool = True
+    """It also runs on the graphs of branches and loops, which have no signature."""
 
 
 def _calls(*ops: Any) -> Callable[[Node], bool]:
@@ -137,7 +140,12 @@ PASSES = [
     # Only the weights that found no kernel above are left to store.
     Pass(Stage.LAST, store_expanded_weights_as_floats, _is_quantized),
     # The repairs keep all other writes out of their inputs' memory.
-    Pass(Stage.LAST, update_caches_in_place, _calls(aten.slice_scatter.default, aten.index_copy.default)),
+    Pass(
+        Stage.LAST,
+        update_caches_in_place,
+        _calls(aten.slice_scatter.default, aten.index_copy.default),
+        in_bodies=False,
+    ),
     # A repair judges a node by its value.
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
@@ -164,7 +172,8 @@ PASSES = [
 def run(stage: Stage, options: Options, gm: GraphModule, settings: Any) -> GraphModule:
     changed = False
     for each in PASSES:
-        if each.stage is stage and any(map(each.needed_for, gm.graph.nodes)):
+        is_due = each.stage is stage and (each.in_bodies or not host_api.is_body(gm))
+        if is_due and any(map(each.needed_for, gm.graph.nodes)):
             with Lowering(gm, options, settings) as graph:
                 each.run(graph)
             changed = True

@@ -59,6 +59,31 @@ def test_a_loop_around_layers_is_one_engine():
     assert layers(assert_one_engine(Loop(), *calls, dynamic_shapes=(*ROWS, None)))["TRIP_LIMIT"] == 1
 
 
+def test_a_loop_that_counts_in_an_integer_and_fills_a_buffer():
+    layer = nn.Linear(16, 16)
+
+    def model(x):
+        def body(at, rows):
+            return at + 1, rows.index_copy(0, torch.full((1,), at), layer(x[at % 4])[None])
+
+        count, rows = torch.while_loop(lambda at, rows: at < x.shape[0], body, (0, torch.zeros_like(x)))
+        return rows * count
+
+    assert_one_engine(model, (X,))
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_a_constant_branch_beside_one_in_pytorch_under_either_partitioner(is_fast):
+    def model(x):
+        x = torch.cond(x.sum() > 0, lambda x: torch.ones(4, 16), torch.clone, (x,))
+        return torch.cond(x.sum() > 0, torch.lgamma, torch.neg, (x + 1,)) * 2
+
+    report = assert_parity(
+        model, (X,), more_inputs=[(-X,)], allow_fallback=True, use_fast_partitioner=is_fast
+    )
+    assert [node.outcome == "refused" for node in report.nodes if node.op == "cond"] == [False, True]
+
+
 def test_repairs_apply_inside():
     def model(ids):
         halves, index = torch.cond(

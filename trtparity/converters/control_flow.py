@@ -20,7 +20,7 @@ def _results(ctx: Any, net: Net, body: GraphModule, operands: Sequence[Any]) -> 
 
 
 def _condition(net: Net, x: Any) -> Tensor:
-    return net.reshape(net.tensor(torch.tensor(x) if isinstance(x, int) else x, torch.bool), [])
+    return net.reshape(net.tensor(x, torch.bool), [])
 
 
 def convert_cond(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> list[Tensor]:

@@ -44,6 +44,13 @@ def as_tensor(graph: Rewriter, before: Node, number: Any) -> Any:
     raise Refusal(f"an engine cannot compute {number.name} from a number; compute it on tensors")
 
 
+def number_as_node(graph: Rewriter, before: Node, number: Any) -> Any:
+    """`as_tensor`, which also makes a constant of a plain integer."""
+    if isinstance(number, int):
+        return graph.emit(before, torch.tensor, number)
+    return as_tensor(graph, before, number)
+
+
 def keep_numbers_in_tensors(graph: Lowering) -> None:
     before = list(graph.gm.graph.nodes)
     for node in before:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from trtparity._host import releases
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.bodies import ROLES
 
 
 @contextmanager
@@ -27,7 +28,20 @@ def converting_bodies() -> Iterator[None]:
         self.const_mapping[str(node)] = ((), "graph")  # which it reads to log a node's arguments
         return body
 
+    updater = upstream("dynamo.lowering.passes._FakeTensorUpdater:FakeTensorUpdater", since=(2, 14))
+    stock_update: Any = getattr(updater, "incremental_update", None)
+
+    def incremental_update(self: Any, fake_mode: Any) -> Any:
+        """It raises on a body that carries a number or returns a constant. A body's results never change."""
+        with ExitStack() as hidden:
+            for node in (each for each in self.gm.graph.nodes if each.target in ROLES):
+                hidden.callback(setattr, node, "target", node.target)
+                node.target = lambda *_, value=node.meta["val"]: value
+            return stock_update(self, fake_mode)
+
     with ExitStack() as stack:
+        if updater:
+            stack.enter_context(replaced(updater, "incremental_update", incremental_update))
         stack.enter_context(replaced(interpreter, "run_node", run_node))
         if not releases.is_before(2, 15):
             # Its converter of `cond` has an interpreter of its own, which would miss our other patches.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from trtparity.checking.running.source import op_name, origin_in_model
 from trtparity.graph.bodies import COND, ROLES
 from trtparity.report import NodeReport, Report
 
@@ -29,8 +30,24 @@ def wrong_node_inside(
         if first and (found := check(model, first, more_inputs=more).first_divergence):
             place = f'in the {ROLES[own.target][position]} of "{row.name}"'
             reason = "; ".join(filter(None, [place, found.reason]))
-            return replace(found, reason=reason, partition=row.partition, line=found.line or row.line)
+            return replace(
+                found, reason=reason, partition=row.partition, **_origin(args[position], found, row)
+            )
     return row
+
+
+def _origin(body: GraphModule, found: NodeReport, row: NodeReport) -> dict[str, Any]:
+    """Exporting a body again loses its source lines, but keeps the names of its nodes."""
+    graphs = (each.graph for each in body.modules() if isinstance(each, GraphModule))
+    nodes = (
+        node
+        for graph in graphs
+        for node in graph.nodes
+        if op_name(node.target) == (found.source_op or found.op)
+    )
+    alike = sorted(nodes, key=lambda node: node.name != found.name)
+    origin = origin_in_model(alike[0]) if alike else row
+    return {"module": origin.module or row.module, "line": origin.line or row.line}
 
 
 def _calls_of_bodies(own: Node, args: Any) -> Iterator[tuple[int, list[Sequence[Any]]]]:
@@ -48,7 +65,7 @@ def _calls_of_bodies(own: Node, args: Any) -> Iterator[tuple[int, list[Sequence[
 
 
 def _as_a_model(body: GraphModule, example: Sequence[Any], is_input: list[bool]) -> Callable[..., Any]:
-    """Weights stay constants, as they are in the engine. The interpreter hands on each node's source line."""
+    """Weights stay constants, as they are in the engine."""
 
     def model(*inputs: torch.Tensor) -> Any:
         given = iter(inputs)
