@@ -42,14 +42,9 @@ GAPS = {
         # `check` raises a ValueError for a model that eager cannot run.
         Gap("this PyTorch has no row-wise FP8 matmul on the CPU", ValueError, ["test_dynamic_fp8?row?"]),
         Gap(
-            "Torch-TensorRT does not convert the CPU's attention op",
-            ParityError,
-            [
-                "test_attention_on_quantized_operands*",
-                "test_fp8_attention_*",
-                "test_the_repair_mends_it?mask_from_the_first_key?",
-                "test_the_repair_mends_it?zero_rows_that_see_no_key?",
-            ],
+            "Torch-TensorRT cannot ask for the FP8 attention kernel",
+            AssertionError,
+            ["test_fp8_attention_gets_its_kernel_only_on_request*"],
         ),
         Gap(
             "Torch-TensorRT does not convert _safe_softmax",

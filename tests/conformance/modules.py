@@ -16,6 +16,8 @@ from trtparity import plugin
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 _TABLE = re.compile(r"(?<=\n\n)\|[^\n]*\n\| ---[^\n]*\n\| Cases .*?(?=\n\n)", re.DOTALL)
 _RAW_EXCEPTION = re.compile(r"its converter raised|\b[A-Z]\w*(Error|Exception)\b")
+_FOR_TRAINING = ("fractional_max_pool2d", "fractional_max_pool3d")
+"""They have no converter. The op samples leave them out, so the table of refusals does too."""
 
 
 def problems_of(result):
@@ -24,7 +26,8 @@ def problems_of(result):
     return [
         f"{op} is no known refusal: {reason}"
         for op, reason in result.refusals
-        if _RAW_EXCEPTION.search(reason) or not refusals.row_of(op, reason)
+        if _RAW_EXCEPTION.search(reason)
+        or not (refusals.row_of(op, reason) or refusals.name_of(op) in _FOR_TRAINING)
     ]
 
 

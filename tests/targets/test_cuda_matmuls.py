@@ -110,7 +110,7 @@ def test_torchaos_triton_kernel_for_fp8_blocks(monkeypatch):
     x, weight, scales = torch.randn(4, 256), torch.randn(128, 256).to(FP8), torch.rand(4, 2) / 16 + 0.1
 
     def model(x, weight, a, b):
-        return blockwise.blockwise_fp8_gemm(x.to(FP8), a, weight, b)
+        return blockwise.blockwise_fp8_gemm(x.clamp(-448, 448).to(FP8), a, weight, b)
 
     module, _ = build(Holding(model, weight=weight, a=scales, b=scales[:1].clone()), (x,))
     by_input = scales.repeat_interleave(128, 1)

@@ -63,6 +63,13 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     return torch._decomp.decomposition_table[aten.index_fill.int_Tensor](x, dim, index, value.to(x.dtype))
 
 
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """Torch-TensorRT has none. PyTorch's gives the loss of a single sample an axis."""
+    decompose = torch._decomp.decomposition_table[aten.multilabel_margin_loss_forward.default]
+    loss, is_target = decompose(x, target, reduction)
+    return loss if x.dim() > 1 else loss.reshape(()), is_target
+
+
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     """PyTorch's goes by strides, which take an index for each element at a dynamic size."""
     if not is_dynamic(*x.shape):
@@ -117,11 +124,8 @@ DECOMPOSITIONS = {
     aten.select_scatter.default: _select_scatter,
     aten.unfold.default: _unfold,
     torch.ops.prims.var.default: _var,
-    # It has neither a converter nor a decomposition for these.
-    **{
-        op: torch._decomp.decomposition_table[op]
-        for op in (aten.nll_loss2d_forward.default, aten.multilabel_margin_loss_forward.default)
-    },
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+    aten.nll_loss2d_forward.default: torch._decomp.decomposition_table[aten.nll_loss2d_forward.default],
     **{op: functools.partial(_in_the_exported_types, _get_decomp_for_cia(op)) for op in _RECURRENT},
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),
