@@ -101,7 +101,12 @@ def normalize_in_float32(node: Node, /, *args: Any) -> list[Tensor]:
     return [each.to(like.dtype) for each, like in zip(results, node.meta["val"], strict=True)]
 
 
-@node_repair(aten.native_group_norm, when=lambda node: is_dynamic(value_of(node.args[0]).shape[1]))
+def _has_dynamic_channels(node: Node) -> bool:
+    return is_dynamic(value_of(node.args[0]).shape[1])
+
+
+@node_repair(aten.native_group_norm, when=_has_dynamic_channels)
+@node_repair(aten.native_group_norm, when=_has_dynamic_channels, scope="unconverted")
 def normalize_each_group(node: Node, x: Tensor, weight: Any, bias: Any, /, *_: Any) -> list[Tensor]:
     """TensorRT's group norm needs a static number of channels."""
     groups = x.float().reshape(x.shape[0], argument(node, "group"), -1)
