@@ -9,7 +9,10 @@ from torch.fx import Node
 
 COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
-ROLES = {COND: {1: "true branch", 2: "false branch"}, WHILE_LOOP: {0: "condition", 1: "body"}}
+ROLES: dict[Any, dict[int, str]] = {
+    COND: {1: "true branch", 2: "false branch"},
+    WHILE_LOOP: {0: "condition", 1: "body"},
+}
 """The arguments that are graphs, by position."""
 
 
