@@ -126,6 +126,12 @@ def test_offsets_and_boundaries_stay_sorted():
     assert [[7], [8]] in shapes_tried(report)
 
 
+def test_an_axis_that_cannot_move_leaves_the_other_checked():
+    shapes = ({0: Dim("rows", min=2, max=8), 1: Dim.DYNAMIC},)
+    report = check(lambda x: x + 1 if x.shape[1] // 2 == 3 else x, torch.randn(3, 6), dynamic_shapes=shapes)
+    assert [[8, 6]] in shapes_tried(report)
+
+
 def test_a_sorter_still_sorts():
     def model(edges, sorter, x):
         return torch.searchsorted(edges, x, sorter=sorter)

@@ -35,7 +35,8 @@ node that stays there has a row in [the table of known refusals](../tests/confor
 
 - The samples are a seeded draw, not all of OpInfo's: for each of {ops} ops, {floats} in float32 and one in
   each other row that eager takes. The first draw is no empty or 0-d tensor, where there is a choice.
-- Ops in {rare} get one float32 and one int64 sample. `ARGS="--times 4"` draws four times as many samples,
+- Ops in {rare} get one float32, one tiny and one int64 sample.
+  `ARGS="--times 4"` draws four times as many samples,
   and gives those ops every row; `ARGS="--seed 1"` draws others.
 - Not counted: {unexported} cases that do not export, and {constant} that fold to a constant, which is
   right. Not drawn: ops that are random, uninitialised, sparse or without a CPU kernel ({left_out} prefixes
@@ -43,10 +44,11 @@ node that stays there has a row in [the table of known refusals](../tests/confor
 - A dynamic case has a dynamic first axis, and also runs with one more row if the exported program takes
   that.
 - Integers, dtypes and shapes must equal eager's. Floats may differ by 1e-4, or by eight steps of fp16 or
-  bf16, relative to each value plus the median. A 16-bit result may match eager in float32 instead, and one
-  of mixed types may be as close to that as eager is. A result
-  that is right only by the evaluator's [own choices](evaluator.md), such as the order of ties in an
-  unstable sort, counts as right.
+  bf16, relative to each value and with no absolute floor. An op that sums, and a remainder, get as much of
+  the median too. A float may match eager in float64 instead, and one of mixed types may be as close to
+  float32 as eager is. A result that is right only by the evaluator's [own choices](evaluator.md), such as the
+  order of ties in an unstable sort, counts as right.
+- The tiny, large and huge rows are OpInfo's values times 2**-30 (2**-12 in float16), 8 and 2**30.
 - To save time, the static cases of an op share one program unless that crashes.
 
 {repairs}"""

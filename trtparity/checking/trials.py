@@ -93,7 +93,7 @@ class Trials:
             if (shapes := shapes_of(inputs)) not in tried:
                 tried.append(shapes)
                 if objection := self._try_resized(inputs, sizes.is_frozen()):
-                    sizes.notes.append(f"the shapes {text.shapes(shapes)} were skipped: {objection}")
+                    sizes.skip(inputs, objection)
             if not report.ok:
                 break
         report.notes += [

@@ -80,6 +80,7 @@ class Sizes:
 
     def __init__(self, program: ExportedProgram, inputs: Sequence[Any]) -> None:
         self.notes: list[str] = []
+        self._has_skipped = False
         self._inputs, self._ranges = inputs, dict(program.range_constraints)
         self._declared = [node.meta.get("val") for node in user_inputs(program)]
         declared = dict(enumerate(self._declared))
@@ -135,6 +136,10 @@ class Sizes:
             self.notes.append("no other size was checked, since an empty input has no values to repeat")
         elif self._given:
             yield from map(self._inputs_at, self._points(self._groups(accepts)))
+
+    def skip(self, inputs: Sequence[Any], reason: str) -> None:
+        self._has_skipped = True
+        self.notes.append(f"the shapes {text.shapes(shapes_of(inputs))} were skipped: {reason}")
 
     def _inputs_at(self, point: Point) -> list[Any]:
         inputs = dict(enumerate(self._inputs))
@@ -198,6 +203,8 @@ class Sizes:
                 odd[group] = min(axis.odd_sizes(), key=lambda size: size in odd.values())
         for sizes in chosen:
             yield self._capped({symbol: size for group, size in sizes.items() for symbol in group})
+        for group in axes if self._has_skipped else ():  # one axis that cannot move must not pin the others
+            yield self._capped(self._given | dict.fromkeys(group, largest[group]))
         for group in axes:
             if all(each in self._ranges and self._ranges[each].lower <= 0 for each in group):
                 yield self._given | dict.fromkeys(group, 0)

@@ -110,7 +110,7 @@ def keep_small_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
 def _truncates_floats(node: Node) -> bool:
     is_float = dtype_of(node) in (torch.float32, *HALVES)
     has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
-    return is_float and has_one_type and node.kwargs.get("rounding_mode", "trunc") == "trunc"
+    return is_float and has_one_type and str(node.kwargs.get("rounding_mode", "trunc")) == "trunc"
 
 
 @node_repair(aten.div.Tensor_mode, aten.fmod.Tensor, when=_truncates_floats)
