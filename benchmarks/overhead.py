@@ -163,12 +163,21 @@ def checking() -> Iterator[list[str]]:
         "100 chained scans": (ChainedScans(100), rows),
     }.items():
         with step(f"Checking {name}"):
-            eager, (seconds, peak) = eager_seconds(model, args), beyond_the_compile(model, args)
+            eager, start = eager_seconds(model, args), time.process_time()
+            seconds, peak = beyond_the_compile(model, args)
+            whole = f"{time.process_time() - start:.1f}"
         size = sum(each.nbytes for each in model.parameters())
-        yield [name, f"{seconds:.2f}", f"{seconds / eager:.1f}", f"{peak / 1e6:.0f}", f"{peak / size:.2f}"]
+        yield [
+            name,
+            f"{seconds:.2f}",
+            f"{seconds / eager:.1f}",
+            f"{peak / 1e6:.0f}",
+            f"{peak / size:.2f}",
+            whole,
+        ]
 
 
-def whole_checks(depths: Sequence[int] = (4, 40)) -> Iterator[list[str]]:
+def whole_checks(depths: Sequence[int] = (4, 16, 40)) -> Iterator[list[str]]:
     """Of one exported program: the compile alone, and a check at its four sizes."""
     x = torch.randn(1, 16, DECODER_WIDTH, dtype=torch.bfloat16)
     shapes = ({1: torch.export.Dim("tokens", min=1, max=256)},)
@@ -197,7 +206,7 @@ def main() -> None:
     )
     header = ["Quantized layers", "Our passes s", "Per layer ms", "With Torch-TensorRT's passes s"]
     print_table("Lowering", header, lowering())
-    header = ["Model", "Seconds", "Eager runs", "Added memory MB", "Of the model's"]
+    header = ["Model", "Seconds", "Eager runs", "Added memory MB", "Of the model's", "Whole check s"]
     print_table("A passing check, beyond the compile", header, checking())
     header = ["Layers", "Compile s", "Check s", "Of the compile"]
     print_table(
