@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -109,7 +110,8 @@ def lowering_with(
 def lower_body(body: GraphModule, settings: Any) -> GraphModule:
     """Runs all post-lowering passes on the graph of a branch or a loop."""
     body.meta[_BODY] = True
-    return upstream("dynamo.lowering:post_lowering")(body, settings)
+    lower = upstream("dynamo.lowering.passes._aten_lowering_pass:post_lowering")
+    return inspect.unwrap(lower)(body, settings)  # on 2.15, a patch has wrapped it to skip branches
 
 
 def is_body(gm: Any) -> bool:

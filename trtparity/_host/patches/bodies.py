@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -13,6 +14,7 @@ from torch.utils import _pytree as pytree
 from trtparity._host import releases
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity._host.releases import only_on
 from trtparity.graph.bodies import ROLES
 
 
@@ -28,20 +30,8 @@ def converting_bodies() -> Iterator[None]:
         self.const_mapping[str(node)] = ((), "graph")  # which it reads to log a node's arguments
         return body
 
-    updater = upstream("dynamo.lowering.passes._FakeTensorUpdater:FakeTensorUpdater", since=(2, 14))
-    stock_update: Any = getattr(updater, "incremental_update", None)
-
-    def incremental_update(self: Any, fake_mode: Any) -> Any:
-        """It raises on a body that carries a number or returns a constant. A body's results never change."""
-        with ExitStack() as hidden:
-            for node in (each for each in self.gm.graph.nodes if each.target in ROLES):
-                hidden.callback(setattr, node, "target", node.target)
-                node.target = lambda *_, value=node.meta["val"]: value
-            return stock_update(self, fake_mode)
-
     with ExitStack() as stack:
-        if updater:
-            stack.enter_context(replaced(updater, "incremental_update", incremental_update))
+        stack.enter_context(_keeping_the_values_of_bodies())
         stack.enter_context(replaced(interpreter, "run_node", run_node))
         if not releases.is_before(2, 15):
             # Its converter of `cond` has an interpreter of its own, which would miss our other patches.
@@ -51,16 +41,33 @@ def converting_bodies() -> Iterator[None]:
             )
             # Only its call for each branch goes through this name. Those are lowered by then.
             passes = upstream("dynamo.lowering.passes._aten_lowering_pass")
-            stack.enter_context(replaced(passes, "post_lowering", lambda branch, settings: branch))
+            skip = functools.wraps(passes.post_lowering)(lambda branch, settings: branch)
+            stack.enter_context(replaced(passes, "post_lowering", skip))
         yield
+
+
+@only_on(since=(2, 14))
+def _keeping_the_values_of_bodies() -> AbstractContextManager[None]:
+    """Its updater of fake values raises on a body that carries a number or returns a constant."""
+    updater = upstream("dynamo.lowering.passes._FakeTensorUpdater:FakeTensorUpdater")
+    stock_update = updater.incremental_update
+
+    def incremental_update(self: Any, fake_mode: Any) -> Any:
+        with ExitStack() as hidden:
+            for node in (each for each in self.gm.graph.nodes if each.target in ROLES):
+                hidden.callback(setattr, node, "target", node.target)
+                node.target = lambda *_, value=node.meta["val"]: value
+            return stock_update(self, fake_mode)
+
+    return replaced(updater, "incremental_update", incremental_update)
 
 
 def convert_body(ctx: Any, body: GraphModule, operands: Sequence[Any]) -> list[Any]:
     """Its layers, and their faults, count as those of the node that holds the body."""
-    inner = copy.copy(ctx.trtparity_interpreter)
-    vars(inner).pop("run_node", None)  # with which a build notes each node's layers
-    inner.module, inner.env = body, dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+    twin = copy.copy(ctx.trtparity_interpreter)
+    vars(twin).pop("run_node", None)  # with which a build notes each node's layers
+    twin.module, twin.env = body, dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     for node in body.graph.nodes:
         if node.op not in ("placeholder", "output"):
-            inner.env[node] = inner.run_node(node)
-    return [inner.env[each] for each in pytree.tree_leaves(body.graph.output_node().args)]
+            twin.env[node] = twin.run_node(node)
+    return [twin.env[each] for each in pytree.tree_leaves(body.graph.output_node().args)]
