@@ -5,11 +5,13 @@ import json
 import re
 import signal
 import sys
+from collections import Counter
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from tests.conformance import page, refusals, sweep
-from tests.conformance.judging import FAULTS, Result
+from docs.support_table import table
+from tests.conformance import refusals, sweep
+from tests.conformance.judging import FAULTS, RIGHT, Result
 from tests.conformance.module_cases import cases_of, judge, module_infos
 from trtparity import plugin
 
@@ -64,6 +66,16 @@ def _problems(row):
     return problems_of(Result(*(row[field] for field in Result._fields)))
 
 
+def counts(sides):
+    """`sides` has the rows of each column, by its title."""
+    tallies = [Counter(row["outcome"] for row in rows) for rows in sides.values()]
+    lines = [
+        [each[0].upper() + each[1:], *(str(tally[each]) for tally in tallies)] for each in (*RIGHT, *FAULTS)
+    ]
+    totals = (str(sum(tally[each] for each in (*RIGHT, *FAULTS))) for tally in tallies)
+    return table(["", *sides], [["Cases", *totals], *lines])
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.conformance.modules", description=__doc__)
     parser.add_argument(
@@ -73,7 +85,7 @@ def main():
     parser.add_argument("--again", choices=["failed", "all"], help="rerun such cases with trtparity")
     parser.add_argument("--times", type=int, default=1, help="multiplies the samples of each variant")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-stock", action="store_true")
+    parser.add_argument("--no-stock", action="store_true", help="leave out the column of stock")
     options = parser.parse_args()
     if unknown := set(options.ops) - module_infos().keys():
         parser.error(f"no sample has the module {', '.join(sorted(unknown))}")
@@ -86,11 +98,12 @@ def main():
         return _rows(path, ops, stock=side == "stock", again=again, drawing=drawing)
 
     ours = rows("ours", lambda row: options.again == "all" or (options.again and _problems(row)))
-    table = page.counts(ours, [] if options.no_stock else rows("stock", lambda row: False))
-    if not (options.ops or options.no_stock) and drawing == {"times": 1, "seed": 0}:
-        PAGE.write_text(_TABLE.sub(table.strip(), PAGE.read_text()))
+    stock = {} if options.no_stock else {"Stock": rows("stock", lambda row: False)}
+    counted = counts({**stock, "trtparity": ours})
+    if not options.ops and drawing == {"times": 1, "seed": 0}:
+        PAGE.write_text(_TABLE.sub(counted, PAGE.read_text()))
     problems = [f"{row['name']} {row['shown']}: {each}" for row in ours for each in _problems(row)]
-    print(table, *problems, sep="\n")
+    print(counted, *problems, sep="\n")
     return bool(problems)
 
 
