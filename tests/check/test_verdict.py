@@ -111,7 +111,9 @@ def test_nan_shows_in_the_error(register):
     assert "nan end to end" in str(report)
 
 
-@pytest.mark.skipif(releases.is_before(2, 14), reason="it does not convert the CPU's attention op")
+@pytest.mark.skipif(
+    releases.is_before(2, 14) or not releases.is_before(2, 15), reason="it is a fault of 2.14"
+)
 def test_a_fully_masked_row_shows_as_nan():
     mask, x = torch.tensor([[True, True], [False, False]]), torch.randn(1, 1, 2, 8)
     report = check(lambda x, m: functional.scaled_dot_product_attention(x, x, x, m), x, mask, stock=True)
