@@ -1,6 +1,6 @@
 """Scans and quantized models in Torch-TensorRT that compute what eager PyTorch computes.
 
-Importing it registers the two canonical ops, so that saved programs load. All else loads on first use.
+Importing it registers our ops, so that saved programs load. All else loads on first use.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trtparity._version import __version__
+from trtparity.graph import cache_ops  # noqa: F401 - it registers its ops
 from trtparity.quant import Rounding, dequantize, quantize
 from trtparity.registry import Refusal, converter, frontend, repair, unregister
 

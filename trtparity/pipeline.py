@@ -15,10 +15,12 @@ from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.attention_kernels import call_the_public_attention, is_an_attention_kernel
-from trtparity.lowering.caches import update_caches_in_place
 from trtparity.lowering.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.context import Lowering, Options
 from trtparity.lowering.control_flow import lower_bodies
+from trtparity.lowering.decoding.cache_writes import WRITES, update_caches_in_place
+from trtparity.lowering.decoding.repeated_heads import ATTENTION, group_repeated_heads
+from trtparity.lowering.decoding.single_query import SOFTMAX, attend_to_caches
 from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
@@ -120,6 +122,11 @@ PASSES = [
     Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
     # Folding would give a transposed table a copy of its own.
     Pass(Stage.BEFORE_FOLDING, share_tied_tables, _calls(EMBEDDING)),
+    # Before the next pass makes scatters of such writes. The repairs keep all others out of their inputs.
+    Pass(Stage.BEFORE_FOLDING, update_caches_in_place, _calls(*WRITES), in_bodies=False),
+    Pass(Stage.BEFORE_FOLDING, group_repeated_heads, _calls(ATTENTION)),
+    # After those two, which leave it the cache's own tensor.
+    Pass(Stage.BEFORE_FOLDING, attend_to_caches, _calls(ATTENTION, SOFTMAX)),
     # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
     Pass(Stage.BEFORE_FOLDING, functools.partial(apply_repairs, only=has_dynamic_bounds), has_dynamic_bounds),
     # After folding, so that what a body captures is a constant if it can be.
@@ -139,13 +146,6 @@ PASSES = [
     Pass(Stage.LAST, move_channel_scales_after_layers, _is_quantized),
     # Only the weights that found no kernel above are left to store.
     Pass(Stage.LAST, store_expanded_weights_as_floats, _is_quantized),
-    # The repairs keep all other writes out of their inputs' memory.
-    Pass(
-        Stage.LAST,
-        update_caches_in_place,
-        _calls(aten.slice_scatter.default, aten.index_copy.default),
-        in_bodies=False,
-    ),
     # A repair judges a node by its value.
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.

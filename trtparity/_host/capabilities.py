@@ -12,6 +12,7 @@ from trtparity._host import releases, targets
 from trtparity._host.building import collected_errors, require_builder
 from trtparity._host.loading import tensorrt
 from trtparity._host.probing import Probe, built
+from trtparity._host.releases import is_before
 
 
 def _builds(network: Callable[..., Any], *args: Any) -> Callable[[], bool]:
@@ -120,6 +121,10 @@ def _is_rtx_on_turing() -> bool:
 # FP8 blocks with float scales are not probed, and never emitted: they crash TensorRT-RTX 1.6.
 _PROBES: dict[str, Callable[[], bool]] = {
     "cumulative": lambda: hasattr(tensorrt().INetworkDefinition, "add_cumulative"),
+    "cache_update": lambda: (
+        not is_before(2, 14) and hasattr(tensorrt().INetworkDefinition, "add_kv_cache_update")
+    ),
+    "key_lengths": lambda: hasattr(getattr(tensorrt(), "IAttention", None), "key_value_lengths"),
     "bf16": _builds(_float_matmul, "BF16"),
     "fp32_matmul": lambda: not _is_rtx_on_turing(),
     "int8_convolution": _builds(_convolution, "INT8"),

@@ -32,6 +32,7 @@ _OPS = {
     "aten::matmul": _Op("matmul", ("self", "other")),
     "aten::mm": _Op("matmul", ("self", "mat2")),
     "aten::mv": _Op("matmul", ("self", "vec")),
+    "trtparity::attend": _Op("attention", ("query", "key", "value")),
     "tensorrt::conv_asym_pad": _Op("convolution", ("x", "weight")),
     **{f"aten::{name}": _Op("convolution", ("input", "weight")) for name in _CONVOLUTIONS},
     **{f"aten::{name}": _Op("attention", ("query", "key", "value")) for name in _ATTENTIONS},

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 Outcome = Literal["native", "emulated", "refused", "stock", "failed"]
 
@@ -48,6 +49,8 @@ OUTPUT_NAME = "trtparity_output_name"
 """On a result or a new value of state: what an engine calls it."""
 AT_BOUNDARY = "trtparity_at_boundary"
 """Set on a node that only gives a result such as a size, which the compiled module's `forward` computes."""
+WARNINGS = "trtparity_warnings"
+"""On the output node: what the compile warned of, for the report."""
 SIGNATURE = "trtparity_signature"
 """In the `meta` of a module that is being lowered: its `Signature`."""
 CARRIED = "trtparity_carried"
@@ -86,3 +89,8 @@ class Repair(NamedTuple):
 
 def hold_back(node: Node, reason: str) -> None:
     node.meta.update({HELD_BACK: True, CONVERSION: Conversion("refused", reason)})
+
+
+def warn(graph: Graph, message: str) -> None:
+    logging.getLogger("trtparity").warning("%s", message)
+    graph.output_node().meta.setdefault(WARNINGS, []).append(message)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
 def value_of(node: Any) -> torch.Tensor:
@@ -17,6 +19,14 @@ def value_of(node: Any) -> torch.Tensor:
 def dtype_of(node: Any) -> torch.dtype | None:
     """None for a number, and for a node whose value is no tensor."""
     return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
+
+
+def has_shape(node: Any, shape: Sequence[Any]) -> bool:
+    """Whatever the dynamic sizes turn out to be."""
+    own = value_of(node).shape
+    return len(own) == len(shape) and all(
+        statically_known_true(a == b) for a, b in zip(own, shape, strict=True)
+    )
 
 
 def is_number(node: Node) -> bool:

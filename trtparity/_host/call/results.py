@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node, map_arg
 from trtparity._host.call import bindings
 from trtparity._host.call.signature import Place, Signature, outputs_of
 from trtparity.graph.constants import base_of, with_ancestors
-from trtparity.graph.marks import AT_BOUNDARY, WRITTEN_BACK
+from trtparity.graph.marks import AT_BOUNDARY, OUTPUT_NAME, WRITTEN_BACK
 from trtparity.graph.nodes import is_number, value_of
 
 aten = torch.ops.aten
@@ -45,6 +45,14 @@ class Results:
         self._pairs = {outputs_of(gm.graph)[index] for index in gm.meta.pop("complex_output_indices", ())}
         made = [each for index, each in enumerate(self._results) if index not in signature.returned]
         nodes = [each for each in dict.fromkeys([*made, *self._writes.values()]) if isinstance(each, Node)]
+        names = [
+            (node, f"output{index}") for index, node in enumerate(self._results) if isinstance(node, Node)
+        ]
+        for node, name in [
+            *names,
+            *((x, f"updated_{self._inputs[place].name}") for place, x in self._writes.items()),
+        ]:
+            node.meta.setdefault(OUTPUT_NAME, name)
         self._bases = {node: base_of(node) for node in nodes}
         self._computed = [node for node in nodes if not _needs_no_engine(node)]
         others = (each for node in nodes if _needs_no_engine(node) for each in with_ancestors(node))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,10 +16,11 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
-from trtparity.graph.marks import OUTPUT_NAME, SIGNATURE
+from trtparity.graph.marks import SIGNATURE, warn
 
 aten = torch.ops.aten
-logger = logging.getLogger("trtparity")
+
+_APART = "export with a separate tensor for each, as in x.clone()"
 
 Place = int | str
 """The index of a flat argument, or the name of a buffer or parameter."""
@@ -86,16 +86,15 @@ def read_program(program: ExportedProgram) -> Signature:
     for node, example in zip(arguments, pytree.tree_leaves(program.example_inputs), strict=False):
         by_example.setdefault(id(example if torch.is_tensor(example) else node), []).append(node)
     for twins in (each for each in by_example.values() if len(each) > 1):
-        cause = f"one tensor was the example of {' and '.join(node.name for node in twins)}"
-        advice = "export with a separate tensor for each, as in x.clone()"
         if any(node in twins for node in written_nodes(graph.nodes)):
-            raise ValueError(f"{cause}, and the model writes to it; {advice}")
+            raise ValueError(f"{_merging(*twins)}, and the model writes to it; {_APART}")
         if (read := next((node for node in twins if node.users), None)) is not None:
-            unread = {arguments.index(node): arguments.index(read) for node in twins if not node.users}
-            signature.merged |= unread
-            if unread:
-                logger.warning("%s, so torch.export merged them, and they must stay equal; %s", cause, advice)
+            signature.merged |= {arguments.index(x): arguments.index(read) for x in twins if not x.users}
     return signature
+
+
+def _merging(*arguments: Node) -> str:
+    return f"one tensor was the example of {' and '.join(node.name for node in sorted(arguments))}"
 
 
 def take_signature(gm: GraphModule) -> None:
@@ -122,12 +121,13 @@ def take_signature(gm: GraphModule) -> None:
 
     inputs, (results, writes) = signature.inputs(gm.graph), signature.outputs(gm.graph)
     unwritten = {node for place, node in inputs.items() if place not in writes}
-    for index, result in enumerate(results):
-        if isinstance(result, Node):
-            result.meta.setdefault(OUTPUT_NAME, f"output{index}")
-            signature.views |= {index} if base_of(result) in unwritten else set()
-    for place, value in writes.items():
-        value.meta.setdefault(OUTPUT_NAME, f"updated_{inputs[place].name}")
+    signature.views = {at for at, x in enumerate(results) if isinstance(x, Node) and base_of(x) in unwritten}
+    for index, read in signature.merged.items():
+        warn(
+            graph,
+            f"{_merging(arguments[index], arguments[read])}, so torch.export merged them, "
+            f"and they must stay equal; {_APART}",
+        )
     signature.returned = {index: place for index, place in signature.returned.items() if place in inputs}
     if signature.written:
         graph.set_codegen(CodeGen())  # the model's own knows neither the new inputs nor the new outputs

@@ -10,7 +10,6 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host import releases
-from trtparity.graph.marks import WRITTEN_BACK
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
 from trtparity.lowering.sizes import is_dynamic, positions
@@ -33,7 +32,7 @@ def _may_update_in_place(node: Node) -> bool:
 def _would_overwrite_its_input(node: Node) -> bool:
     x: Any = node.args[0]
     is_read_again = x.op == "placeholder" or (x.op != "get_attr" and len(x.users) > 1)
-    return _may_update_in_place(node) and is_read_again and WRITTEN_BACK not in node.meta
+    return _may_update_in_place(node) and is_read_again
 
 
 @node_repair(aten.slice_scatter.default, aten.index_copy.default, when=_would_overwrite_its_input)
