@@ -32,6 +32,7 @@ from trtparity.lowering.placement.sizes import compute_sizes_beside_their_users,
 from trtparity.lowering.quantization.attention import choose_fp8_attention
 from trtparity.lowering.quantization.block_activations import lower_block_activations
 from trtparity.lowering.quantization.channel_scales import move_channel_scales_after_layers
+from trtparity.lowering.quantization.convolutions import warn_of_int8_convolutions
 from trtparity.lowering.quantization.expansion import (
     store_expanded_weights_as_floats,
     warn_of_expanded_weights,
@@ -158,9 +159,10 @@ PASSES = [
     Pass(Stage.LAST, recompute_sizes, is_an_unconverted_size),
     # Again, since a recipe depends on a node's neighbours, and those are final now.
     Pass(Stage.LAST, choose_recipes, _is_quantized),
-    # These three only mark nodes, by the final graph and its recipes.
+    # These four only mark nodes, by the final graph and its recipes.
     Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
     Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
+    Pass(Stage.LAST, warn_of_int8_convolutions, _is_quantized),
     Pass(Stage.LAST, mark_twin_scans, _calls(aten.cumsum.default)),
     # After the last pass that adds nodes. The rules ask the converters, whose checks read the recipes.
     *(Pass(Stage.LAST, rule.apply, rule.needed_for) for rule in RULES if not rule.is_early),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,6 +71,12 @@ def argument(node: Node, name: str) -> Any:
                 else node.kwargs.get(name, declared.default_value)
             )
     raise LookupError(f"{node.target} has no argument {name!r}")
+
+
+def usual_count(node: Any) -> int:
+    """A tensor's elements at the example's sizes."""
+    sizes: Any = value_of(node).shape
+    return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in sizes)
 
 
 def size_range(size: Any) -> tuple[int, int | None]:

@@ -90,7 +90,8 @@ def _with_arithmetic(net: Net, op: Quantize, recipe: Recipe) -> Tensor:
         steps = off_ties(net, x, steps, blocks.parameter(op.scale, nodes.scale, compute), zero_point)
     steps = add_zero_point(steps, "before")
     if op.format.is_integer or rule.grid == "integer":
-        steps = _to_integer(net, steps, rule)
+        is_added = recipe.rounds_by_adding and rule.ties == "even"
+        steps = _rounded_by_adding(net, steps) if is_added else _to_integer(net, steps, rule)
     lowest, highest = torch.tensor([op.qmin, op.qmax], dtype=torch.float64).to(compute).tolist()
     codes = net.clip(add_zero_point(steps, "after"), lowest, highest)
     if op.format.is_integer and highest > op.format.highest:  # the limit rounds up, and eager's cast wraps it
@@ -120,6 +121,15 @@ def _scaled(
         scale = net.cast(scale, torch.float32) if rule.compute == torch.float64 else scale
         scale = net.binary("DIV", net.scalar(1.0, net.dtype(scale), net.rank(scale)), scale)
     return net.binary("PROD", x, blocks.parameter(scale, node, compute))
+
+
+def _rounded_by_adding(net: Net, steps: Tensor) -> Tensor:
+    """Beside 1.5 * 2**23, fp32 holds only integers. The limits keep the two steps from cancelling."""
+    shift, limit = 1.5 * 2**23, 2.0**22
+    shifted = net.binary("SUM", steps, shift)
+    return net.binary(
+        "SUB", net.binary("MAX", net.binary("MIN", shifted, shift + limit), shift - limit), shift
+    )
 
 
 def _to_integer(net: Net, steps: Tensor, rule: Rounding) -> Tensor:

@@ -14,11 +14,11 @@ from trtparity._host import capabilities
 from trtparity.graph.cache_ops import WRITE_CACHE
 from trtparity.graph.constants import base_of
 from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK, warn
-from trtparity.graph.nodes import argument, dtype_name, dtype_of, has_shape, value_of
+from trtparity.graph.nodes import argument, dtype_name, dtype_of, has_shape, usual_count, value_of
 from trtparity.graph.views import RESHAPES
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
-from trtparity.lowering.sizes import is_dynamic, largest
+from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten
@@ -59,9 +59,7 @@ def update_caches_in_place(graph: Lowering) -> None:
                     source
                 )
     for reason, caches in costs.items():
-        size = sum(
-            torch.Size(map(_usual, value_of(each).shape)).numel() * value_of(each).itemsize for each in caches
-        )
+        size = sum(usual_count(each) * value_of(each).itemsize for each in caches)
         # The engine reads and writes each once, and so does the copy back.
         copies = 4 if caches[0] in (inputs[place] for place in writes) else 2
         names = ", ".join(each.name for each in caches[:2]) + f" and {len(caches) - 2} more" * (
@@ -71,10 +69,6 @@ def update_caches_in_place(graph: Lowering) -> None:
             nodes,
             f"the write to {names} is not in place, and moves {copies * size / 1e6:.3g} MB a call: {reason}",
         )
-
-
-def _usual(size: Any) -> int:
-    return size.node.hint or largest(size) if is_dynamic(size) else size
 
 
 def _drop_idle_steps(graph: Lowering, written: set[Node]) -> None:

@@ -61,6 +61,8 @@ class Recipe:
     inexact: bool = False
     """The values may differ from eager's in their last bit."""
     exact_ties: bool = False
+    rounds_by_adding: bool = False
+    """In place of a rounding layer, which the builder fuses into no convolution."""
     computed_scale: bool = False
     """The scale is made in the engine, to keep the builder from storing the weight as floats."""
     fenced: bool = False

@@ -15,7 +15,7 @@ from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, Lossy
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.quantization import fusion
+from trtparity.lowering.quantization import convolutions, fusion
 from trtparity.lowering.quantization.canonical import (
     Dequantize,
     Quantize,
@@ -70,6 +70,15 @@ def choose_recipes(graph: Lowering) -> None:
             recipes[node] = replace(recipes[node], scaling="none", reason=reason, inexact=False)
             without_kernel.add(node)
 
+    # Only rounding by addition fuses into a convolution, and its ties may go the other way.
+    fuses = graph.options.prefer == "speed" and not exact_rounding
+    if fuses := fuses and any(map(is_convolution, graph.gm.graph.nodes)):
+        as_floats = convolutions.cheaper_as_floats(graph, native_consumers())
+        for node in (each for each in recipes if each.args[0] in as_floats):
+            reason = convolutions.MOVES_LESS_AS_FLOATS
+            recipes[node] = replace(recipes[node], scaling="none", reason=reason, inexact=False)
+            without_kernel.add(node)
+
     met_by = native_consumers()
 
     def is_fused(node: Node) -> bool:
@@ -93,7 +102,11 @@ def choose_recipes(graph: Lowering) -> None:
         node.meta.update({RECIPE: recipe, LOSSY: ROUNDED_SCALE if recipe.inexact else None})
 
     for node in graph.nodes(QUANTIZE):
-        node.meta[RECIPE] = _recipe_for_quantize(constants, node, without_kernel, exact_rounding)
+        recipe = _recipe_for_quantize(constants, node, without_kernel, exact_rounding)
+        if fuses and recipe.element == "int8":
+            reason = recipe.reason or "it rounds in the kernel of the convolution before it"
+            recipe = replace(recipe, scaling="none", reason=reason, rounds_by_adding=True)
+        node.meta[RECIPE] = recipe
 
 
 def _is_cut_across_scales(node: Node) -> bool:
