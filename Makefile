@@ -11,7 +11,7 @@ STANDARD := .matrix/standard
 GPU_VENV_rtx := $(VENV)
 GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
-GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin conformance/test_witnesses.py)
+GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call decoding conformance/test_witnesses.py)
 
 .PHONY: environment demo test lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
 

@@ -10,6 +10,7 @@ import sys
 BENCHMARKS = (
     "decoder",
     "quantized",
+    "convolutions",
     "weights",
     "checkpoints",
     "scans",
@@ -21,6 +22,7 @@ BENCHMARKS = (
 )
 ALSO_ON_RTX17 = {
     "decoder": ["FP8"],
+    "convolutions": [],
     "quantized": ["resnet", "mobilenet", "resnet-fp16"],
     "calibration": ["--table=engines", "--model=ResNet-18"],
 }

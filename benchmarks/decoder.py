@@ -1,8 +1,13 @@
-"""A small decoder in each weight format, as the builder plans it: `python -m benchmarks.decoder [WORD]`."""
+"""A decoder beside its KV cache, and in each weight format, as the builder plans it.
+
+`python -m benchmarks.decoder [cache | part of a format's name]`
+"""
 
 from __future__ import annotations
 
 import copy
+import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
@@ -15,7 +20,7 @@ from torchao.prototype import mx_formats
 from torchao.quantization.quantize_.common import KernelPreference
 
 import trtparity
-from benchmarks import models
+from benchmarks import caches, models
 from benchmarks.measure import (
     COMPILERS,
     PLAN_COLUMNS,
@@ -29,6 +34,7 @@ from benchmarks.measure import (
 
 Quantize = Callable[[torch.nn.Module, models.Args], ExportedProgram]
 HIDDEN, TOKENS = 768, (1, 8)
+CACHES = ("in inputs", "in buffers", "transformers' static", "growing")
 
 
 class Decoder(torch.nn.Module):
@@ -152,9 +158,48 @@ def attention_rows() -> Iterator[list[Any]]:
         ]
 
 
+def cached_step(kind: str, is_int4: bool, batch: int, positions: int) -> tuple[ExportedProgram, Any, float]:
+    """One token of one layer, its arguments, and its floor: the weights and the cache, each read once."""
+    shape, model = (batch, 4, positions, caches.SIZE), torch.nn.Module()
+    if kind == "transformers' static":
+        model, shapes = caches.from_transformers(batch, positions), None
+        args: Any = torch.ones(batch, 1, dtype=torch.int64), None, torch.tensor([positions - 1])
+    else:
+        write = caches.by_growing if kind == "growing" else caches.by_index_copy
+        model = layer = caches.Layer(write=write, buffers=shape if kind == "in buffers" else ())
+        args, shapes = caches.one_token(layer, batch, positions)
+    weights = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear))
+    if is_int4:
+        ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, GROUPS))
+    with torch.no_grad():
+        program = torch.export.export(model, args, dynamic_shapes=shapes, strict=shapes is None)
+    cache = 2 * math.prod(shape) * 2 * (3 if kind == "growing" else 1)  # which is also read and written
+    return program, args, weights * (1 / 2 + 2 / GROUPS.group_size if is_int4 else 2) + cache
+
+
+def cache_rows() -> Iterator[list[Any]]:
+    for kind, batch, positions in itertools.product(CACHES, (1, 8), (512, 4096)):
+        row: list[Any] = [kind, batch, positions]
+        with step(f"A cache {kind}, batch {batch}, {positions} positions"):
+            for is_int4 in (False, True):
+                program, args, floor = cached_step(kind, is_int4, batch, positions)
+                for stock in (True, False):
+                    report = trtparity.check(program, args, gpu="8.6", sizes="given", stock=stock)
+                    moved = report.bytes_moved if report.engines == 1 and not report.failures else None
+                    figure = f"{moved / 1e6:.1f} ({moved / floor:.2f})" if moved else "-"
+                    row.append(figure if report.ok else f"{figure} FAILS")
+        yield row
+
+
 def main() -> None:
     quiet()
     torch.manual_seed(0)
+    if sys.argv[1:] in ([], ["cache"]):
+        title = "One token of a layer of 1024, 16 heads on 4: MB moved (of the floor) on 8.6"
+        columns = [f"{weights}, {how}" for weights in ("fp16", "INT4") for how in ("stock", "trtparity")]
+        print_table(f"{title} ({hardware()})", ["Cache", "Batch", "Positions", *columns], cache_rows())
+        if sys.argv[1:]:
+            return
     model, names = Decoder(), [name for name in FORMATS if "".join(sys.argv[1:]) in name]
     header = ["Weights", "Tokens", "Compiler", *PLAN_COLUMNS, "Of bf16", "Floor"]
     table = [row for tokens in TOKENS for row in rows(model, names, tokens)]

@@ -1,8 +1,9 @@
-"""What trtparity itself costs: its passes, and `check` beyond the compile."""
+"""What trtparity itself costs: the guards of a call, its passes, and `check` beyond the compile."""
 
 from __future__ import annotations
 
 import time
+import timeit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from io import StringIO
@@ -198,9 +199,49 @@ def whole_checks(depths: Sequence[int] = (4, 16, 40)) -> Iterator[list[str]]:
             yield [str(depth), f"{compiling:.1f}", f"{checking:.1f}", f"{checking / compiling:.2f}"]
 
 
+class Keyed(torch.nn.Module):
+    def __init__(self, counts: bool) -> None:
+        super().__init__()
+        self.counts = counts
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x: torch.Tensor, cache: Sequence[torch.Tensor] = (), factor: int | None = None) -> Any:
+        for each in [*cache, self.calls][: len(cache) + self.counts]:
+            each.add_(x.sum())
+        return x.relu() * (factor or 2)
+
+
+def call_microseconds(model: torch.nn.Module, args: Any, plugin: bool) -> float:
+    """Of the code around the engine, which is replaced by its first results."""
+
+    def keep_results(engine: Any, _: Any, results: Any) -> None:
+        engine.forward = lambda *_: results
+
+    module = compile_program(models.export(model, args), args, plugin=plugin, min_block_size=1).module
+    for _, engine in module.named_children():
+        engine.register_forward_hook(keep_results)
+    module(*args)
+    for _, engine in module.named_children():
+        engine._forward_hooks.clear()
+    return min(timeit.repeat(lambda: module(*args), number=1000, repeat=7)) * 1e3
+
+
+def calls() -> Iterator[list[str]]:
+    x = torch.ones(4)
+    for name, (counts, args) in {
+        "Tensors only": (False, (x,)),
+        "A frozen Python argument": (False, (x, [], 3)),
+        "A written buffer": (True, (x,)),
+        "60 written inputs": (False, (x, [torch.ones(4) for _ in range(60)])),
+    }.items():
+        with step(f"Calling with {name.lower()}"):
+            yield [name, *(f"{call_microseconds(Keyed(counts), args, each):.1f}" for each in (False, True))]
+
+
 def main() -> None:
     quiet()
     print(hardware())
+    print_table("A call, without its engine", ["The call has", "Stock µs", "trtparity µs"], calls())
     print_table(
         "Our passes on float models", ["Model", "Compile s", "Our passes ms", "Share"], float_models()
     )

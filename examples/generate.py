@@ -1,7 +1,7 @@
 """SmolLM2 in INT4 writes text, from two engines: `python -m examples.generate [static] [dynamic]`.
 
 One engine reads the left-padded prompts, and one adds a token. Each holds the KV cache's update and the
-sampling. The arguments choose transformers' kind of cache.
+sampling. A static cache is updated in place; a dynamic one grows, and so is copied for each token.
 """
 
 import sys
@@ -39,6 +39,12 @@ class Step(torch.nn.Module):
         super().__init__()
         self.model, self.is_static = model, kind == "static"
 
+    def empty_cache(self, batch: int) -> list[Tensor]:
+        config = self.model.config
+        shape = (batch, config.num_key_value_heads, MOST_TOKENS, config.head_dim)
+        count = 2 * config.num_hidden_layers if self.is_static else 0
+        return [torch.zeros(shape, dtype=self.model.dtype, device=self.model.device) for _ in range(count)]
+
     def forward(
         self, tokens: Tensor, mask: Tensor, top_p: Tensor, uniform: Tensor, past: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
@@ -46,7 +52,7 @@ class Step(torch.nn.Module):
         cache = StaticCache(config, MOST_TOKENS) if self.is_static else DynamicCache(config=config)
         for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=False):
             layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys.clone(), values.clone()
+            layer.keys, layer.values = keys, values
             if self.is_static:
                 layer.cumulative_length = layer.cumulative_length + seen
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, seen:]
@@ -59,13 +65,13 @@ class Generator:
     """Compiles for any number of prompts up to `MOST_PROMPTS`, and any length up to `MOST_TOKENS`."""
 
     def __init__(self, model: torch.nn.Module, kind: str) -> None:
-        step, mask = Step(model, kind), torch.ones(2, 8, dtype=torch.int64, device=model.device)
+        self.step = step = Step(model, kind)
+        mask = torch.ones(2, 8, dtype=torch.int64, device=model.device)
         choices = (torch.ones(1, device=model.device), torch.ones(2, 1, device=model.device))
         batch, length = Dim("batch", min=1, max=MOST_PROMPTS), Dim("length", min=1, max=MOST_TOKENS - 1)
-        prompts = (mask.clone(), mask, *choices, [])
-        self.prefill = compiled(
-            step, prompts, ({0: batch, 1: length}, {0: batch, 1: length}, {}, {0: batch}, [])
-        )
+        prompts = (mask.clone(), mask, *choices, step.empty_cache(2))
+        rows = {0: batch, 1: length}
+        self.prefill = compiled(step, prompts, (rows, rows, {}, {0: batch}, [{0: batch}] * len(prompts[4])))
         token, past = step(*prompts)
         cached = [{0: batch} if step.is_static else {0: batch, 2: length}] * len(past)
         self.decode = compiled(
@@ -75,7 +81,7 @@ class Generator:
         )
 
     def __call__(self, tokens: Tensor, mask: Tensor, count: int, top_p: float = 0.0) -> Tensor:
-        engine, past, written = self.prefill, [], []
+        engine, past, written = self.prefill, self.step.empty_cache(len(tokens)), []
         for _ in range(count):
             uniform = torch.rand(len(tokens), 1, device=tokens.device)
             tokens, past = engine(tokens, mask, uniform.new_tensor([top_p]), uniform, past)

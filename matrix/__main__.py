@@ -11,7 +11,7 @@ from matrix.workspace import ROOT
 OP_TESTS = [
     f"tests/{each}"
     for each in ("scans", "quantize", "weights", "kernels", "plugin", "targets", "conformance")
-]
+] + ["tests/call", "tests/decoding", "tests/shipping"]
 PLUGINS = ("-p", "no:cacheprovider", "-p", "tests.documented_types")
 
 

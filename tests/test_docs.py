@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     A text block right after a block of code holds lines that it prints. Only the builder's figures may vary.
     """
     monkeypatch.chdir(tmp_path)
+    if page.name == "building.md":  # its chat model has all of its ops in the first layer
+        from transformers import AutoModelForCausalLM as Auto
+
+        monkeypatch.setattr(Auto, "from_pretrained", partial(Auto.from_pretrained, num_hidden_layers=1))
     layers = (layer for _ in range(3) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU()))
     x = torch.randn(4, 64)
     names = {"__name__": "page", "model": torch.nn.Sequential(*layers).eval(), "x": x, "batches": [x]}

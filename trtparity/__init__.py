@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
-    from trtparity.shipping.build import BuildError, build
+    from trtparity.shipping.build import BuildError, build, load, save
 
 _HOMES = {
     "BuildError": "shipping",
@@ -33,7 +33,9 @@ _HOMES = {
     "enable": "plugin",
     "enabled": "plugin",
     "is_constant": "lowering.rewriting",
+    "load": "shipping",
     "prepare": "preparing",
+    "save": "shipping",
 }
 
 __all__ = [
@@ -52,11 +54,13 @@ __all__ = [
     "enabled",
     "frontend",
     "is_constant",
+    "load",
     "prepare",
     "ptq",
     "quantize",
     "reference",
     "repair",
+    "save",
     "testing",
     "unregister",
 ]

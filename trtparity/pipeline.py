@@ -21,6 +21,7 @@ from trtparity.lowering.control_flow import lower_bodies
 from trtparity.lowering.decoding.cache_writes import WRITES, update_caches_in_place
 from trtparity.lowering.decoding.repeated_heads import ATTENTION, group_repeated_heads
 from trtparity.lowering.decoding.single_query import SOFTMAX, attend_to_caches
+from trtparity.lowering.joined_matmuls import is_built_for_several_profiles, join_matmuls
 from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
@@ -147,6 +148,7 @@ PASSES = [
     Pass(Stage.LAST, move_channel_scales_after_layers, _is_quantized),
     # Only the weights that found no kernel above are left to store.
     Pass(Stage.LAST, store_expanded_weights_as_floats, _is_quantized),
+    Pass(Stage.LAST, join_matmuls, is_built_for_several_profiles),
     # A repair judges a node by its value.
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.

@@ -1,14 +1,19 @@
-"""What `build` gives, in TensorRT's own runtime."""
+"""What `build` and `save` give, in TensorRT's own runtime and through `load`."""
 
+import copy
 import subprocess
 import sys
 
 import pytest
 import torch
 from torch.export import Dim
+from torch.utils._pytree import tree_map_only
 
 import trtparity
+from benchmarks import caches
 from examples.run_engine import Engine
+from tests.call.plain import Stateful, assert_called_alike
+from tests.call.test_call import CASES
 from tests.plugin.models import BEYOND_FLOAT32, MODELS, Positions, assert_equal
 from tests.support import export
 from trtparity.cli import main
@@ -43,3 +48,55 @@ def test_the_example_runs_the_commands_file(tmp_path):
         "output0: torch.int64 (6,)"
         in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_the_example_keeps_a_cache_and_its_position():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(1, 1, 8, 4))
+            self.register_buffer("position", torch.tensor([0]))
+
+        def forward(self, new):
+            return self.cache.index_copy_(2, self.position.add_(1), new).sum(2)
+
+    engine = Engine(trtparity.build(model := Counting(), (torch.ones(1, 1, 1, 4),), output_names=["total"]))
+    for new in torch.randint(9, (7, 1, 1, 1, 4)).float():
+        assert_equal(engine(new=new)["total"], model(new))
+
+
+def test_the_example_takes_sizes_and_chooses_the_profile():
+    def model(x, rows):
+        return x[:rows].cumsum(0)
+
+    x, shapes = torch.arange(27).view(9, 3), ({0: Dim("rows", max=9)}, Dim.DYNAMIC)
+    profiles = [{"x": ((2, 3), (4, 3), (5, 3))}, {"x": ((6, 3), (9, 3), (9, 3))}]
+    engine = Engine(
+        trtparity.build(model, (x[:4], 2), dynamic_shapes=shapes, profiles=profiles, sizes="given")
+    )
+    for given in (x[:4], x, x[:3]):
+        assert_equal(engine(x=given, rows=2)["output0"], model(given, 2))
+
+
+@pytest.mark.parametrize("name", ["buffers and dicts", "swap", "keywords", "dataclass"])
+def test_a_loaded_program_keeps_the_call(name, tmp_path):
+    step, args, kwargs = CASES[name]
+    settings = {"torch_executed_ops": {"torch.ops.aten.mul.Tensor"}}
+    trtparity.save(model := Stateful(step), args, tmp_path / "model.pt2", kwargs=kwargs, **settings)
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
+    assert_called_alike(trtparity.load(tmp_path / "model.pt2"), model.cuda(), args, kwargs)
+
+
+@torch.no_grad()
+def test_a_loaded_chat_model_reads_a_prompt_and_decodes(tmp_path):
+    model, tokens = caches.from_transformers(1, 32, hidden=256), Dim("tokens", min=1, max=16)
+    given = {"input_ids": torch.tensor([[3, 5, 7]]), "cache_position": torch.arange(3)}
+    shapes = {"input_ids": {1: tokens}, "cache_position": {0: tokens}}
+    program = torch.export.export(copy.deepcopy(model), (), given, dynamic_shapes=shapes, strict=True)
+    profiles = [{"input_ids": ((1, 2), (1, 8), (1, 16))}, {"input_ids": ((1, 1),) * 3}]
+    trtparity.save(program, (), tmp_path / "chat.pt2", kwargs=given, profiles=profiles)
+    chat = trtparity.load(tmp_path / "chat.pt2")
+    for step in range(3, 32):
+        logits = chat(**{name: each.cuda() for name, each in given.items()})
+        torch.testing.assert_close(logits.cpu(), model(**given), atol=1e-2, rtol=1e-2)
+        given = {"input_ids": torch.tensor([[step]]), "cache_position": torch.tensor([step])}

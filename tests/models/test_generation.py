@@ -19,6 +19,8 @@ def test_greedy_tokens_equal_eagers(kind):
     quantize_(model, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
     generate = Generator(model, kind)
     assert [len(list(each.children())) for each in (generate.prefill, generate.decode)] == [1, 1]
+    in_place = [len(next(each.children()).aliased_io) for each in (generate.prefill, generate.decode)]
+    assert in_place == ([2, 2] if kind == "static" else [0, 0])
     for given in (prompts(3, 11), prompts(1, 1)):
         eager = model.generate(**given, do_sample=False, max_new_tokens=6)[:, -6:]
         assert torch.equal(generate(*given.values(), 6), eager)

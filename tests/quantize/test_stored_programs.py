@@ -12,6 +12,8 @@ RELEASED = {
     "round_to_blocks": "Tensor x, Tensor? outer_scale, str format, int block, str rule",
     "quantize_mx4": "Tensor x, int group, int mode",
     "dequantize_mx4": "Tensor packed, int group",
+    "write_cache": "Tensor cache, Tensor new, Tensor starts",
+    "attend": "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths, float scale",
 }
 
 

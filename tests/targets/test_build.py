@@ -16,7 +16,7 @@ from trtparity._host import offline, running
 from trtparity._host.loading import host
 from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Binding, Report
-from trtparity.shipping.build import checked_engine
+from trtparity.shipping.building import checked_engine
 from trtparity.testing import without_gpu
 
 X = torch.randn(3, 4)
@@ -54,7 +54,7 @@ def test_bindings_have_the_models_order_and_the_dynamic_ranges():
         Binding("output0", "output", "uint8", [5]),
         Binding("output1", "output", "float32", [-1]),
     ]
-    assert len(report.bindings) == 5 or "output 2 is the engine's output0" in str(report)
+    assert (len(report.bindings), report.notes) == (4, ["the model's output 2 is the engine's output0 again"])
     assert Report.from_json(report.to_json()).bindings == report.bindings
 
 
@@ -87,7 +87,8 @@ def test_what_is_not_one_right_engine_gives_its_report(model, x, options, cause)
 @pytest.mark.parametrize("extra", [lambda x: x, lambda x: torch.ones(2)], ids=["input", "constant"])
 def test_an_engine_lacks_no_output(extra):
     report, engine = checked_engine(lambda x: (x.sin(), extra(x)), (X,))
-    assert engine is None or [each.name for each in report.bindings] == ["x", "output0", "output1"]
+    assert engine is None
+    assert "output 1 is a constant or an input" in report.failures[0].message
 
 
 def test_torch_tensorrts_runtime_gets_the_engine_without_a_second_build(builds):

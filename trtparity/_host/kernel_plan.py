@@ -48,6 +48,7 @@ class PlannedKernel(NamedTuple):
     outputs: list[Operand]
     layers: list[int]
     """The indices of the network's layers that it has a part in."""
+    profile: int = 0
 
     @property
     def tensors(self) -> list[Operand]:
@@ -72,9 +73,9 @@ def label_layers(network: Any) -> None:
 
 def from_log(messages: Sequence[str]) -> KernelPlan | None:
     text = next((each for each in messages if each.startswith("Layers:")), "")
-    memory = re.search(r"^Total Activation Memory: (\d+)", "\n".join(messages), re.MULTILINE)
+    memory = re.findall(r"^Total Activation Memory: (\d+)", "\n".join(messages), re.MULTILINE)
     lines = (line for line in text.split("\n") if line.startswith("Name: "))
-    return _plan(map(_as_the_inspector_has_it, lines), int(memory[1]) if memory else None)
+    return _plan(map(_as_the_inspector_has_it, lines), max(map(int, memory), default=None))
 
 
 def _as_the_inspector_has_it(line: str) -> dict[str, Any]:
@@ -96,10 +97,20 @@ def from_inspector(information: str, activation_bytes: int) -> KernelPlan | None
 
 def _plan(layers: Iterable[Any], activation_bytes: int | None) -> KernelPlan | None:
     try:
-        kernels = [_kernel(layer) for layer in layers if layer["LayerType"] not in _ON_THE_CPU]
+        kernels = _by_profile([_kernel(layer) for layer in layers if layer["LayerType"] not in _ON_THE_CPU])
     except (AttributeError, LookupError, TypeError, ValueError):  # another wording, or only names
         return None
     return KernelPlan(kernels, activation_bytes) if kernels else None
+
+
+def _by_profile(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    """Past the first profile, names at the edge of a fused region end in its number. The others do not."""
+    regions = [next(iter(re.findall(r"_myl(\d+)_\d+$", each.name)), each.name) for each in kernels]
+    tags = (re.search(r"\[profile (\d+)\]", str(each)) for each in kernels)
+    profiles = {region: int(tag[1]) for region, tag in zip(regions, tags, strict=True) if tag}
+    return [
+        each._replace(profile=profiles.get(region, 0)) for each, region in zip(kernels, regions, strict=True)
+    ]
 
 
 def _kernel(layer: dict[str, Any]) -> PlannedKernel:

@@ -19,5 +19,9 @@ def layer_type(layer: Any) -> str:
     return str(tensorrt().ILayer.type.__get__(layer).name)
 
 
+def inputs_of(layer: Any) -> list[Any]:
+    return [each for each in map(layer.get_input, range(layer.num_inputs)) if each is not None]
+
+
 def is_ours(layer: Any) -> bool:
     return SIGNATURE in layer.name

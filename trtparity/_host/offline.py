@@ -19,7 +19,8 @@ from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
 from trtparity._host.loading import answering_cuda_queries, tensorrt, upstream
 from trtparity._host.patching import replaced, replaced_throughout
-from trtparity._host.running import Engine
+from trtparity._host.profiles import Profile, using, with_profiles
+from trtparity._host.running import Engine, runtime_module
 from trtparity._host.silence import STDERR, diverted
 from trtparity.graph.marks import OUTPUT_NAME
 
@@ -120,6 +121,11 @@ class Partition(torch.nn.Module):
             self._interpreter, bytes(self.engine), self.aliased_io, self.name
         )
         return self._loaded(inputs)
+
+    def as_runtime_module(self) -> Any:
+        """The kept engine in Torch-TensorRT's own module, which does not load it."""
+        with replaced(self._interpreter.compilation_settings, "lazy_engine_init", True):
+            return runtime_module(self._interpreter, bytes(self.engine), self.aliased_io, self.name)
 
     def _noting(self, interpreter: Any) -> Callable[[Node], Any]:
         run_node, network, tensor_type = interpreter.run_node, interpreter.ctx.net, tensorrt().ITensor
@@ -222,7 +228,7 @@ def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor
 
 
 @contextmanager
-def without_gpu(*, gpu: str | None = None, keep_going: bool = False) -> Iterator[list[Partition]]:
+def without_gpu(*, gpu: targets.Gpu = None, keep_going: bool = False) -> Iterator[list[Partition]]:
     """Makes Torch-TensorRT's compile functions work on the CPU, and yields the partitions as they are built.
 
     `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
@@ -239,7 +245,10 @@ def keeping_tensors_on_the_cpu() -> AbstractContextManager[None]:
 
 @contextmanager
 def building_partitions(
-    gpu: str | None = None, keep_going: bool = False, keep_engines: bool = False
+    gpu: targets.Gpu = None,
+    keep_going: bool = False,
+    keep_engines: bool = False,
+    profiles: Sequence[Profile] = (),
 ) -> Iterator[list[Partition]]:
     require_builder()
     partitions: list[Partition] = []
@@ -249,7 +258,7 @@ def building_partitions(
     ) -> Partition:
         partitions.append(partition := Partition(name, source))
         try:
-            partition.build(source, inputs, settings, keep_engines)
+            partition.build(source, with_profiles(source, inputs), settings, keep_engines)
         except Exception as error:
             partition.error = error
             if not keep_going:
@@ -259,6 +268,7 @@ def building_partitions(
     vars(convert_module)["partitions"] = partitions  # a compile that starts over takes its own back
     with (
         targets.building_for(gpu),
+        using(profiles),
         answering_cuda_queries(),
         targets.shown_as_the_device(),
         replaced(upstream("dynamo._compiler"), "convert_module", convert_module),

@@ -11,6 +11,7 @@ import torch
 
 from trtparity._host import targets
 from trtparity._host.building import collected_errors, deserialized
+from trtparity._host.call.bindings import note_carriers
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.probing import Probe, built
@@ -57,9 +58,11 @@ def runtime_module(interpreter: Any, engine: bytes, aliased_io: Mapping[str, Any
     )
     conversion = upstream("dynamo.conversion._conversion")
     with replaced(conversion, "interpret_module_to_result", lambda *_, **__: result):
-        return conversion.convert_module(
+        module = conversion.convert_module(
             source, interpreter.input_specs, settings=interpreter.compilation_settings, name=name
         )
+    note_carriers(module, source)
+    return module
 
 
 class Engine:
@@ -73,6 +76,8 @@ class Engine:
             self._module = runtime_module(interpreter, engine, aliased_io, name)
             if interpreter.compilation_settings.lazy_engine_init:
                 self._module.setup_engine()
+            if len(interpreter.optimization_profiles or ()) > 1:
+                self._module.set_optimization_profile("auto")
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         with self._target.on_its_device():

@@ -17,13 +17,15 @@ from trtparity._host.loading import DEFAULT_CAPABILITY, tensorrt, upstream
 from trtparity._host.patching import replaced
 
 Capability = tuple[int, int]
+Gpu = str | Sequence[str] | None
+"""One compute capability, such as "8.6", or several for one engine."""
 
 _HOSTS = ("torch-tensorrt", "torch-tensorrt-rtx")
 
 
 class Target(NamedTuple):
     capabilities: tuple[Capability, ...]
-    """Torch-TensorRT 2.15 can build one engine for several."""
+    """One engine may serve several."""
     device: int | None
     """The index of the GPU that the compile is on, if there is one. It need not be among the targets."""
 
@@ -71,7 +73,13 @@ def _checked(name: str, present: Capability | None, bindings: Any = None) -> Cap
     )
 
 
-def refuse_unknown(gpu: str | None) -> None:
+def _listed(gpu: Gpu) -> list[str]:
+    if gpu is not None and not gpu:
+        raise ValueError('gpu is empty; pass a compute capability such as "8.6", or a list of them')
+    return list(map(str, gpu if isinstance(gpu, list | tuple) else filter(None, [gpu])))
+
+
+def refuse_unknown(gpu: Gpu) -> None:
     """Asks TensorRT-RTX alone, where that is the only TensorRT: Torch-TensorRT takes long to load."""
     if gpu is not None and "torch_tensorrt" not in sys.modules:
         installed = {
@@ -79,26 +87,27 @@ def refuse_unknown(gpu: str | None) -> None:
         }
         if installed == {"torch-tensorrt-rtx"}:
             with suppress(ImportError):  # loading Torch-TensorRT will say more
-                _checked(str(gpu), None, importlib.import_module("tensorrt_rtx"))
+                for name in _listed(gpu):
+                    _checked(name, None, importlib.import_module("tensorrt_rtx"))
 
 
-def choose(gpu: str | None, device: Any = None, declared: Sequence[Capability] | None = None) -> Target:
+def choose(gpu: Gpu, device: Any = None, declared: Sequence[Capability] | None = None) -> Target:
     """From `gpu=`, and Torch-TensorRT's `device` and `target_compute_capabilities`."""
     is_given = torch.cuda.is_available() and device is not None
     index = upstream("dynamo.utils:to_torch_tensorrt_device")(device).gpu_id if is_given else None
     if index is None or index < 0:
         index = torch.cuda.current_device() if torch.cuda.is_available() else 0
     present = device_capability(index)
-    asked = () if gpu is None else (_checked(str(gpu), present),)
+    asked = tuple(sorted({_checked(name, present) for name in _listed(gpu)}))
     wanted = tuple(_checked(_names([each]), present) for each in declared or ())
-    if asked and wanted and asked != wanted:
+    if asked and wanted and set(asked) != set(wanted):
         raise ValueError(f"gpu is {gpu}, but target_compute_capabilities is {_names(wanted)}; pass only one")
     return Target(asked or wanted or (present or DEFAULT_CAPABILITY,), index if present else None)
 
 
 @contextmanager
 def building_for(
-    gpu: str | None, device: Any = None, declared: Sequence[Capability] | None = None
+    gpu: Gpu, device: Any = None, declared: Sequence[Capability] | None = None
 ) -> Iterator[None]:
     """A `gpu` of None leaves the choice to an enclosing context, and then to each compile's settings."""
     gpu = _state.gpu if gpu is None else gpu

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument
 
 from trtparity import plugin
 from trtparity._host import compiling, releases, running, targets
@@ -20,10 +21,12 @@ from trtparity._host.loading import HostError, versions
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
 from trtparity.checking.explain import failures, outcomes
-from trtparity.checking.explain.kernels import describe_plan
+from trtparity.checking.explain.against_float import compare_with_float
+from trtparity.checking.explain.kernels import describe_plan, plan_at
 from trtparity.checking.inputs.borrowing import keeping_dynamic_sizes
-from trtparity.checking.inputs.sizes import Sizes
-from trtparity.checking.inputs.subject import Subject
+from trtparity.checking.inputs.profiles import read_profiles
+from trtparity.checking.inputs.sizes import Sizes, user_inputs
+from trtparity.checking.inputs.subject import InputError, Subject
 from trtparity.checking.running import interrupts, progress
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.trials import Trials
@@ -54,7 +57,10 @@ def check(
     more_inputs: Iterable[tuple[Any, ...]] = (),
     exact_rounding: bool | None = None,
     prefer: str | None = None,
-    gpu: str | None = None,
+    gpu: str | Sequence[str] | None = None,
+    profiles: Sequence[Mapping[str, Any]] | None = None,
+    output_names: Sequence[str] | None = None,
+    against_float: bool = False,
     sizes: Literal["all", "given"] = "all",
     stock: bool = False,
     verbose: bool = False,
@@ -68,6 +74,9 @@ def check(
     `settings` go to `torch_tensorrt.dynamo.compile`. `exact_rounding` and `prefer` default to `enable`'s.
     With `stock`, the plugin is off. With `verbose`, the libraries' warnings are printed.
     `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
+    A list of them gives one engine for all. `profiles` are optimization profiles, each with the smallest,
+    the usual and the largest shape by input name. `output_names` name the engines' results.
+    With `against_float`, the report also has the plan of the same model without quantization.
     The engines run if the device present can run them, and the evaluator otherwise.
     """
     if sizes not in ("all", "given"):
@@ -95,12 +104,34 @@ def check(
             torch.random.fork_rng(devices=[]),
         ):
             # TF32 would round fp32 operands to 10 bits, and hide smaller faults.
-            report = _Check(subject, {"disable_tf32": True, **settings}, compiled).run(more, sizes == "all")
+            steps = _Check(subject, {"disable_tf32": True, **settings}, compiled)
+            report = steps.run(more, sizes == "all", profiles, output_names, against_float)
         if report.failures and not report.nodes:
             first = report.failures[0]
             if advice := advice_after_failure(subject.submodules(), first.message):
                 report.failures[0] = replace(first, message=f"{advice} {first.message}")
         return report
+
+
+def _read_names(names: Any, program: ExportedProgram) -> list[str]:
+    if names is None:
+        return []
+    results = (spec.arg for spec in program.graph_signature.output_specs if spec.kind.name == "USER_OUTPUT")
+    count = sum(not isinstance(each, ConstantArgument) for each in results)
+    if (
+        not isinstance(names, list | tuple)
+        or len(names) != count
+        or not all(x and isinstance(x, str) for x in names)
+    ):
+        raise InputError(
+            f"output_names is {names!r:.60}; pass a list of {count}, one for each of the model's tensors"
+        )
+    taken = [*(node.name for node in user_inputs(program)), *names]
+    if twice := next((each for each in names if taken.count(each) > 1), None):
+        raise InputError(
+            f"output_names has {twice!r}, which is also an input's or another output's; choose another"
+        )
+    return list(names)
 
 
 class _Check:
@@ -120,7 +151,14 @@ class _Check:
         self._report.runner = "reference"
         self._report.notes.append(f"the evaluator ran in place of the engines, since {obstacle}")
 
-    def run(self, more: list[list[Any]], makes_up_inputs: bool) -> Report:
+    def run(
+        self,
+        more: list[list[Any]],
+        makes_up_inputs: bool,
+        profiles: Any,
+        output_names: Any,
+        against_float: bool,
+    ) -> Report:
         subject, report = self._subject, self._report
         progress.stage("running eager PyTorch")
         (first,) = subject.eager(subject.inputs)
@@ -132,8 +170,10 @@ class _Check:
         except Exception as error:
             report.failures.append(failures.of_export(error, first))
             return report
-        sizes = Sizes(program, subject.inputs)
-        for inputs in more:
+        self._sizes = sizes = Sizes(program, subject.inputs)
+        self.compiled.profiles = sizes.profiles = read_profiles(profiles, sizes)
+        self.compiled.output_names = _read_names(output_names, program)
+        for inputs in [subject.inputs] * bool(profiles) + more:
             subject.check_fit(program, sizes, inputs)
         self._compile(program)
         if (report.failures or not report.engines) and sizes.is_too_wide():
@@ -145,6 +185,10 @@ class _Check:
                 trials.of_made_up_inputs(sizes, first)
             if not report.ok and sizes.is_frozen():
                 report.failures.append(Failure("compile", _FROZEN))
+        if against_float and report.engines:
+            progress.stage("compiling the float model")
+            profile = sizes.profile_of(subject.inputs) or 0
+            compare_with_float(report, lambda: self._compile_again(program), subject.inputs, profile)
         return report
 
     def _compile(self, program: ExportedProgram) -> None:
@@ -165,6 +209,12 @@ class _Check:
             with targets.shown_as_the_device():  # the report asks the validators again
                 self._describe()
 
+    def _compile_again(self, program: ExportedProgram) -> Compiled:
+        other, subject = Compiled(), self._subject
+        other.profiles = self.compiled.profiles
+        other.compile(copy_program(program), subject.inputs, self._settings, subject.structure)
+        return other
+
     def _describe(self) -> None:
         report, compiled = self._report, self.compiled
         report.nodes = outcomes.node_reports(compiled, plugin.current_options() is not None)
@@ -172,7 +222,11 @@ class _Check:
         built = [each for each in compiled.partitions if each.error is None]
         report.engines, report.engine_bytes = len(built), sum(each.engine_bytes for each in built)
         report.failures += failures.of_partitions(compiled)
-        describe_plan(report, compiled, self._subject.inputs)
+        sizes, inputs = self._sizes, self._subject.inputs
+        for index, profile in enumerate(sizes.profiles):
+            plan = plan_at(compiled, sizes.inputs_at(dict(profile[1])), index)
+            report.profiles.append(replace(plan, shapes=sizes.shapes_in(profile)))
+        describe_plan(report, compiled, inputs, sizes.profile_of(inputs) or 0)
         is_for_turing = (7, 5) in self._target.capabilities and releases.is_rtx()
         if is_for_turing and any("float32" in each.reads and "conv" not in each.op for each in report.layers):
             report.warnings.append(_NO_FP32_ON_TURING)

@@ -10,7 +10,7 @@ import platform
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from trtparity.checking.inputs.subject import InputError, first_line
 from trtparity.checking.running import progress
 from trtparity.cli import files
 from trtparity.report.text import printable
-from trtparity.shipping.build import checked_engine
+from trtparity.shipping import BuildError, save
 from trtparity.storage.atomic import replacing
 
 OK, NOT_OK, UNUSABLE = range(3)
@@ -40,6 +40,21 @@ def _setting(text: str) -> tuple[str, Any]:
     except ValueError:
         parsed = value
     return name.replace("-", "_"), parsed
+
+
+def _profile(text: str) -> dict[str, Any]:
+    """JSON, as `profiles` has it, is taken too."""
+    try:
+        if text.lstrip().startswith("{"):
+            return dict(json.loads(text))
+        pairs = (each.strip().split("=") for each in text.split(","))
+        return {
+            name: [[int(x) for x in shape.split("x")] for shape in ends.split(":")] for name, ends in pairs
+        }
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no profile; write it as in ids=1x2:1x64:1x512"
+        ) from None
 
 
 def _with_dtypes(name: str, value: Any) -> Any:
@@ -69,18 +84,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     build = commands.add_parser(
         "build",
-        help="check a saved program and write its engine",
-        description="Checks a program saved with torch.export.save, and writes the engine that passed, for "
-        "TensorRT's own runtime. A .pt2 file can run code when it is loaded: use only files that you trust.",
-        epilog="Exit status: 0 if the engine was written; 1 if the model fails its check or is not one "
-        "engine; 2 for bad input. With 1 or 2, an existing file stays as it was.",
+        help="check a saved program and write its engines",
+        description="Checks a program saved with torch.export.save, and writes the engines that passed. "
+        "A .pt2 file can run code when it is loaded: use only files that you trust.",
+        epilog="Exit status: 0 if the file was written; 1 if the model fails its check or cannot be shipped "
+        "in that form; 2 for bad input. With 1 or 2, an existing file stays as it was.",
     )
-    build.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the engine's file")
+    build.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="a .pt2 is a program for trtparity.load; any other name, the bare engine",
+    )
     for command in (info, check, build):
         command.add_argument(
             "--gpu",
+            action="append",
             metavar="CAPABILITY",
-            help="the compute capability to build for, such as 8.6; default: the device's, else 12.0",
+            help="the compute capability to build for, such as 8.6; repeat it for several; "
+            "default: the device's, else 12.0",
         )
         command.add_argument("--json", action="store_true", help="print JSON")
         command.add_argument("--verbose", action="store_true", help="show what PyTorch and TensorRT print")
@@ -106,6 +130,22 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
         default="all",
         help="whether to try sizes besides those of the inputs",
     )
+    add(
+        "--profile",
+        dest="profiles",
+        type=_profile,
+        action="append",
+        metavar="NAME=SMALLEST:USUAL:LARGEST[,...]",
+        help="an optimization profile, as in ids=1x2:1x64:1x512; repeat it for another",
+    )
+    add(
+        "--output-names",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="default: output0, output1 and so on",
+    )
+    add("--against-float", action="store_true", help="also plan the model without its quantization")
     add("--stock", action="store_true", help="check Torch-TensorRT alone, with trtparity off")
     add("--exact-rounding", action="store_true", help="give eager's codes even at ties")
     add(
@@ -170,31 +210,34 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
     progress.stage("loading the program")
     program = files.load_program(options.model)
     (args, kwargs), *more = (files.load_inputs(program, each) for each in options.inputs or [None])
+    options.output_names = options.output_names and ",".join(options.output_names).split(",")
     flags = {
         name: getattr(options, name)
-        for name in ("stock", "exact_rounding", "prefer", "gpu", "sizes", "verbose")
+        for name in (
+            "stock",
+            "exact_rounding",
+            "prefer",
+            "gpu",
+            "sizes",
+            "verbose",
+            "profiles",
+            "output_names",
+            "against_float",
+        )
     }
     arguments = {"kwargs": kwargs, "more_inputs": more, **flags, **settings}
     output = getattr(options, "output", None)
     _refuse_overwriting({"--html": options.html, "-o": output}, [options.model, *(options.inputs or ())])
-    # Both are opened first, so that a bad path is refused before a long check.
-    with suppress(_NoEngine), replacing(output) if output else nullcontext() as file:
-        with replacing(options.html) if options.html else nullcontext() as page:
-            if file:
-                report, engine = checked_engine(program, args, **arguments)
-            else:
-                report, engine = check(program, args, **arguments), None
-            if page:
-                page.write(report.to_html().encode())
-        if engine is None or file is None:
-            raise _NoEngine
-        file.write(engine)
-    written = f"\nWrote {printable(str(output))}" if engine else ""
+    # It is opened first, so that a bad path is refused before a long check.
+    with replacing(options.html) if options.html else nullcontext() as page:
+        try:
+            report = save(program, args, output, **arguments) if output else check(program, args, **arguments)
+        except BuildError as error:
+            report = error.report
+        if page:
+            page.write(report.to_html().encode())
+    written = f"\nWrote {printable(str(output))}" if output and report.ok else ""
     return report.to_json() if options.json else f"{report}{written}", OK if report.ok else NOT_OK
-
-
-class _NoEngine(Exception):
-    """Leaves the engine's file as it was."""
 
 
 def _refuse_overwriting(outputs: dict[str, Path | None], inputs: list[Path]) -> None:

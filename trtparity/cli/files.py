@@ -99,7 +99,7 @@ def _onto_the_devices_present() -> Iterator[None]:
 def load_program(path: Path) -> ExportedProgram:
     text = _graph_text(path)
     ops = set(re.findall(r'"target": ?"torch\.ops\.(\w+)\.(\w+)', text))
-    if ("tensorrt", "execute_engine") in ops:
+    if any(library == "tensorrt" and name.endswith("execute_engine") for library, name in ops):
         raise InputError(f"{path} is already compiled; check the program that it was compiled from")
     containers = re.findall(r'\\"type\\": ?\\"((?:transformers|diffusers)[\w.]*)\.\w+\\"', text)
     for module in {*containers, *(_LIBRARIES[library] for library, _ in ops if library in _LIBRARIES)}:

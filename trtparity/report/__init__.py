@@ -12,6 +12,7 @@ from trtparity.report.findings import (
     Kernel,
     LayerReport,
     NodeReport,
+    Profile,
     Run,
 )
 from trtparity.report.stored import FORMAT_VERSION
@@ -25,6 +26,7 @@ __all__ = [
     "Kernel",
     "LayerReport",
     "NodeReport",
+    "Profile",
     "Report",
     "Run",
 ]

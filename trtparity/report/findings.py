@@ -55,7 +55,7 @@ class Kernel:
     """The types of its inputs and constants."""
     writes: list[str]
     bytes_moved: int | None
-    """Each of those tensors, counted once."""
+    """Each of those tensors, counted once. A scatter or a gather counts the rows that it touches."""
     nodes: list[str] = field(default_factory=list)
     partition: str = ""
 
@@ -122,6 +122,19 @@ class Binding:
     smallest: list[int] = field(default_factory=list)
     largest: list[int] = field(default_factory=list)
     """The ends of a dynamic input's shapes, or of the values of an input that is a size."""
+    alias: str = ""
+    """The binding that must have the same memory: a cache's output for its input, and the reverse."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """An optimization profile, and the builder's plan for its usual shapes."""
+
+    shapes: dict[str, list[list[int]]]
+    """The smallest, the usual and the largest shape of each dynamic input."""
+    kernels: list[Kernel] = field(default_factory=list)
+    bytes_moved: int | None = None
+    multiply_adds: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -155,6 +168,13 @@ class Findings:
     """Filled by `build` alone."""
     first_overflow: NodeReport | None = None
     """The first node whose result left its dtype's range. Its `reason` says how far, and what to do."""
+    multiply_adds: dict[str, int] = field(default_factory=dict)
+    """Of the matmuls, convolutions and attentions, by the type that their kernels compute in."""
+    float_bytes_moved: int | None = None
+    """With `against_float`, this and the next two are those of the same model without quantization."""
+    float_multiply_adds: dict[str, int] = field(default_factory=dict)
+    float_engine_bytes: int | None = None
+    profiles: list[Profile] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.ok

@@ -7,7 +7,7 @@ import math
 import os
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from trtparity.report.findings import (
@@ -63,6 +63,23 @@ def size(count: int | None) -> str:
     )
 
 
+def share(ours: int | None, floats: int | None) -> str:
+    return f" (quantized: {ours / floats:.0%})" if ours is not None and floats else ""
+
+
+def arithmetic(multiply_adds: Mapping[str, int]) -> str:
+    def short(count: int) -> str:
+        return (
+            f"{count / 1e9:,.1f} G"
+            if count >= 1e9
+            else f"{count / 1e6:,.1f} M"
+            if count >= 1e6
+            else f"{count:,}"
+        )
+
+    return f"{' and '.join(f'{short(n)} {name}' for name, n in multiply_adds.items()) or 'no'} multiply-adds"
+
+
 def shapes(input_shapes: Sequence[Sequence[int]]) -> str:
     return ", ".join(str(tuple(shape)) for shape in input_shapes)
 
@@ -84,6 +101,29 @@ def facts(report: Findings) -> Iterator[tuple[str, str]]:
     elif report.engines:
         memory = f"{size(report.bytes_moved)} moved a call, {size(report.activation_bytes)} for activations"
         yield "plan", f"{counted(len(report.kernels), 'kernel')}, {memory} (not a measured time)"
+    if report.multiply_adds:
+        yield "work", arithmetic(report.multiply_adds)
+    if report.float_engine_bytes is not None:
+        moved, stored = (
+            share(report.bytes_moved, report.float_bytes_moved),
+            share(report.engine_bytes, report.float_engine_bytes),
+        )
+        yield (
+            "float",
+            (
+                f"{size(report.float_bytes_moved)} moved a call{moved}, "
+                f"{size(report.float_engine_bytes)} of engines{stored}, "
+                f"{arithmetic(report.float_multiply_adds)}"
+            ),
+        )
+    for index, each in enumerate(report.profiles):
+        usual = ", ".join(
+            f"{name} {tuple(ends[1])}" for name, ends in itertools.islice(each.shapes.items(), 3)
+        )
+        yield (
+            f"profile {index}",
+            f"{counted(len(each.kernels), 'kernel')}, {size(each.bytes_moved)} moved at {usual}",
+        )
     if outcomes := Counter(node.outcome for node in report.nodes):
         yield "nodes", ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items()))
     if report.runs:
@@ -230,7 +270,8 @@ def _bindings(report: Findings) -> Iterator[str]:
         yield "The engine's inputs and outputs"
     for each in report.bindings:
         ends = f", from {tuple(each.smallest)} to {tuple(each.largest)}" if each.largest else ""
-        yield f"  {each.role:6} {each.name}: {each.dtype} {tuple(each.shape)}{ends}"
+        alias = f", in the memory of {each.alias}" if each.alias else ""
+        yield f"  {each.role:6} {each.name}: {each.dtype} {tuple(each.shape)}{ends}{alias}"
 
 
 def _layers(report: Findings) -> Iterator[str]:

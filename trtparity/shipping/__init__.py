@@ -1,5 +1,6 @@
-"""`build`: a check that keeps its engine."""
+"""`build` and `save`, which are a check that keeps its engines, and `load`."""
 
-from trtparity.shipping.build import BuildError, build
+from trtparity.shipping.building import BuildError, build, save
+from trtparity.shipping.programs import load
 
-__all__ = ["BuildError", "build"]
+__all__ = ["BuildError", "build", "load", "save"]

@@ -113,19 +113,19 @@ def compile_with_bindings(compile_module: Callable[[], GraphModule]) -> GraphMod
         edits[more["name"]] = order, ins, outs
         inputs = [each if own is None else _widened(each) for each, own in zip(inputs, ins, strict=True)]
         engine = convert(source, inputs, settings=settings, **more)
-        _adjust(engine, source, carried)
+        note_carriers(engine, source)
         return engine
 
     with replaced(compiler, "convert_module", convert_module):
         module = compile_module()
     for name, (order, ins, outs) in edits.items():
-        (call,) = module.graph.find_nodes(op="call_module", target=name)
+        (node,) = module.graph.find_nodes(op="call_module", target=name)
         if order != sorted(order):
-            for result in list(call.users):
+            for result in list(node.users):
                 result.update_arg(1, order.index(result.args[1]))
-            call.meta["val"] = [call.meta["val"][index] for index in order]
+            node.meta["val"] = [node.meta["val"][index] for index in order]
         if any(each is not None for each in (*ins, *outs)):
-            _add_casts(call, ins, outs)
+            _add_casts(node, ins, outs)
     return module
 
 
@@ -148,6 +148,13 @@ def is_from_an_engine(node: Any) -> bool:
     return is_engine(node.args[0] if node.target is operator.getitem else node)
 
 
+def call(op: Any, x: Node, value: Any, *args: Any, **kwargs: Any) -> Node:
+    """Inserts a node whose result is like `value`, as the exporters must know."""
+    node = x.graph.call_function(op, (x, *args), kwargs)
+    node.meta["val"] = value
+    return node
+
+
 def bound(given: Node, value: Any) -> Node:
     """`given` is to get the model's `value`, where the graph may read a complex tensor as pairs of reals."""
     wanted: Any = given.meta.get("val")
@@ -155,11 +162,15 @@ def bound(given: Node, value: Any) -> Node:
         given.meta["val"] = value
     if not torch.is_tensor(value) or not value.is_complex() or wanted.is_complex():
         return given
-    graph, users = given.graph, list(given.users)
-    pairs = graph.call_function(
-        aten.view_as_real.default, (graph.call_function(aten.resolve_conj.default, (given,)),)
+    users = list(given.users)
+    pairs = call(
+        aten.view_as_real.default, call(aten.resolve_conj.default, given, value), torch.view_as_real(value)
     )
-    pairs = graph.call_function(aten.to.dtype, (pairs, wanted.dtype))  # for truncate_double
+    pairs = (
+        call(aten._to_copy.default, pairs, wanted, dtype=wanted.dtype)
+        if value.dtype.to_real() != wanted.dtype
+        else pairs
+    )
     for user in users:
         user.replace_input_with(given, pairs)
     return pairs
@@ -167,9 +178,16 @@ def bound(given: Node, value: Any) -> Node:
 
 def unbound(output: Node, lowered: Node, is_pairs: bool, is_from_an_engine: bool) -> Node:
     """An engine gives a number as a tensor."""
-    steps = [aten.contiguous.default, aten.view_as_complex.default] if is_pairs else []
-    for op in [aten.item.default] if is_from_an_engine and is_number(lowered) else steps:
-        output = output.graph.call_function(op, (output,))
+    value: Any = lowered.meta.get("val")
+    if is_from_an_engine and is_number(lowered):
+        return call(aten._local_scalar_dense.default, output, value)
+    if is_pairs:
+        pairs = call(aten.contiguous.default, output, value)
+        return call(
+            aten.view_as_complex.default,
+            pairs,
+            value if value.is_complex() else torch.view_as_complex(value.contiguous()),
+        )
     return output
 
 
@@ -179,31 +197,24 @@ def _widened(spec: Any) -> Any:
     return spec
 
 
-def _adjust(engine: Any, source: GraphModule, carried: set[torch.dtype]) -> None:
-    written = {name for name, _ in getattr(engine, "aliased_io", {}).values()}
-    for node in _edges(source)[0]:
-        if node.target in written and dtype_of(node) in carried:
-            raise RuntimeError(
-                f"the engine would update {node.name} in place, but takes no {dtype_of(node)} input here; "
-                "keep that tensor in float16"
-            )
-    # Saving traces the engine with the types noted here.
+def note_carriers(engine: Any, source: GraphModule) -> None:
+    """Saving traces the engine with the types noted here."""
     for facts in (getattr(engine, "symbolic_shape_expressions", None) or {}).values():
         for each in facts:
-            if isinstance(each, dict) and each["dtype"] in carried:
+            if isinstance(each, dict) and each["dtype"] in source.meta.get(CARRIED, ()):
                 each["dtype"] = CARRIER
 
 
-def _add_casts(call: Node, ins: list[Any], outs: list[Any]) -> None:
+def _add_casts(engine: Node, ins: list[Any], outs: list[Any]) -> None:
     """The lists hold the fake value of each binding that is carried, and None for the others."""
-    graph, cast = call.graph, aten._to_copy.default
+    graph, cast = engine.graph, aten._to_copy.default
     for index, own in enumerate(ins):
         if own is not None:
-            with graph.inserting_before(call):
-                wide = graph.call_function(cast, (call.args[index],), {"dtype": CARRIER})
+            with graph.inserting_before(engine):
+                wide = graph.call_function(cast, (engine.args[index],), {"dtype": CARRIER})
             wide.meta["val"] = own.to(CARRIER)
-            call.update_arg(index, wide)
-    results: dict[Node, Any] = {user: user.args[1] for user in call.users} if len(outs) > 1 else {call: 0}
+            engine.update_arg(index, wide)
+    results: dict[Node, Any] = {user: user.args[1] for user in engine.users} if len(outs) > 1 else {engine: 0}
     for result, place in results.items():
         if (own := outs[place]) is not None:
             users = list(result.users)
@@ -212,9 +223,9 @@ def _add_casts(call: Node, ins: list[Any], outs: list[Any]) -> None:
             for user in users:
                 user.replace_input_with(result, narrow)
             narrow.meta["val"] = own
-            if result is not call:
+            if result is not engine:
                 result.meta = {"val": own.to(CARRIER)}
-    if "val" in call.meta:
-        values, structure = pytree.tree_flatten(call.meta["val"])
+    if "val" in engine.meta:
+        values, structure = pytree.tree_flatten(engine.meta["val"])
         values = [each if own is None else own.to(CARRIER) for each, own in zip(values, outs, strict=True)]
-        call.meta["val"] = pytree.tree_unflatten(values, structure)
+        engine.meta["val"] = pytree.tree_unflatten(values, structure)

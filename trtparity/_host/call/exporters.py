@@ -18,7 +18,9 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 
+from trtparity._host.call.bindings import call
 from trtparity._host.call.signature import outputs_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
@@ -53,12 +55,22 @@ def declaring_the_call() -> AbstractContextManager[None]:
             _declare(
                 gm, parts["graph_signature"], [next(lifted) if isinstance(x, Node) else x for x in results]
             )
+            layout = getattr(gm.graph._codegen, "pytree_info", None)
+            parts["module_call_graph"][0].signature.forward_arg_names = layout and layout.orig_args
+            parts["range_constraints"] = _ranges(gm) | parts["range_constraints"]
             return ExportedProgram(**parts)
 
         with replaced(exporter, "ExportedProgram", declared):
             return stock_create(gm, **options)
 
     return replaced(exporter, "create_trt_exp_program", create)
+
+
+def _ranges(gm: GraphModule) -> dict[Any, Any]:
+    """It knows only the sizes of the inputs' axes, and the file needs those that depend on data too."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    sizes = (size for each in values for size in getattr(each, "shape", [each]) if type(size) in _SIZES)
+    return {x: each.node.shape_env.var_to_range[x] for each in sizes for x in each.node.expr.free_symbols}
 
 
 def _declare(gm: GraphModule, signature: Any, results: list[Any]) -> None:
@@ -75,6 +87,10 @@ def _declare(gm: GraphModule, signature: Any, results: list[Any]) -> None:
         spec = inputs[target]
         name = target.name if spec.kind is InputKind.USER_INPUT else spec.target
         specs.append(OutputSpec(OutputKind[_WRITES[spec.kind]], _argument(values[target]), name))
+    for index, result in enumerate(results):
+        if isinstance(result, Node) and result in values.values():  # it would be taken for the state itself
+            with graph.inserting_before(graph.output_node()):
+                results[index] = call(torch.ops.aten.clone.default, result, result.meta["val"])
     results = [values.get(each, each) if isinstance(each, Node) else each for each in results]
     graph.output_node().args = ((*values.values(), *results),)
     signature.output_specs = [

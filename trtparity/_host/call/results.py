@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -68,57 +68,55 @@ class Results:
 
     def finish(self, module: GraphModule, targets: Mapping[Place, Node], bound: Mapping[Place, Node]) -> None:
         """`targets` are the caller's tensors and the module's state. The graph reads them as `bound`."""
-        graph, signature = module.graph, self._signature
-
-        def call(op: Any, x: Node, *args: Any) -> Node:
-            node = graph.call_function(op, (x, *args))
-            node.meta["val"] = x.meta.get("val")
-            return node
-
-        values = {node: bound[place] for place, node in self._inputs.items()}
-        values |= zip(self._computed, outputs_of(module.graph), strict=True)
-        from_engines = {node for node in self._computed if bindings.is_from_an_engine(values[node])}
-        written = {self._inputs[place] for place in self._writes}
-
-        def may_be_shared(node: Node, is_shared: Callable[[Node], bool]) -> bool:
-            return not is_number(node) and node not in from_engines and is_shared(self._bases[node])
-
+        graph = module.graph
+        self._values = {node: bound[place] for place, node in self._inputs.items()}
+        self._values |= zip(self._computed, outputs_of(graph), strict=True)
+        self._from_engines = {x for x in self._computed if bindings.is_from_an_engine(self._values[x])}
         with graph.inserting_before(graph.output_node()):
-            for node, args in self._arguments.items():
-                if node in self._constants:
-                    values[node] = attribute(module, f"_result{len(values)}", self._constants[node], node)
-                else:
-                    values[node] = graph.call_function(node.target, map_arg(args, values.__getitem__))  # type: ignore[arg-type]
-                    values[node].meta["val"] = node.meta["val"]
-            for node in self._bases:
-                values[node] = bindings.unbound(values[node], node, node in self._pairs, node in from_engines)
-
-            results, copies = list(self._results), dict[Node, Node]()
-            for index, node in enumerate(self._results):
-                if index in signature.returned:
-                    results[index] = targets[signature.returned[index]]
-                elif isinstance(node, Node):
-                    is_held = WRITTEN_BACK in self._bases[node].meta or may_be_shared(
-                        node, lambda base: base.op in ("placeholder", "get_attr")
-                    )
-                    if is_held and index not in signature.views and node not in copies:
-                        copies[node] = call(aten.clone.default, values[node])
-                    results[index] = copies.get(node, values[node])
-
+            self._add_what_needs_no_engine(module)
+            results = self._read_results(targets)
             # Every new value is read before the first write, since it may be a view of another's target.
-            new = {
-                place: call(aten.clone.default, values[node])
-                if may_be_shared(node, written.__contains__)
-                else values[node]
-                for place, node in self._writes.items()
-            }
-            for place, value in new.items():
-                is_tracked = (
-                    self._writes[place] not in from_engines and value_of(targets[place]).is_floating_point()
-                )
-                call(
-                    aten.copy_.default,
-                    targets[place],
-                    call(aten.detach.default, value) if is_tracked else value,
-                )
+            for place, value in [(place, self._read_new(node)) for place, node in self._writes.items()]:
+                bindings.call(aten.copy_.default, targets[place], value_of(targets[place]), value)
         graph.output_node().args = (tuple(results),)
+
+    def _add_what_needs_no_engine(self, module: GraphModule) -> None:
+        values = self._values
+        for node, args in self._arguments.items():
+            if node in self._constants:
+                values[node] = attribute(module, f"_result{len(values)}", self._constants[node], node)
+            else:
+                values[node] = module.graph.create_node(
+                    node.op, node.target, map_arg(args, values.__getitem__)
+                )
+                values[node].meta["val"] = node.meta["val"]
+        for node in self._bases:
+            values[node] = bindings.unbound(
+                values[node], node, node in self._pairs, node in self._from_engines
+            )
+
+    def _read_results(self, targets: Mapping[Place, Node]) -> list[Any]:
+        """A result lies in no constant, argument or state, unless it does in eager."""
+        results, copies = list(self._results), dict[Node, Node]()
+        for index, node in enumerate(self._results):
+            if index in self._signature.returned:
+                results[index] = targets[self._signature.returned[index]]
+            elif isinstance(node, Node):
+                base = self._bases[node]
+                is_held = base.op in ("placeholder", "get_attr") and node not in self._from_engines
+                is_shared = WRITTEN_BACK in base.meta or (is_held and index not in self._signature.views)
+                if is_shared and not is_number(node) and node not in copies:
+                    copies[node] = self._apply(aten.clone.default, self._values[node], node)
+                results[index] = copies.get(node, self._values[node])
+        return results
+
+    def _read_new(self, node: Node) -> Node:
+        value = self._values[node]
+        if node in self._from_engines:
+            return value
+        if any(self._bases[node] is self._inputs[place] for place in self._writes):
+            value = self._apply(aten.clone.default, value, node)
+        return self._apply(aten.detach.default, value, node)  # or the state would collect autograd's history
+
+    def _apply(self, op: Any, value: Node, lowered: Node) -> Node:
+        return bindings.call(op, value, value_of(value if lowered in self._pairs else lowered))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,9 +17,10 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
-from trtparity.graph.marks import SIGNATURE, warn
+from trtparity.graph.marks import SIGNATURE
 
 aten = torch.ops.aten
+logger = logging.getLogger("trtparity")
 
 _APART = "export with a separate tensor for each, as in x.clone()"
 
@@ -123,11 +125,8 @@ def take_signature(gm: GraphModule) -> None:
     unwritten = {node for place, node in inputs.items() if place not in writes}
     signature.views = {at for at, x in enumerate(results) if isinstance(x, Node) and base_of(x) in unwritten}
     for index, read in signature.merged.items():
-        warn(
-            graph,
-            f"{_merging(arguments[index], arguments[read])}, so torch.export merged them, "
-            f"and they must stay equal; {_APART}",
-        )
+        cause = _merging(arguments[index], arguments[read])
+        logger.warning("%s, so torch.export merged them, and they must stay equal; %s", cause, _APART)
     signature.returned = {index: place for index, place in signature.returned.items() if place in inputs}
     if signature.written:
         graph.set_codegen(CodeGen())  # the model's own knows neither the new inputs nor the new outputs

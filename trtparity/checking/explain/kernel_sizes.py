@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trtparity._host.kernel_plan import Operand, PlannedKernel
-from trtparity._host.layers import layer_type
+from trtparity._host.layers import inputs_of, layer_type
 
 Shape = Sequence[int]
 
@@ -32,14 +32,14 @@ class KernelSizes:
 
     def __init__(self, layers: Sequence[Any], shapes: Mapping[str, Shape]) -> None:
         self._layers, self._shapes = layers, shapes
-        self._users = Counter(each.name for layer in layers for each in _inputs(layer))
+        self._users = Counter(each.name for layer in layers for each in inputs_of(layer))
         self._seen: dict[tuple[str, int], int] = {}
-        self._all = self._sized(each for layer in layers for each in (*_inputs(layer), *_outputs(layer)))
+        self._all = self._sized(each for layer in layers for each in (*inputs_of(layer), *_outputs(layer)))
 
     def elements(self, kernel: PlannedKernel) -> list[int | None]:
         """For its inputs, constants and outputs; None where no tensor of the network fits."""
         own = [self._layers[index] for index in kernel.layers]
-        read = [each for layer in own for each in _inputs(layer)]
+        read = [each for layer in own for each in inputs_of(layer)]
         written = [each for layer in own for each in _outputs(layer)]
         made, uses = {each.name for each in written}, Counter(each.name for each in read)
         entering = self._sized(each for each in read if each.name not in made)
@@ -91,10 +91,6 @@ class KernelSizes:
                 if key.name in self._shapes:
                     scores = [*query.actual[:-1], self._shapes[key.name][-2]]
                     yield _Sized([*rows, *_declared(key)[-2:-1]], scores, query.bits)
-
-
-def _inputs(layer: Any) -> list[Any]:
-    return [each for each in map(layer.get_input, range(layer.num_inputs)) if each is not None]
 
 
 def _outputs(layer: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,38 +13,60 @@ from trtparity._host.kernel_plan import PlannedKernel
 from trtparity._host.layers import layer_type
 from trtparity._host.offline import Partition
 from trtparity.checking.explain.kernel_sizes import KernelSizes
+from trtparity.checking.explain.kernel_work import MULTIPLYING, multiply_adds, touched
 from trtparity.checking.explain.layer_report import layer_reports
 from trtparity.checking.running.compiled import Compiled
-from trtparity.report import Kernel, Report
+from trtparity.graph.marks import WARNINGS
+from trtparity.report import Kernel, Profile, Report
 
-_MULTIPLYING = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "ATTENTION_INPUT", "ATTENTION_OUTPUT"}
 
-
-def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any]) -> None:
+def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any], profile: int = 0) -> None:
     """Fills in the report's kernels, layers and warnings."""
-    built = [each for each in compiled.partitions if each.error is None]
-    plans = [each.plan for each in built if each.plan]
+    plan = plan_at(compiled, inputs, profile)
+    report.kernels, report.bytes_moved, report.multiply_adds = (
+        plan.kernels,
+        plan.bytes_moved,
+        plan.multiply_adds,
+    )
     multiplying: dict[str, list[PlannedKernel]] = {}
-    if plans and len(plans) == len(built):
-        if dynamic := list(filter(_has_dynamic_sizes, built)):
-            for partition in dynamic:
-                partition.shapes = {}
-            with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed
-                compiled.run(inputs)
-        report.kernels = [kernel for each in built for kernel in kernels_of(each)]
-        report.bytes_moved = total([kernel.bytes_moved for kernel in report.kernels])
-        report.activation_bytes = total([plan.activation_bytes for plan in plans])
-        for name, kernel in (pair for each in built for pair in _multiplying_kernels(each)):
+    if built := _planned(compiled):
+        report.activation_bytes = total([each.plan and each.plan.activation_bytes for each in built])
+        for name, kernel in (pair for each in built for pair in _multiplying_kernels(each, profile)):
             multiplying.setdefault(name, []).append(kernel)
     report.layers, report.warnings = layer_reports(compiled.lowered, report.nodes, multiplying)
+    report.warnings += compiled.lowered[-1].meta.get(WARNINGS, ())
+
+
+def plan_at(compiled: Compiled, inputs: Sequence[Any], profile: int = 0) -> Profile:
+    """It has no kernels where this TensorRT does not give them."""
+    built = _planned(compiled)
+    if dynamic := list(filter(_has_dynamic_sizes, built)):
+        for partition in dynamic:
+            partition.shapes = {}
+        with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed
+            compiled.run(inputs)
+    kernels = [kernel for each in built for kernel in kernels_of(each, profile)]
+    work: Counter[str] = Counter()
+    for each in built:
+        work += multiply_adds(
+            [layer for _, layer in _layers(each)], _kernels(each, profile), each.shapes or {}
+        )
+    return Profile({}, kernels, total([each.bytes_moved for each in kernels]) if built else None, dict(work))
 
 
 def total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _kernels(partition: Partition) -> list[PlannedKernel]:
-    return partition.plan.kernels if partition.plan else []
+def _planned(compiled: Compiled) -> list[Partition]:
+    built = [each for each in compiled.partitions if each.error is None]
+    return built if all(each.plan for each in built) else []
+
+
+def _kernels(partition: Partition, profile: int) -> list[PlannedKernel]:
+    """An engine with static inputs has one profile, whatever the others have."""
+    kernels = partition.plan.kernels if partition.plan else []
+    return [each for each in kernels if each.profile == profile] or kernels
 
 
 def _layers(partition: Partition) -> list[tuple[Node, Any]]:
@@ -52,28 +75,31 @@ def _layers(partition: Partition) -> list[tuple[Node, Any]]:
 
 
 def _has_dynamic_sizes(partition: Partition) -> bool:
-    return any(-1 in each.shape for kernel in _kernels(partition) for each in kernel.tensors)
+    return any(isinstance(spec.shape, dict) for spec in partition.inputs) or any(
+        -1 in each.shape for kernel in _kernels(partition, 0) for each in kernel.tensors
+    )
 
 
-def kernels_of(partition: Partition) -> Iterator[Kernel]:
-    layers = _layers(partition)
-    sizes = KernelSizes([layer for _, layer in layers], partition.shapes or {})
-    for kernel in _kernels(partition):
-        counts = zip(kernel.tensors, sizes.elements(kernel), strict=True)
+def kernels_of(partition: Partition, profile: int = 0) -> Iterator[Kernel]:
+    nodes, layers = zip(*_layers(partition), strict=True)
+    shapes = partition.shapes or {}
+    sizes = KernelSizes(layers, shapes)
+    for kernel in _kernels(partition, profile):
+        counts = zip(kernel.tensors, touched(kernel, sizes.elements(kernel), layers, shapes), strict=True)
         yield Kernel(
             kernel.name,
             kernel.kind,
             [each.type for each in (*kernel.inputs, *kernel.constants)],
             [each.type for each in kernel.outputs],
             total([count and count * each.bits // 8 for each, count in counts]),
-            list(dict.fromkeys(layers[index][0].name for index in kernel.layers)),
+            list(dict.fromkeys(nodes[index].name for index in kernel.layers)),
             partition.name,
         )
 
 
-def _multiplying_kernels(partition: Partition) -> Iterator[tuple[str, PlannedKernel]]:
+def _multiplying_kernels(partition: Partition, profile: int) -> Iterator[tuple[str, PlannedKernel]]:
     """The name of each matmul, convolution and attention node, with each kernel that has a part in it."""
     layers = _layers(partition)
-    for kernel in _kernels(partition):
+    for kernel in _kernels(partition, profile):
         own = (layers[index] for index in kernel.layers)
-        yield from ((node.name, kernel) for node, layer in own if layer_type(layer) in _MULTIPLYING)
+        yield from ((node.name, kernel) for node, layer in own if layer_type(layer) in MULTIPLYING)

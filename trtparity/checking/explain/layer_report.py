@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from trtparity._host.kernel_plan import PlannedKernel
+from trtparity.checking.explain.kernel_work import NARROW
 from trtparity.checking.explain.outcomes import origin_of
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import factors, is_convolution, layer_kind
@@ -28,8 +29,6 @@ from trtparity.lowering.quantization.fusion import is_seen_through
 from trtparity.quant import DEQUANTIZE, QUANTIZE, ROUND_TO_BLOCKS
 from trtparity.report import LayerReport, NodeReport
 
-_NARROW = ("fp4", "int4", "int8", "fp8")
-"""FP8 is last, since FP4 has scales of that type."""
 _MODELOPT = ("tensorrt.quantize_op.default", "tensorrt.dynamic_block_quantize_op.default")
 
 
@@ -120,7 +119,7 @@ def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list
     kernel = max(kernels, key=lambda each: (each.multiplies, len(each.constants)), default=None)
     if kernel is None or not (types := [each.type for each in (*kernel.inputs, *kernel.constants)]):
         return []
-    element = next((each for each in _NARROW if each in types), None)
+    element = next((each for each in NARROW if each in types), None)
     own = [each.type for each in given if each.outcome == "float"]
     floats = next((each for each in (*own, *types) if "float" in each and each in types), types[0])
     if element is None or (types.count(element) >= len(given) and not own):
@@ -133,7 +132,7 @@ def _as_planned(node: Node, reads: list[str]) -> Weight | None:
     weight: Weight | None = node.meta.get(WEIGHT)
     if weight is None or weight.handling == "floats" or not reads:
         return weight
-    return weight._replace(handling="expanded" if set(reads).isdisjoint(_NARROW) else "narrow")
+    return weight._replace(handling="expanded" if set(reads).isdisjoint(NARROW) else "narrow")
 
 
 def _judge(
@@ -169,6 +168,6 @@ def _judge(
         return "emulated", obstacles[0]
     if HAS_FP8_KERNEL in node.meta and SOFTMAX_SCALE not in node.meta:
         return "emulated", 'prefer="speed" allows the FP8 attention kernel, which also rounds the softmax'
-    if set(reads) <= set(_NARROW):
+    if set(reads) <= set(NARROW):
         return "native", ""
     return "emulated", "the builder planned no kernel that reads all its operands narrow"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +92,11 @@ class Sizes:
         self._numbers = {
             at: _expression(each) for at, each in declared.items() if isinstance(each, torch.SymInt)
         }
+        sized = {**self._shapes, **{at: [each] for at, each in self._numbers.items()}}
+        self.declared = {node.name: sized[at] for at, node in enumerate(user_inputs(program)) if at in sized}
+        """The sizes of each input by its name. An input that is a size has that one."""
+        self.profiles: Sequence[Sequence[Mapping[Any, int]]] = ()
+        """With these, only their shapes are tried."""
         self._given = self._point_of(inputs)
         self._byte_counts = _dynamic_byte_counts(program) if self._given else set()
 
@@ -130,18 +135,82 @@ class Sizes:
             (each.lower <= size or each.lower <= 2) and size <= each.upper for each, size in ranges
         )
 
+    def assign(self, point: Point, name: str, shape: Sequence[int]) -> str | None:
+        """Adds to `point` what it takes for an input to have that shape, or says why it cannot."""
+        import sympy
+
+        for axis, (size, wanted) in enumerate(zip(self.declared[name], shape, strict=True)):
+            unknown: set[Any] = getattr(size, "free_symbols", set()) - point.keys()
+            if len(unknown) == 1:
+                (symbol,) = unknown
+                point[symbol] = int(sympy.solve(size.subs(point) - wanted)[0])
+                low, high = self._range(symbol)
+                if not low <= point[symbol] <= high:
+                    ends = (_at(size, {**point, symbol: each}) for each in (low, high))
+                    return "its axis {} was exported for {} to {}; widen that Dim".format(axis, *ends)
+            if len(unknown) <= 1 and _at(size, point) != wanted:
+                cause = "was exported as static" if isinstance(size, int) else "follows from other sizes"
+                return f"its axis {axis} {cause}, and is {_at(size, point)} there"
+        return None
+
+    def _range(self, symbol: Any) -> tuple[int, int]:
+        """Export starts a range at 2 where the user wrote 1."""
+        if symbol not in self._ranges:
+            return 1, 2**31 - 1
+        low, high = self._ranges[symbol].lower, self._ranges[symbol].upper
+        return int(low) if low > 2 else 1, int(min(high, 2**31 - 1))
+
+    def completed(self, points: list[Point]) -> list[Point]:
+        """A symbol that they leave out follows one that has its size in the example, or keeps its range."""
+        examples, named = self._symbols_in(self._inputs), list(points[0])
+        for symbol in examples.keys() - set(named):
+            low, high = self._range(symbol)
+            own = low, examples[symbol], high if high < 2**31 - 1 else max(4096, 2 * examples[symbol])
+            twin = next((each for each in named if examples[each] == examples[symbol]), None)
+            for point, size in zip(points, own, strict=True):
+                point[symbol] = size if twin is None or self._range(twin) != (low, high) else point[twin]
+        return points
+
+    def _symbols_in(self, inputs: Sequence[Any]) -> Point:
+        numbers = {
+            each: inputs[at] for at, each in self._numbers.items() if getattr(each, "is_Symbol", False)
+        }
+        return numbers | self._point_of(inputs)
+
+    def profile_of(self, inputs: Sequence[Any]) -> int | None:
+        """The first that holds these inputs. Without profiles, an engine has one for the exported ranges."""
+        sizes = self._symbols_in(inputs).items()
+        holding = (
+            at
+            for at, (low, _, high) in enumerate(self.profiles)
+            if all(low[x] <= size <= high[x] for x, size in sizes)
+        )
+        return next(holding, None) if self.profiles else 0
+
+    def shapes_in(self, profile: Sequence[Mapping[Any, int]]) -> dict[str, list[list[int]]]:
+        dynamic = {
+            name: shape for name, shape in self.declared.items() if not all(isinstance(x, int) for x in shape)
+        }
+        return {
+            name: [[_at(size, dict(point)) for size in shape] for point in profile]
+            for name, shape in dynamic.items()
+        }
+
     def others(self, accepts: Callable[[list[Any]], bool]) -> Iterator[list[Any]]:
         """Resized inputs, one set at a time. `accepts` says whether the model and its program take some."""
         if not all(actual for _, actual in self._dynamic_sizes(self._inputs)):
             self.notes.append("no other size was checked, since an empty input has no values to repeat")
+        elif self.profiles:
+            points = (dict(point) for profile in self.profiles for point in profile)
+            yield from (self.inputs_at(self._capped(point)) for point in points)
         elif self._given:
-            yield from map(self._inputs_at, self._points(self._groups(accepts)))
+            yield from map(self.inputs_at, self._points(self._groups(accepts)))
 
     def skip(self, inputs: Sequence[Any], reason: str) -> None:
         self._has_skipped = True
         self.notes.append(f"the shapes {text.shapes(shapes_of(inputs))} were skipped: {reason}")
 
-    def _inputs_at(self, point: Point) -> list[Any]:
+    def inputs_at(self, point: Point) -> list[Any]:
         inputs = dict(enumerate(self._inputs))
         inputs |= {
             at: _resized(inputs[at], each)
@@ -160,7 +229,7 @@ class Sizes:
                 if axis.largest > axis.given
                 else max(axis.given // 2, axis.smallest)
             )
-            return accepts(self._inputs_at(self._given | dict.fromkeys(group, size)))
+            return accepts(self.inputs_at(self._given | dict.fromkeys(group, size)))
 
         groups, waiting = [], list(self._given)
         while waiting:
@@ -218,7 +287,9 @@ class Sizes:
             return point
 
         def at(cap: int) -> Point:
-            return {symbol: min(size, max(cap, self._given[symbol])) for symbol, size in point.items()}
+            return {
+                symbol: min(size, max(cap, self._given.get(symbol, size))) for symbol, size in point.items()
+            }
 
         caps = range(min(max(point.values()), limit) + 1)
         capped = at(bisect.bisect(caps, limit, key=lambda cap: self._largest_tensor(at(cap))) - 1)

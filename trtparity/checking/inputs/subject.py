@@ -164,6 +164,9 @@ class Subject:
         if not sizes.allows(inputs):
             shapes = text.shapes(shapes_of(inputs))
             raise InputError(f"the shapes {shapes} are outside the program's dynamic shapes; widen those")
+        if sizes.profile_of(inputs) is None:
+            shapes = text.shapes(shapes_of(inputs))
+            raise InputError(f"the shapes {shapes} are in none of the profiles; add one, or pass others")
 
     def eager(self, inputs: Sequence[Any], written: Collection[str] = (), count: int = 1) -> list[Call]:
         """That many calls in a row, where the model is. They hold the `written` state, on the CPU."""

@@ -17,6 +17,7 @@ from trtparity._host import compiling, host_api
 from trtparity._host.call.signature import Signature
 from trtparity._host.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
 from trtparity._host.patching import replaced
+from trtparity._host.profiles import Profile
 from trtparity.checking.running.calls import Call, calls, private
 from trtparity.checking.running.devices import OnTheCpu, call_on_the_cpu
 from trtparity.checking.running.source import Source
@@ -24,7 +25,7 @@ from trtparity.converters.losses import mark_losses
 from trtparity.graph.constants import written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import CPU, gpu_of, move_to_cpu
-from trtparity.graph.marks import SIGNATURE
+from trtparity.graph.marks import OUTPUT_NAME, SIGNATURE
 
 
 class Compiled:
@@ -41,6 +42,9 @@ class Compiled:
         self.lowered: list[Node] = []
         """The graph that Torch-TensorRT partitioned."""
         self.partitions: list[Partition] = []
+        self.profiles: Sequence[Profile] = ()
+        self.output_names: Sequence[str] = ()
+        """Of the results that are tensors or sizes."""
 
     def compile(
         self,
@@ -64,6 +68,9 @@ class Compiled:
         def note_lowered(gm: GraphModule, settings: Any) -> GraphModule:
             host_api.finish_cleanup(gm)
             self.signature = gm.meta.get(SIGNATURE, Signature())
+            results = (each for each in self.signature.outputs(gm.graph)[0] if isinstance(each, Node))
+            for result, name in zip(results, self.output_names, strict=False):
+                result.meta.setdefault(OUTPUT_NAME, name)
             graph = copy_graph(gm.graph)  # the global partitioner erases the nodes that it moves
             graph.owning_module, self.lowered = gm, list(graph.nodes)
             for copied, node in zip(self.lowered, gm.graph.nodes, strict=True):
@@ -71,7 +78,9 @@ class Compiled:
             return gm
 
         with (
-            building_partitions(keep_going=True, keep_engines=self.keep_engines) as self.partitions,
+            building_partitions(
+                keep_going=True, keep_engines=self.keep_engines, profiles=self.profiles
+            ) as self.partitions,
             host_api.lowering_with(note_source, first=True),
             host_api.lowering_with(note_lowered),
             stack,

@@ -1,0 +1,97 @@
+"""The rows that a kernel touches, its multiply-adds, and the float model beside a quantized one."""
+
+import copy
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn import Conv2d, ConvTranspose2d, Embedding, Linear, ReLU, Sequential, functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import trtparity
+from trtparity import Report
+from trtparity._host import releases
+from trtparity.testing import assert_parity
+
+
+def int4(model, **options):
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(
+        model := copy.deepcopy(model), ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), **options
+    )
+    return model
+
+
+def test_a_gather_counts_the_rows_that_it_reads():
+    table, ids = Embedding(1000, 64), torch.tensor([3, 5])
+    assert assert_parity(table, (ids,)).bytes_moved == ids.nbytes + 2 * (2 * 64 * 4)
+    narrow = int4(table, filter_fn=lambda *_: True)
+    assert assert_parity(narrow, (ids,)).bytes_moved == ids.nbytes + 2 * (32 + 2 * 4) + 2 * 64 * 4
+
+
+def test_a_scatter_counts_its_rows_and_its_copies():
+    x, new = torch.zeros(1000, 64), torch.ones(2, 64)
+    report = assert_parity(
+        lambda x, at, new: x.sin().index_copy(0, at, new).cos(), (x, torch.tensor([7, 1]), new)
+    )
+    assert 4 * x.nbytes < report.bytes_moved < 4 * x.nbytes + 5 * new.nbytes
+
+
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases do not convert the CPU's attention")
+def test_multiply_adds_are_pytorchs_own_count():
+    class Mixed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.images = Sequential(Conv2d(4, 8, 3, groups=2), ConvTranspose2d(8, 6, 2, stride=2))
+            self.rows = Linear(12, 16)
+
+        def forward(self, x):
+            x = self.rows(self.images(x))
+            return functional.scaled_dot_product_attention(x, x[:, :, :5], x[:, :, 5:10]) @ x.mT
+
+    model, x = Mixed().half(), torch.randn(3, 4, 8, 8).half()
+    with (
+        FlopCounterMode(display=False) as counter,
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+    ):
+        model(x)
+    for shapes in (None, ({0: Dim("batch", max=8)},)):
+        report = assert_parity(model, (x,), dynamic_shapes=shapes, sizes="given")
+        assert report.multiply_adds == {"float16": counter.get_total_flops() // 2}
+
+
+def test_the_float_figures_are_those_of_the_float_model():
+    model, x = Sequential(Linear(256, 256), ReLU(), Linear(256, 256)).half(), torch.randn(4, 256).half()
+    floats, plain = assert_parity(model, (x,)), assert_parity(int4(model), (x,))
+    report = assert_parity(int4(model), (x,), against_float=True)
+    assert (plain.float_bytes_moved, report.bytes_moved) == (None, plain.bytes_moved)
+    assert (report.float_bytes_moved, report.float_multiply_adds) == (
+        floats.bytes_moved,
+        floats.multiply_adds,
+    )
+    assert report.float_engine_bytes == pytest.approx(floats.engine_bytes, rel=0.05)
+    assert not report.warnings
+    for shown in (" ".join(str(report).split()), report.to_html()):
+        assert f"moved a call (quantized: {report.bytes_moved / floats.bytes_moved:.0%})" in shown
+    assert Report.from_json(report.to_json()) == report
+
+
+def test_int8_on_both_factors_is_int8_arithmetic():
+    model, x = Linear(256, 128).half(), torch.randn(16, 256).half()
+    report = assert_parity(trtparity.ptq.quantize(model, [(x,)], method="max"), (x,), against_float=True)
+    count = 16 * 256 * 128
+    assert (report.multiply_adds, report.float_multiply_adds) == ({"int8": count}, {"float16": count})
+    assert report.float_bytes_moved == assert_parity(model, (x,)).bytes_moved
+
+
+@pytest.mark.convolution
+def test_convolutions_move_no_more_than_float_ones_or_say_so(int8_convolution, caplog):
+    layers = Conv2d(16, 96, 1), ReLU(), Conv2d(96, 96, 3, padding=1, groups=96), ReLU(), Conv2d(96, 16, 1)
+    model, x = Sequential(Conv2d(16, 16, 3), ReLU(), *layers).half(), torch.randn(8, 16, 30, 30).half()
+    program = trtparity.ptq.quantize(model, [(x,)], method="max")
+    fast = assert_parity(program, (x,), prefer="speed", against_float=True, gpu="8.6")
+    assert fast.bytes_moved < (0.95 if int8_convolution else 1.01) * fast.float_bytes_moved
+    assert "more than float ones" not in caplog.text
+    small = assert_parity(program, (x,), against_float=True, gpu="8.6")
+    assert "times as much as the float one" in small.warnings[-1]
+    assert ("more than float ones" if int8_convolution else "expanded to floats") in caplog.text

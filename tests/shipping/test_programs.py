@@ -1,0 +1,216 @@
+"""`save` writes the engines that passed, with all around them. Here the evaluator stands for each engine."""
+
+import base64
+import copy
+import json
+import zipfile
+
+import pytest
+import torch
+from torch.export import Dim
+
+import trtparity
+from benchmarks import caches
+from tests.call.plain import Stateful, assert_called_alike, assert_same
+from tests.call.test_call import CASES, X
+from tests.support import export
+from trtparity._host import offline, programs, releases
+from trtparity.shipping.programs import read_note, read_program
+
+pytestmark = pytest.mark.skipif(releases.is_before(2, 14), reason="older releases save only loaded engines")
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    """Saves a model, and reads it back. Each engine in the file must be one that the check built."""
+    built, build = {}, offline.Partition.build
+
+    def noting(partition, *args):
+        build(partition, *args)
+        built[base64.b64encode(partition.engine).decode()] = partition
+
+    def save(model, args, **options):
+        report = trtparity.save(model, args, path := tmp_path / "model.pt2", **options)
+        program = read_program(path)
+        engines = programs.engines_of(program)
+        assert len(engines) == report.engines
+        for node in engines:
+            node.target, node.args = evaluating(built[node.args[4]]), node.args[:1]
+        program.graph_module.recompile()
+        return report, programs.as_module(program, dict(read_note(path)["merged"]))
+
+    def evaluating(partition):
+        def execute_engine(inputs):
+            shapes = (partition.network.get_input(at).shape for at in range(len(inputs)))
+            results = partition(
+                *(x.view(1) if x.dim() < len(shape) else x for x, shape in zip(inputs, shapes, strict=True))
+            )
+            return results if isinstance(results, tuple) else [results]
+
+        return execute_engine
+
+    monkeypatch.setattr(offline.Partition, "build", noting)
+    return save
+
+
+@pytest.mark.parametrize(
+    "name", ["buffers and dicts", "swap", "parameter", "returned state", "keywords", "dataclass"]
+)
+def test_the_program_keeps_the_call(name, saved):
+    step, args, kwargs = CASES[name]
+    settings = {"torch_executed_ops": {"torch.ops.aten.mul.Tensor"}}
+    _, module = saved(model := Stateful(step), args, kwargs=kwargs, **settings)
+    assert_called_alike(module, model, args, kwargs)
+
+
+def test_dynamic_shapes_sizes_and_frozen_values(saved):
+    def step(self, x, k, rows):
+        y = self.inner(x[:rows]).sort(0)[0] * k
+        return {
+            "y": y.cumsum(0).reshape(x.shape[1], -1),
+            "rows": 2 * x.shape[0],
+            "rest": (None, torch.ones(2)),
+        }
+
+    model, x = Stateful(step), torch.arange(12.0).view(4, 3)
+    shapes, settings = (
+        ({0: Dim.DYNAMIC}, None, Dim.DYNAMIC),
+        {"torch_executed_ops": {"torch.ops.aten.sort.default"}},
+    )
+    report, module = saved(model, (x, 3, 2), dynamic_shapes=shapes, sizes="given", **settings)
+    assert report.engines == 2
+    for given, rows in ((x, 2), (x.repeat(2, 1), 5)):
+        assert_same(module(given, k=3, rows=rows), model(given, 3, rows).copy())
+    with pytest.raises(ValueError, match="k is 4"):
+        module(x, 4, 2)
+
+
+def test_a_detector_with_its_post_processing(saved):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def detect(self, x):
+        scores, corners = self.inner(x).sigmoid().amax(1), x[:, :2]
+        boxes = torch.cat([corners, corners + 2], 1)
+        kept = ops.nms(boxes, scores, 0.3)
+        return boxes[kept] * 2, scores[kept]
+
+    model = Stateful(detect)
+    _, module = saved(model, (torch.randn(9, 3),), dynamic_shapes=({0: Dim("boxes", max=50)},))
+    for count in (2, 30):
+        with torch.no_grad():
+            torch.testing.assert_close(module(x := torch.randn(count, 3)), model(x))
+
+
+@torch.no_grad()
+def test_one_engine_serves_prefill_and_decode(saved):
+    pytest.importorskip("transformers")
+    model, tokens = caches.from_transformers(1, 4096), Dim("tokens", min=1, max=64)
+    given = {"input_ids": torch.tensor([[3, 5, 7]]), "cache_position": torch.arange(3)}
+    shapes = {"input_ids": {1: tokens}, "cache_position": {0: tokens}}
+    program = torch.export.export(copy.deepcopy(model), (), given, dynamic_shapes=shapes, strict=True)
+    profiles = [{"input_ids": ((1, 2), (1, 8), (1, 16))}, {"input_ids": ((1, 1),) * 3}]
+    report, module = saved(program, (), kwargs=given, profiles=profiles, gpu="8.6")
+    assert {run.input_shapes[0][1] for run in report.runs} == {1, 2, 3, 8, 16}
+    weights, cache = (sum(each.nbytes for each in part) for part in (model.parameters(), model.buffers()))
+    assert report.engine_bytes < 1.25 * weights
+    assert report.profiles[1].bytes_moved < 1.25 * (weights + cache) < report.profiles[0].bytes_moved
+    assert report.profiles[1].shapes["cache_position"] == [[1], [1], [1]]
+    for step in range(3, 6):
+        torch.testing.assert_close(module(**given), model(**given), atol=1e-2, rtol=1e-2)
+        given = {"input_ids": torch.tensor([[step]]), "cache_position": torch.tensor([step])}
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "model.pt2"
+    trtparity.save(lambda x: x.cumsum(0), (X,), path, gpu=["8.6", "12.0"])
+    return path
+
+
+def with_note(file, path, **changes):
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(path, "w") as changed:
+        for name in source.namelist():
+            is_note = name.endswith("trtparity.json")
+            changed.writestr(name, json.dumps(read_note(file) | changes) if is_note else source.read(name))
+
+
+def flipped(data):
+    return data[:2000] + bytes([data[2000] ^ 1]) + data[2001:]
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "cause"),
+    [
+        (lambda file, path: path.write_bytes(file.read_bytes()[:-99]), ValueError, "is damaged"),
+        (lambda file, path: path.write_bytes(flipped(file.read_bytes())), ValueError, "is damaged"),
+        (lambda file, path: path.write_bytes(b""), ValueError, "is no .pt2 program"),
+        (
+            lambda file, path: torch.export.save(export(lambda x: x + 1, (X,)), path),
+            ValueError,
+            "not written by",
+        ),
+        (lambda file, path: with_note(file, path, format_version=2), ValueError, "upgrade"),
+        (
+            lambda file, path: with_note(file, path, versions={"tensorrt": "10.3"}),
+            RuntimeError,
+            "with tensorrt 10.3",
+        ),
+        (lambda file, path: None, FileNotFoundError, "other.pt2"),
+    ],
+    ids=["cut", "one bit", "empty", "not compiled", "newer", "another TensorRT", "missing"],
+)
+def test_load_gives_one_clear_error(make, error, cause, file, tmp_path):
+    make(file, tmp_path / "other.pt2")
+    with pytest.raises(error, match=cause):
+        trtparity.load(tmp_path / "other.pt2")
+
+
+def test_load_needs_a_gpu_among_the_targets(file, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="load only on a GPU"):
+        trtparity.load(file)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(trtparity._host.targets, "device_capability", lambda index: (8, 9))
+    with pytest.raises(RuntimeError, match=r'built for compute capability 8\.6, 12\.0, .*gpu="8\.9"'):
+        trtparity.load(file, device=0)
+
+
+@pytest.mark.parametrize("name", ["old.pt2", "old.engine"])
+def test_a_failed_save_leaves_the_file_as_it_was(name, tmp_path):
+    (path := tmp_path / name).write_bytes(b"yesterday's")
+    for model, error in [
+        (lambda x: x + torch.rand_like(x), "FAILED"),
+        (lambda x: (x + 1, "text"), "no engine"),
+    ]:
+        with pytest.raises(trtparity.BuildError, match=error):
+            trtparity.save(model, (X,), path)
+    assert ([*tmp_path.iterdir()], path.read_bytes()) == ([path], b"yesterday's")
+
+
+def test_the_command_takes_targets_profiles_and_names(run, tmp_path):
+    program = export(lambda x: (x.sum(1), x.cumsum(0)), (X,), ({0: Dim("rows", max=64)},))
+    torch.export.save(program, model := tmp_path / "model.pt2")
+    flags = [
+        "--gpu",
+        "8.6",
+        "--gpu",
+        "12.0",
+        "--profile",
+        "x=2x3:4x3:9x3",
+        "--profile",
+        "x=1x3:1x3:1x3",
+        "--json",
+    ]
+    status, out, _ = run(
+        "build", model, "-o", tmp_path / "model.engine", *flags, "--output-names", "total", "running"
+    )
+    report = trtparity.Report.from_json(out)
+    assert (status, report.gpu, len(report.profiles)) == (0, "8.6, 12.0", 2)
+    assert [(each.name, each.largest) for each in report.bindings] == [
+        ("x", [9, 3]),
+        ("total", []),
+        ("running", []),
+    ]
+    assert run("build", model, "-o", tmp_path / "compiled.pt2", *flags)[0] == 0
+    assert read_note(tmp_path / "compiled.pt2")["gpus"] == ["8.6", "12.0"]
+    assert "already compiled" in run("check", tmp_path / "compiled.pt2")[2]

@@ -1,0 +1,57 @@
+"""Gives each engine the user's optimization profiles, by the symbols of its own inputs' sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from trtparity._host.loading import host
+
+Profile = Sequence[Mapping[Any, int]]
+"""Each size symbol's value at the smallest, the usual and the largest shapes."""
+
+CURRENT: ContextVar[Sequence[Profile]] = ContextVar("profiles", default=())
+ENDS = ("min_shape", "opt_shape", "max_shape")
+
+
+@contextmanager
+def using(profiles: Sequence[Profile]) -> Iterator[None]:
+    token = CURRENT.set(profiles)
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
+
+
+def with_profiles(source: GraphModule, specs: Sequence[Any]) -> Sequence[Any]:
+    profiles = CURRENT.get()
+    values = (node.meta.get("val") for node in source.graph.find_nodes(op="placeholder"))
+    return [
+        _profiled(spec, getattr(value, "shape", [value]), profiles)
+        if profiles and isinstance(spec.shape, dict)
+        else spec
+        for spec, value in zip(specs, values, strict=True)
+    ]
+
+
+def _profiled(spec: Any, shape: Sequence[Any], profiles: Sequence[Profile]) -> Any:
+    def ranges(profile: Profile) -> dict[str, tuple[int, ...]]:
+        axes = []
+        for axis, size in enumerate(shape):
+            expression: Any = size.node.expr if isinstance(size, torch.SymInt) else None
+            if expression is None or not expression.free_symbols <= profile[0].keys():
+                axes.append([spec.shape[end][axis] for end in ENDS])
+            else:  # a size such as `100 - n` shrinks as its symbol grows
+                sizes = [int(expression.xreplace(point)) for point in profile]
+                axes.append([min(sizes), sizes[1], max(sizes)])
+        return dict(zip(ENDS, zip(*axes, strict=True), strict=True))
+
+    shapes = {"profiles": list(map(ranges, profiles))} if len(profiles) > 1 else ranges(profiles[0])
+    return host().Input(
+        **shapes, dtype=spec.dtype.to(torch.dtype), name=spec.name, is_shape_tensor=spec.is_shape_tensor
+    )

@@ -1,0 +1,49 @@
+"""Is quantizing worth it? The plan of the same model without its quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from trtparity import plugin
+from trtparity._host import host_api
+from trtparity.checking.explain.kernels import plan_at
+from trtparity.checking.running.compiled import Compiled
+from trtparity.graph.devices import as_if_on_the_cpu
+from trtparity.lowering.quantization.unquantizing import unquantize
+from trtparity.lowering.rewriting import Rewriter
+from trtparity.report import Report, text
+
+
+def _without_quantization(gm: GraphModule, settings: Any) -> GraphModule:
+    with as_if_on_the_cpu(gm), Rewriter(gm) as graph:
+        unquantize(graph)
+    gm.recompile()
+    return gm
+
+
+def compare_with_float(
+    report: Report, compile: Callable[[], Compiled], inputs: Sequence[Any], profile: int
+) -> None:
+    options = plugin.current_options()
+    # Even beside a stock compile, only the frontends know which ops quantize.
+    with (
+        plugin.switched_to(options or plugin.Options()),
+        host_api.lowering_with(_without_quantization, before="constant_fold"),
+    ):
+        floats = compile()
+    if errors := [each.error for each in floats.partitions if each.error]:
+        report.notes.append(f"the float model did not build, so there is no comparison: {errors[0]}")
+        return
+    plan = plan_at(floats, inputs, profile)
+    report.float_bytes_moved, report.float_multiply_adds = plan.bytes_moved, plan.multiply_adds
+    report.float_engine_bytes = sum(each.engine_bytes for each in floats.partitions)
+    if report.bytes_moved and plan.bytes_moved and report.bytes_moved > plan.bytes_moved:
+        way_out = 'try prefer="speed", or ' * bool(options and options.prefer != "speed")
+        ratio = report.bytes_moved / plan.bytes_moved
+        report.warnings.append(
+            f"the quantized model moves {text.size(report.bytes_moved)} a call, {ratio:.2f} times as much "
+            f"as the float one; {way_out}serve the float model unless its size matters more"
+        )
