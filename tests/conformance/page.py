@@ -61,7 +61,7 @@ Each input fails on stock, or stays in PyTorch there, and a test holds it. A `*`
 {table}
 
 [Patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `result_types`,
-`decomposition_table`, `written_buffers`, `written_inputs`, `complex_numbers` and `failed_conversions`.
+`decomposition_table`, `complex_numbers` and `failed_conversions`.
 Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
 
 ## Known limits
@@ -70,7 +70,6 @@ Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fal
   up to a whole number (`1.0 // 0.1`), past 2**24 (`1e10 % 3`), and for an infinite divisor.
 - `argmax`, `argmin`, `topk` and `sort` take a NaN for the extreme, as eager does, only if TensorRT's
   top-k layer orders it above every number. TensorRT does not say.
-- Before 2.14, Torch-TensorRT folds the buffers that a model writes. `check` reports it.
 - Scatters that accumulate, searches and integer matrix products compare or multiply all pairs. Large ones
   are refused.
 """
