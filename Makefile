@@ -16,7 +16,7 @@ GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call d
 .PHONY: environment demo test lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
-	$(BIN)/python -m examples.demo --rtx17 $(RTX17)
+	PYTHONPATH=$(RTX17) $(BIN)/python -m examples.demo
 
 environment: $(VENV)/installed $(RTX17)/installed
 

@@ -31,6 +31,7 @@ from benchmarks.measure import (
     quiet,
     step,
 )
+from trtparity._host.targets import building_for
 
 Quantize = Callable[[torch.nn.Module, models.Args], ExportedProgram]
 HIDDEN, TOKENS = 768, (1, 8)
@@ -160,19 +161,19 @@ def attention_rows() -> Iterator[list[Any]]:
 
 def cached_step(kind: str, is_int4: bool, batch: int, positions: int) -> tuple[ExportedProgram, Any, float]:
     """One token of one layer, its arguments, and its floor: the weights and the cache, each read once."""
-    shape, model = (batch, 4, positions, caches.SIZE), torch.nn.Module()
+    shape = (batch, 4, positions, caches.SIZE)
     if kind == "transformers' static":
-        model, shapes = caches.from_transformers(batch, positions), None
+        model = caches.from_transformers(batch, positions)
         args: Any = torch.ones(batch, 1, dtype=torch.int64), None, torch.tensor([positions - 1])
     else:
         write = caches.by_growing if kind == "growing" else caches.by_index_copy
         model = layer = caches.Layer(write=write, buffers=shape if kind == "in buffers" else ())
-        args, shapes = caches.one_token(layer, batch, positions)
+        args, _ = caches.one_token(layer, batch, positions)
     weights = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear))
     if is_int4:
         ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, GROUPS))
     with torch.no_grad():
-        program = torch.export.export(model, args, dynamic_shapes=shapes, strict=shapes is None)
+        program = torch.export.export(model, args, strict=kind == "transformers' static")
     cache = 2 * math.prod(shape) * 2 * (3 if kind == "growing" else 1)  # which is also read and written
     return program, args, weights * (1 / 2 + 2 / GROUPS.group_size if is_int4 else 2) + cache
 
@@ -180,14 +181,13 @@ def cached_step(kind: str, is_int4: bool, batch: int, positions: int) -> tuple[E
 def cache_rows() -> Iterator[list[Any]]:
     for kind, batch, positions in itertools.product(CACHES, (1, 8), (512, 4096)):
         row: list[Any] = [kind, batch, positions]
-        with step(f"A cache {kind}, batch {batch}, {positions} positions"):
+        with step(f"A cache {kind}, batch {batch}, {positions} positions"), building_for("8.6"):
             for is_int4 in (False, True):
                 program, args, floor = cached_step(kind, is_int4, batch, positions)
-                for stock in (True, False):
-                    report = trtparity.check(program, args, gpu="8.6", sizes="given", stock=stock)
-                    moved = report.bytes_moved if report.engines == 1 and not report.failures else None
-                    figure = f"{moved / 1e6:.1f} ({moved / floor:.2f})" if moved else "-"
-                    row.append(figure if report.ok else f"{figure} FAILS")
+                for plugin in (False, True):
+                    built = compile_program(program, [x for x in args if x is not None], plugin=plugin)
+                    moved = built.bytes_moved if built.kernels and built.is_whole else None
+                    row.append(f"{moved / 1e6:.1f} ({moved / floor:.2f})" if moved else "Not one engine")
         yield row
 
 

@@ -1,14 +1,9 @@
-"""What stock Torch-TensorRT gets wrong, cannot build or leaves in floats, beside trtparity. Needs no GPU."""
+"""Three jobs beside stock Torch-TensorRT, through the real builder: `make demo`. It needs no GPU."""
 
 from __future__ import annotations
 
-import argparse
 import copy
-import os
-import subprocess
 import sys
-import textwrap
-from collections import Counter
 from typing import Any
 
 import torch
@@ -18,6 +13,7 @@ from benchmarks import models
 from benchmarks.measure import Compile, compile_program, hardware, print_table, quiet, step
 
 HEADER = ["", "stock", "trtparity"]
+CHAT, LAYERS, POSITIONS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 4096, 4
 
 
 class RunningSum(torch.nn.Module):
@@ -25,154 +21,96 @@ class RunningSum(torch.nn.Module):
         return x.cumsum(0)
 
 
-def verdict(report: trtparity.Report) -> str:
-    if report.failures or not report.engines:
-        return "fails" if report.failures else "no engine to check"
-    return f"{'yes' if report.ok else 'NO'} (error {report.runs[0].error:.1e})"
-
-
-def both(label: str, program: Any, args: Any, **settings: Any) -> list[trtparity.Report]:
-    reports = []
-    for name in HEADER[1:]:
-        with step(f"{label}: building and checking with {name}"):
-            reports.append(trtparity.check(program, args, stock=name == "stock", **settings))
-    return reports
-
-
 def cumsum() -> bool:
     args = (torch.tensor([16777216, 1, 1, 1, 1, 1], dtype=torch.int32),)
     program = models.export(RunningSum(), args)
     compiles = [compile_program(program, args, plugin=plugin, min_block_size=1) for plugin in (False, True)]
     last, wanted = [int(each.module(*args)[-1]) for each in compiles], int(args[0].cumsum(0)[-1])
-    print_table(
-        f"cumsum of int32 {args[0].tolist()}; eager ends at {wanted}", HEADER, [["last value", *last]]
-    )
+    title = f"cumsum of int32 {args[0].tolist()}; eager ends at {wanted}"
+    print_table(title, HEADER, [["last value", *last]])
     return last[1] == wanted
 
 
-def roberta() -> bool:
-    name = "FacebookAI/roberta-base"
-    with step("RoBERTa: loading and exporting"):
-        args = models.tokens(name, "test")
-        program = models.export(models.text_model(name), args)
-    reports = both("RoBERTa", program, args)
-    scans = [next(node for node in report.nodes if "cumsum" in node.op) for report in reports]
-    rows = [
-        ["engines", *(report.engines for report in reports)],
-        ["matches eager", *map(verdict, reports)],
-        [
-            "its position ids",
-            *(
-                "cumulative layer"
-                if "CUMULATIVE" in each.layers
-                else "loop"
-                if "LOOP_OUTPUT" in each.layers
-                else "?"
-                for each in scans
-            ),
-        ],
-    ]
-    print_table(f"{name} on padded sentences", HEADER, rows)
-    return reports[1].ok and reports[1].engines == 1
-
-
-def kernel_types(report: trtparity.Report) -> str:
-    """What the kernels of the linear layers read, the most frequent first."""
-    counts = Counter(
-        " x ".join(layer.reads) or "unknown" for layer in report.layers if len(layer.operands) == 2
-    )
-    return (
-        ", ".join(f"{count} of {types}" for types, count in counts.most_common()) if report.engines else "-"
-    )
-
-
-def moved(report: trtparity.Report, floats: Compile) -> str:
-    if not report.bytes_moved:
-        return "-"
-    return f"{report.bytes_moved / 1e6:.0f} MB, {report.bytes_moved / floats.bytes_moved:.2f} of float"
-
-
-def smollm() -> bool:
-    from torchao.quantization import IntxWeightOnlyConfig, MappingType, PerGroup, quantize_
-
-    from examples.language_model import CONFIGS, NAME, Logits, prompt
-
-    with step("SmolLM2: loading, and building the float engine"):
-        model, args = Logits().eval(), (prompt(),)
-        floats = compile_program(models.export(model, args), args, plugin=False)
-    affine, ok = IntxWeightOnlyConfig(torch.int4, PerGroup(64), MappingType.ASYMMETRIC), True
-    for label, config in {"INT8": CONFIGS["INT8"], "INT4 with zero points": affine}.items():
-        with step(f"SmolLM2: quantizing to {label} and exporting"):
-            quantize_(quantized := copy.deepcopy(model), config)
-            program = models.export(quantized, args)
-        reports = both(f"SmolLM2 in {label}", program, args)
-        rows = [
-            ["engines", len(floats.partitions), *(report.engines for report in reports)],
-            ["matches eager", "", *map(verdict, reports)],
-            ["matmul kernels read", "", *map(kernel_types, reports)],
-            [
-                "moved in a call",
-                f"{floats.bytes_moved / 1e6:.0f} MB",
-                *(moved(each, floats) for each in reports),
-            ],
-        ]
-        title = f"{NAME} in {label}; the builder's plan, not a measured time"
-        print_table(title, ["", "bf16, stock", *HEADER[1:]], rows)
-        ok &= reports[1].ok and reports[1].engines == 1
-    return ok
+def of_float(amount: int | None, floats: int) -> str:
+    return f"{amount / 1e6:.0f} MB, {amount / floats:.2f} of float" if amount else "-"
 
 
 def resnet() -> bool:
-    with step("ResNet-18: loading, calibrating on photos and exporting"):
+    with step("ResNet-18: loading, and quantizing with PyTorch's own PT2E on 4 photos"):
         model, (args,) = models.resnet18(), models.photos("test", 1)
-        program = models.with_pt2e(
-            model, models.x86_quantizer(symmetric=True), models.photos("calibration", 12)
-        )
-    with step("ResNet-18: building the float engine"):
+        quantizer = models.x86_quantizer(symmetric=True)
+        program = models.with_pt2e(model, quantizer, models.photos("calibration", 4))
+    with step("ResNet-18: building the float model"):
         floats = compile_program(models.export(model, args), args, plugin=False)
-    reports = both("ResNet-18", program, args)
-    kinds = [
-        sorted({layer.quantization for layer in report.layers if "conv" in layer.op}) for report in reports
-    ]
+    with step("ResNet-18: building and checking with stock and with trtparity"):
+        reports = [trtparity.check(program, args, stock=stock) for stock in (True, False)]
     rows = [
-        ["engines", *(report.engines for report in reports)],
-        ["matches eager", *map(verdict, reports)],
-        [
-            "size against float",
-            *(f"{r.engine_bytes / floats.engine_bytes:.3f}" if r.engines else "-" for r in reports),
-        ],
-        ["moved in a call", *(moved(each, floats) for each in reports)],
-        [
-            "INT8 convolutions",
-            *(", ".join(kind) if r.engines else "-" for kind, r in zip(kinds, reports, strict=True)),
-        ],
+        ["engines", *(each.engines for each in reports)],
+        ["matches eager", *(("yes" if each.ok else "NO") if each.engines else "-" for each in reports)],
+        ["size", *(of_float(each.engine_bytes, floats.engine_bytes) for each in reports)],
+        ["moved in a call", *(of_float(each.bytes_moved, floats.bytes_moved) for each in reports)],
     ]
-    version = list(reports[1].versions.items())[-1]
-    print_table(f"timm/resnet18.a1_in1k in symmetric INT8, on {' '.join(version)}", HEADER, rows)
-    for warning in reports[1].warnings:
-        print(f"\n{textwrap.fill(warning, 110)}")
+    print_table("timm/resnet18.a1_in1k in INT8", HEADER, rows)
+    print(*reports[1].warnings, sep="\n")
     return reports[1].ok and reports[1].engines == 1
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rtx17", metavar="FOLDER", help="a second TensorRT-RTX, to show ResNet-18 on as well"
+def greedy(decoder: Any, token: torch.Tensor) -> list[int]:
+    tokens = []
+    for position in range(NEW_TOKENS):
+        token = decoder(token, None, torch.tensor([position])).argmax(-1)
+        tokens.append(int(token))
+    return tokens
+
+
+@torch.no_grad()
+def chat() -> bool:
+    import transformers
+    from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    token, position = torch.tensor([[504]]), torch.tensor([0])
+
+    def compiled(model: torch.nn.Module, *plugin: bool) -> list[Compile]:
+        program = torch.export.export(copy.deepcopy(model), (token, None, position), strict=True)
+        return [compile_program(program, (token, position), plugin=each) for each in plugin]
+
+    with step("SmolLM2: loading, and building it in fp16"):
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        llm = transformers.AutoModelForCausalLM.from_pretrained(
+            CHAT, dtype=torch.float16, num_hidden_layers=LAYERS
+        )
+        llm.generation_config.cache_implementation = "static"
+        model = TorchExportableModuleWithStaticCache(llm.eval(), 1, POSITIONS, torch.device("cpu"))
+        (floats,) = compiled(model, True)
+    with step("SmolLM2: quantizing with torchao, and building with stock and with trtparity"):
+        quantize_(model, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
+        both = compiled(model, False, True)
+    with step(f"SmolLM2: decoding {NEW_TOKENS} tokens"):
+        is_equal = greedy(both[1].module, token) == greedy(model, token)
+    rows = [
+        ["engines", *("fails" if each.failed else len(each.partitions) for each in both)],
+        ["caches updated in place", *(sum(len(x.aliased_io) for x in each.partitions) for each in both)],
+        ["moved for a token", *(of_float(each.bytes_moved, floats.bytes_moved) for each in both)],
+        ["greedy tokens equal eager's", "not run", "yes" if is_equal else "NO"],
+    ]
+    print_table(f"{CHAT} in INT4, with a KV cache of {POSITIONS} positions", HEADER, rows)
+    print(
+        f"\nCut to {LAYERS} of its 30 layers, to be quick. `python -m examples.generate` writes text with all."
     )
-    parser.add_argument("--only-resnet", action="store_true")
-    options = parser.parse_args()
+    return is_equal and both[1].is_whole
+
+
+def main() -> int:
     with step("Importing Torch-TensorRT"):
         quiet()
-    ok = all([part() for part in ([resnet] if options.only_resnet else [cumsum, roberta, smollm, resnet])])  # noqa: C419
-    if options.rtx17:
-        command = [sys.executable, "-m", "examples.demo", "--only-resnet"]
-        ok &= subprocess.run(command, env={**os.environ, "PYTHONPATH": options.rtx17}).returncode == 0
-    if not options.only_resnet:
-        runner = (
-            "The engines ran on the GPU" if torch.cuda.is_available() else "The evaluator ran each network"
-        )
-        print(f"\nThe real builder built every engine. {runner}.\n{hardware()}")
-    return 0 if ok else 1
+    results = [part() for part in (cumsum, resnet, chat)]
+    print(
+        "\nThe real builder built every engine. Bytes moved are from its plan, and are no measured time."
+        f"\n`make bench` has the long form.\n{hardware()}"
+    )
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.known_gaps import gap_of
+from tests.speed import speed_up_export
 
 settings.register_profile(
     "seeded",
@@ -17,6 +18,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+speed_up_export()
 
 
 def pytest_collection_modifyitems(items):

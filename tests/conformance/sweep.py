@@ -10,10 +10,9 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-import torch._export.utils
-
 from tests.conformance.cases import cases_of
 from tests.conformance.judging import Result, judge
+from tests.speed import speed_up_export
 from trtparity import plugin
 
 SECONDS_PER_CASE = 30
@@ -57,9 +56,7 @@ def _prepare_worker():
     gc.freeze()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    # Export lists all composite ops again for each program, which is a fifth of a small compile.
-    utils = torch._export.utils
-    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+    speed_up_export()
 
 
 @functools.lru_cache(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Iterator
@@ -36,13 +37,19 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
                     del _values[key]
 
 
+@functools.lru_cache(1)
+def _modules_of(package: str, imported: int) -> list[Any]:
+    """`imported` counts all modules, so that the list is made anew after an import."""
+    return [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
+
+
 @contextmanager
 def replaced_throughout(package: str, function: Any, value: Any) -> Iterator[None]:
     """In each module of `package` that imported `function` by name, or does so meanwhile."""
 
     def swap(old: Any, new: Any) -> None:
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == package and vars(module).get(function.__name__) is old:
+        for module in _modules_of(package, len(sys.modules)):
+            if vars(module).get(function.__name__) is old:
                 setattr(module, function.__name__, new)
 
     try:
