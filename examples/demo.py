@@ -96,9 +96,7 @@ def chat() -> bool:
         ["greedy tokens equal eager's", "not run", "yes" if is_equal else "NO"],
     ]
     print_table(f"{CHAT} in INT4, with a KV cache of {POSITIONS} positions", HEADER, rows)
-    print(
-        f"\nCut to {LAYERS} of its 30 layers, to be quick. `python -m examples.generate` writes text with all."
-    )
+    print(f"\nCut to {LAYERS} of its 30 layers, to be quick. `python -m examples.generate` runs them all.")
     return is_equal and both[1].is_whole
 
 

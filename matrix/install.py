@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -99,6 +100,10 @@ def try_install(folder, source, url):
     run(python, "-c", SAVE_MODEL, folder=folder)
     report = run("user/bin/trtparity", "check", "model.pt2", "--min-block-size=1", "--json", folder=folder)
     require(json.loads(report.stdout)["ok"], f"`trtparity check` passes after an install from {source}")
+
+    example, shown = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[:2]
+    printed = run(python, "-c", example, folder=folder).stdout.splitlines()
+    require({*shown.splitlines()} <= {*printed, "  ..."}, "the README's first example prints what it shows")
 
     imports = [run(python, "-c", TIME_IMPORT, folder=folder) for _ in range(5)]
     require(
