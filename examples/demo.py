@@ -81,7 +81,7 @@ def chat() -> bool:
         llm = transformers.AutoModelForCausalLM.from_pretrained(
             CHAT, dtype=torch.float16, num_hidden_layers=LAYERS
         )
-        llm.generation_config.cache_implementation = "static"
+        llm.generation_config.update(use_cache=True, cache_implementation="static")
         model = TorchExportableModuleWithStaticCache(llm.eval(), 1, POSITIONS, torch.device("cpu"))
         (floats,) = compiled(model, True)
     with step("SmolLM2: quantizing with torchao, and building with stock and with trtparity"):

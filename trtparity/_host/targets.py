@@ -74,9 +74,9 @@ def _checked(name: str, present: Capability | None, bindings: Any = None) -> Cap
 
 
 def _listed(gpu: Gpu) -> list[str]:
-    if gpu is not None and not gpu:
+    if gpu in ([], ()):
         raise ValueError('gpu is empty; pass a compute capability such as "8.6", or a list of them')
-    return list(map(str, gpu if isinstance(gpu, list | tuple) else filter(None, [gpu])))
+    return list(map(str, gpu if isinstance(gpu, list | tuple) else [gpu] * (gpu is not None)))
 
 
 def refuse_unknown(gpu: Gpu) -> None:
