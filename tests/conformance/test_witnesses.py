@@ -83,7 +83,7 @@ def test_random_numbers_are_drawn_on_each_call():
 
 RIGHT_ON_STOCK = {
     "floats": (lambda x: torch.where(x > 1, x * 0.1, x / 3).tanh().sum(0, keepdim=True), HALVES.half()),
-    "masks": (lambda x: (x * HALVES, x + 1, x // 2, x > 2.0, (x > 1) * 0.5, (x > 1).sum(), x.amax()), ODD),
+    "masks": (lambda x: (x * HALVES, x + 1, x > 2.0, (x > 1) * 0.5, (x > 1).sum(), x.amax()), ODD),
     "int32": (lambda x: (x.sin(), x / x, torch.where(x > 1, x, x + 1)), ODD.int()),
     "int8": (lambda x: (x + x, x.relu(), torch.cat([x, x]), x[1:], x.amax(), x * HALVES), BYTES),
     "uint8": (lambda x: (x.float() / 255, x * HALVES, x.logical_not()), PIXELS),

@@ -131,3 +131,17 @@ def test_a_converter_that_fails_in_a_body_sends_the_loop_to_pytorch():
     report = trtparity.check(model, (X,), min_block_size=1)
     assert report.ok
     assert [node.op for node in report.nodes if node.outcome == "refused"] == ["while_loop"]
+
+
+def test_check_names_a_wrong_node_in_a_branch_in_a_loop():
+    @trtparity.converter(torch.ops.aten.tanh.default)
+    def wrong_tanh(ctx, target, args, kwargs, name):
+        return trtparity.Net(ctx, name).unary("SIN", args[0])
+
+    try:
+        node = trtparity.check(Loop(), (X, torch.tensor(3)), min_block_size=1).first_divergence
+    finally:
+        trtparity.unregister(wrong_tanh)
+    assert node.op == "aten.tanh.default"
+    assert node.reason == 'in the body of "while_loop"; in the false branch of "cond"'
+    assert "test_control_flow.py" in node.line

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import trtparity
+from tests.kernels.layers import weight
 from tests.models.comparing import assert_one_engine
 from tests.support import build, layers
 from trtparity._host import capabilities, targets
@@ -91,3 +92,10 @@ def test_attention_by_matmuls_stays_in_fp16_on_turing():
         )
         assert not capabilities.has("int8_weight_kernel")
     assert layers(partition)["MATRIX_MULTIPLY"] == 2
+
+
+def test_no_matmul_reads_int8_weights_on_turing():
+    stored = weight("int8")
+    report = assert_parity(lambda x: functional.linear(x, stored()), (torch.randn(4, 128).half(),), gpu="7.5")
+    assert [layer.reads for layer in report.layers] == [["float16", "float16"]]
+    assert "no kernel for INT8 weights" in report.warnings[0]

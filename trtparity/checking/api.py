@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
 from trtparity import plugin
-from trtparity._host import compiling, releases, running, targets
+from trtparity._host import compiling, running, targets
 from trtparity._host.building import require_builder
 from trtparity._host.call import bindings
 from trtparity._host.loading import HostError, versions
@@ -38,10 +38,6 @@ _TOO_WIDE = "TensorRT takes no size above 2**31 - 1; lower the max of that Dim"
 _FROZEN = (
     "a decomposition froze a dynamic size at the example's, so the engine takes no other; look for an op "
     "that loops over that axis, such as scatter_add"
-)
-_NO_FP32_ON_TURING = (
-    "TensorRT-RTX builds fp32 matmuls for compute capability 7.5, but Torch-TensorRT 2.15 reports that they "
-    "do not run there; use fp16, as in model.half(), and no FP8 activations"
 )
 
 _one_at_a_time = threading.RLock()
@@ -179,7 +175,7 @@ class _Check:
         if (report.failures or not report.engines) and sizes.is_too_wide():
             report.failures.insert(0, Failure("compile", _TOO_WIDE))
         if report.ok:
-            trials = Trials(report, subject, program, self.compiled)
+            trials = Trials(report, subject, program, self.compiled, self._check_body)
             trials.of_given_inputs(first, more)
             if makes_up_inputs:
                 trials.of_made_up_inputs(sizes, first)
@@ -190,6 +186,10 @@ class _Check:
             profile = sizes.profile_of(subject.inputs) or 0
             compare_with_float(report, lambda: self._compile_again(program), subject.inputs, profile)
         return report
+
+    def _check_body(self, model: Callable[..., Any], args: tuple[Any, ...], **more: Any) -> Report:
+        settings = {**self._settings, "min_block_size": 1, **more}
+        return check(model, args, sizes="given", stock=plugin.current_options() is None, **settings)
 
     def _compile(self, program: ExportedProgram) -> None:
         report, compiled, inputs = self._report, self.compiled, self._subject.inputs
@@ -227,6 +227,3 @@ class _Check:
             plan = plan_at(compiled, sizes.inputs_at(dict(profile[1])), index)
             report.profiles.append(replace(plan, shapes=sizes.shapes_in(profile)))
         describe_plan(report, compiled, inputs, sizes.profile_of(inputs) or 0)
-        is_for_turing = (7, 5) in self._target.capabilities and releases.is_rtx()
-        if is_for_turing and any("float32" in each.reads and "conv" not in each.op for each in report.layers):
-            report.warnings.append(_NO_FP32_ON_TURING)

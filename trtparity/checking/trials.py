@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from trtparity import plugin
 from trtparity.checking.explain import failures, outcomes
+from trtparity.checking.explain.bodies import wrong_node_inside
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject, first_line
 from trtparity.checking.inputs.variations import variations
@@ -44,8 +45,14 @@ _NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a G
 
 class Trials:
     def __init__(
-        self, report: Report, subject: Subject, program: ExportedProgram, compiled: Compiled
+        self,
+        report: Report,
+        subject: Subject,
+        program: ExportedProgram,
+        compiled: Compiled,
+        check_body: Callable[..., Report],
     ) -> None:
+        self._check_body = check_body
         self._report, self._subject, self._program, self._compiled = report, subject, program, compiled
 
     def of_given_inputs(self, first: Call, more: list[list[Any]]) -> None:
@@ -188,6 +195,13 @@ class Trials:
             report.nodes = [replace(each, error=verdict.node_errors.get(each.name)) for each in report.nodes]
         if verdict.first_divergence is not None:
             report.first_divergence = outcomes.blamed(verdict.first_divergence, compiled, report.nodes)
+        if report.first_divergence and verdict.call_with_bodies:
+            report.first_divergence = wrong_node_inside(
+                report.first_divergence,
+                *verdict.call_with_bodies,
+                compiled.source.constants.is_known,
+                self._check_body,
+            )
         is_autocast = getattr(compiled.settings, "enable_autocast", False)
         if verdict.overflow and not report.first_overflow:
             report.first_overflow = row = outcomes.of_overflow(verdict.overflow, report.nodes, is_autocast)

@@ -12,7 +12,7 @@ from trtparity._host.host_api import stock_converters
 aten = torch.ops.aten
 
 # A copy that lands between an engine's input and its output gets a converter of its own after partitioning.
-_OPS = (aten.gather.default, aten.log1p.default, aten.clone.default, aten._to_copy.default)
+_OPS = (aten.gather.default, aten.clone.default, aten._to_copy.default)
 
 
 @contextmanager

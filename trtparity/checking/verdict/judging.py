@@ -47,6 +47,7 @@ class Verdict:
     spread: float | None = None
     differences: list[Difference] = field(default_factory=list)
     first_divergence: Node | None = None
+    call_with_bodies: tuple[Node, Any] | None = None
     export_differs: bool = False
     overflow: Overflow | None = None
     exemptions: list[Exemption] = field(default_factory=list)
@@ -77,6 +78,7 @@ def judge(
         error, first_divergence=checked.divergence, overflow=checked.overflow, node_errors=checked.errors
     )
     if checked.difference or not evaluated:
+        verdict.call_with_bodies = checked.call_with_bodies()
         verdict.differences = list(filter(None, [checked.difference, _worst_result(got, wanted)]))
     else:
         call = _WholeCall(compiled, inputs, checked, verdict, got, wanted)

@@ -30,6 +30,7 @@ from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.overflow import Overflow, find_overflow
 from trtparity.checking.verdict.shadow import Segment, Shadow
 from trtparity.checking.verdict.ties import Choices, is_open
+from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import EQUALS, LOSSY, RECIPE
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, Recipe
@@ -76,6 +77,11 @@ class NodeByNode:
         except _Diverged as diverged:
             self.divergence, self.difference = diverged.node, diverged.difference
             return None
+
+    def call_with_bodies(self) -> tuple[Node, Any] | None:
+        """After a divergence: the branch or the loop that it is in, if any, with its arguments' values."""
+        calls = ((own, args) for own, (args, _) in self._calls.items() if own.target in ROLES)
+        return next(calls, None) if self.divergence else None
 
     def compare_output(self, where: str, own: Any, got: Any) -> Difference | None:
         """Finds an output that is not its node's value, or whose node the compiled model does not have."""

@@ -57,14 +57,14 @@ def off_ties(net: Net, x: Tensor, steps: Tensor, scale: Tensor, zero_point: Tens
         return net.unary("SIGN", net.cast(value, torch.float32))
 
     def modulo(value: Tensor, divisor: Tensor) -> Tensor:
-        return minus(value, times(binary("FLOOR_DIV", value, divisor), divisor))
+        return minus(value, times(net.floor_divide(value, divisor), divisor))
 
     magnitude = net.unary("ABS", scale)
     unit = times(power_below(net, magnitude, 2.0**-100, 2.0**127), 2.0**-23)
     mantissa = binary("MAX", whole(binary("DIV", magnitude, unit)), 1)
     root = modulo(net.scalar(2**38, torch.int64, net.rank(scale)), mantissa)
     rest = modulo(times(root, root), mantissa)
-    error = minus(times(binary("FLOOR_DIV", times(rest, 2), mantissa), mantissa), rest)
+    error = minus(times(net.floor_divide(times(rest, 2), mantissa), mantissa), rest)
 
     tie = binary("SUM", net.unary("FLOOR", steps), 0.5)
     quarters = whole(times(tie, 4.0))

@@ -95,7 +95,9 @@ def choose_recipes(graph: Lowering) -> None:
             recipe = replace(recipe, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
             if recipe.computed_scale and recipe.scaling == "layer" and _is_cut_across_scales(node):
                 recipe = replace(recipe, scaling="none", reason=_CUT)
-            recipe = replace(recipe, fenced=_has_blocks_that_move(node))
+            # The builder plans the INT8 weight kernel even for a target that cannot run it.
+            lacks_kernel = recipe.element == "int8" and not capabilities.has("int8_weight_kernel")
+            recipe = replace(recipe, fenced=lacks_kernel or _has_blocks_that_move(node))
         if any(consumer.transposed and consumer.others for consumer in met_by.get(node, ())):
             # The builder has no narrow kernel for it, and some releases fail where they look for one.
             recipe = replace(recipe, fenced=constants.is_known(node.args[0]) and recipe.element == "int8")
