@@ -80,7 +80,8 @@ class WheelSource:
                 if (alias.asname or alias.name) == name:
                     parents = path.split("/")[: -statement.level] if statement.level else []
                     home = self._path(".".join(filter(None, [*parents, statement.module])))
-                    return home and self._global(home, alias.name)
+                    is_foreign = not statement.level and not statement.module.startswith(PACKAGE)
+                    return (path, statement) if is_foreign else home and self._global(home, alias.name)
         return None
 
     def _member(self, path, owner, name):

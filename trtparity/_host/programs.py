@@ -71,12 +71,13 @@ def engines_of(program: ExportedProgram) -> list[Any]:
 
 def load_engines(program: ExportedProgram, device: torch.device) -> ExportedProgram:
     """Also moves the nodes around them to that GPU."""
-    layout = upstream("dynamo.runtime._serialized_engine_layout", since=(2, 14))
+    describe = upstream("dynamo.runtime._serialized_engine_layout:serialize_device_info", since=(2, 14))
+    slot = upstream("dynamo.runtime._serialized_engine_layout:DEVICE_IDX", since=(2, 14))
     # The runtime looks for a GPU like the one that is named here, and an engine may serve several.
-    present = layout.serialize_device_info(host().Device(gpu_id=device.index))
+    present = describe(host().Device(gpu_id=device.index))
     program = move_to_device_pass(program, device)
     for engine in engines_of(program):
-        engine.update_arg(1 + layout.DEVICE_IDX, present)
+        engine.update_arg(1 + slot, present)
     with torch.cuda.device(device):
         return upstream("dynamo._exporter:replace_execute_engine_no_op_node")(program)
 

@@ -15,7 +15,7 @@ from trtparity._host.call.results import Results, attribute
 from trtparity._host.call.signature import Signature, after_the_inputs, take_signature
 from trtparity._host.loading import upstream
 from trtparity._host.patches.failed_conversions import Recovery, compile_recovering
-from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.patching import replaced_throughout
 from trtparity._host.releases import only_on
 from trtparity.graph.marks import SIGNATURE
 
@@ -61,10 +61,8 @@ def keeping_the_call(recovery_for: Callable[[GraphModule], Recovery]) -> Iterato
 @only_on(since=(2, 15))
 def _returning_a_graph() -> AbstractContextManager[None]:
     """Under `require_full_compilation` it would return the engine itself, which takes only flat tensors."""
-    compiler = upstream("dynamo._compiler")
-    return replaced(
-        compiler, upstream("dynamo._compiler:_placeholders_are_engine_bindings").__name__, lambda _: False
-    )
+    stock_test = upstream("dynamo._compiler:_placeholders_are_engine_bindings", since=(2, 15))
+    return replaced_throughout("torch_tensorrt", stock_test, lambda _: False)
 
 
 def _close(module: GraphModule, signature: Signature, results: Results) -> None:

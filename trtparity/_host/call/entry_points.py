@@ -59,7 +59,7 @@ def keeping_the_call_of_bare_engines() -> AbstractContextManager[None]:
     """For `convert_exported_program_to_serialized_trt_engine`, where no code runs around the engine."""
     stock_interpret = upstream("dynamo._compiler:interpret_module_to_result")
 
-    def interpret(gm: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    def interpret(gm: GraphModule, inputs: Sequence[Any], *rest: Any, **options: Any) -> Any:
         signature = gm.meta.pop(SIGNATURE)
         results, writes = signature.outputs(gm.graph)
         names = {
@@ -72,7 +72,7 @@ def keeping_the_call_of_bare_engines() -> AbstractContextManager[None]:
             )
         gm.graph.output_node().args = (tuple(results),)  # it adds the updated caches by itself
         state = upstream("dynamo.utils:prepare_inputs")(list(signature.state.values()))
-        built = stock_interpret(gm, inputs=[*inputs, *state], **options)
+        built = stock_interpret(gm, [*inputs, *state], *rest, **options)
         if writes and len(built.aliased_io) < len(writes):
             _refuse_writes([names[place] for place in writes])
         return built
