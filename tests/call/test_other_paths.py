@@ -113,3 +113,12 @@ def test_a_cache_that_an_engine_updates_in_place_may_be_strided_or_returned(sett
     assert module._run_on_acc_0.aliased_io
     for cache in (CACHE, torch.zeros(1, 8, 2, 4).transpose(1, 2)):
         assert_called_alike(module, model, (cache, NEW))
+
+
+@pytest.mark.skipif(releases.is_before(2, 15), reason="older releases have no such setting")
+def test_the_weights_outlive_the_build():
+    report = trtparity.check(
+        model := torch.nn.Linear(3, 3), (X,), min_block_size=1, release_weights_after_build=True
+    )
+    assert report.ok
+    assert model(X).isfinite().all()

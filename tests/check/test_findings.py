@@ -180,7 +180,12 @@ def unbuildable(ctx, target, args, kwargs, name):
 @pytest.mark.parametrize(
     ("convert", "options", "stage", "message"),
     [
-        (raises, {}, "convert", f"py:{raises.__code__.co_firstlineno + 1} raised KeyError: 'no such layer'"),
+        (
+            raises,
+            {},
+            "convert",
+            f"py:{raises.__code__.co_firstlineno + 1} raised RuntimeError: no such layer",
+        ),
         (unbuildable, {}, "build", "only allowed before DQ"),
         (raises, {"check": lambda node, settings: {}["missing"]}, "convert", "raised KeyError"),
         (raises, {"check": lambda node, settings: True}, "convert", "return None to accept"),

@@ -219,3 +219,11 @@ def test_a_prefill_moves_no_more_than_with_its_heads_repeated():
     )
     assert ours.ok
     assert ours.bytes_moved <= stock.bytes_moved + 2 * args[0].nbytes + 2 * args[3].nbytes
+
+
+def test_a_constant_written_to_a_cache_stays_in_the_engine():
+    def step(cache, position, query):
+        cache[:, :, position] = 0.5
+        return functional.scaled_dot_product_attention(query[:, :2], cache, cache)
+
+    assert "takes no constant" in assert_parity(step, (CACHE, torch.tensor([1]), QUERY)).warnings[0]

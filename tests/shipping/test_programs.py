@@ -37,7 +37,7 @@ def saved(tmp_path, monkeypatch):
         for node in engines:
             node.target, node.args = evaluating(built[node.args[4]]), node.args[:1]
         program.graph_module.recompile()
-        return report, programs.as_module(program, dict(read_note(path)["merged"]))
+        return report, programs.as_module(program, read_note(path))
 
     def evaluating(partition):
         def execute_engine(inputs):
@@ -83,6 +83,8 @@ def test_dynamic_shapes_sizes_and_frozen_values(saved):
         assert_same(module(given, k=3, rows=rows), model(given, 3, rows).copy())
     with pytest.raises(ValueError, match="k is 4"):
         module(x, 4, 2)
+    with pytest.raises(ValueError, match="rows is 9"):
+        module(x, 3, 9)
 
 
 def test_a_detector_with_its_post_processing(saved):

@@ -227,7 +227,8 @@ class Partition(torch.nn.Module):
 def _users_line(error: Exception) -> str:
     """Where a converter of the user's own raised, or called what did."""
     libraries = {"torch", "torch_tensorrt", "trtparity", "numpy", "sympy", *sys.stdlib_module_names}
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+    frames = [x for each in (error, error.__cause__) if each for x in traceback.walk_tb(each.__traceback__)]
+    for frame, line in reversed(frames):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries:
             return f" at {frame.f_code.co_filename}:{line}"
     return ""

@@ -82,12 +82,13 @@ def load_engines(program: ExportedProgram, device: torch.device) -> ExportedProg
         return upstream("dynamo._exporter:replace_execute_engine_no_op_node")(program)
 
 
-def as_module(program: ExportedProgram, merged: dict[int, int]) -> GraphModule:
+def as_module(program: ExportedProgram, note: dict[str, Any]) -> GraphModule:
     """With the compiled module's `forward`. PyTorch's tests every size in Python, and no shared memory."""
     module: Any = program.module()
     graph, module.validate_inputs = module.graph, False
     inputs = graph.find_nodes(op="placeholder")
-    signature = Signature(merged=merged, layout=graph._codegen.pytree_info)
+    signature = Signature(merged=dict(note["merged"]), conditions=note["conditions"])
+    signature.layout = graph._codegen.pytree_info
     signature.arguments = [node.meta.get("val") for node in inputs]
     for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         target = write.args[0]

@@ -17,6 +17,7 @@ from trtparity import plugin
 from trtparity._host import compiling, running, targets
 from trtparity._host.building import require_builder
 from trtparity._host.call import bindings
+from trtparity._host.call.signature import require_separate
 from trtparity._host.loading import HostError, versions
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
@@ -174,6 +175,10 @@ class _Check:
         self._compile(program)
         if (report.failures or not report.engines) and sizes.is_too_wide():
             report.failures.insert(0, Failure("compile", _TOO_WIDE))
+        try:
+            require_separate(subject.stored(), self.compiled.signature.state if report.ok else ())
+        except ValueError as error:
+            report.failures.append(Failure("export", str(error)))
         if report.ok:
             trials = Trials(report, subject, program, self.compiled, self._check_body)
             trials.of_given_inputs(first, more)

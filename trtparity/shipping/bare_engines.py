@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -94,6 +96,9 @@ def notes(compiled: Compiled) -> Iterator[str]:
         if (first := call.results.index(result)) != index:
             name = result.meta.get(OUTPUT_NAME, f"output{first}")
             yield f"the model's output {index} is the engine's {name} again"
+    if conditions := compiled.signature.conditions:
+        named = (re.sub(r"args\[(\d+)\]", lambda at: call.inputs[int(at[1])].name, x) for x in conditions)
+        yield f"the engine does not test that {textwrap.shorten('; '.join(named), 200)}"
     if call.aliases:
         yield "the engine updates caches in place: bind each with its alias to one memory, kept between calls"
     if any(node.users for node in call.copied):

@@ -28,7 +28,7 @@ def write(file: BinaryIO, compiled: Compiled, report: Report) -> str | None:
     """Says why PyTorch cannot save the program, if it cannot."""
     gpus = report.gpu.split(", ")
     note = {"format_version": FORMAT_VERSION, "gpus": gpus, "versions": report.versions}
-    note |= {"merged": list(compiled.signature.merged.items())}
+    note |= {"merged": list(compiled.signature.merged.items()), "conditions": compiled.signature.conditions}
     major, minor = map(int, gpus[0].split("."))
     try:
         with plugin.switched_to(plugin.current_options() or plugin.Options()), quiet_libraries():
@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str | int | Non
             f'{_AGAIN}, with gpu="{present}"'
         )
     program = programs.load_engines(read_program(path), torch.device("cuda", index))
-    return programs.as_module(program, dict(note["merged"]))
+    return programs.as_module(program, note)
 
 
 def read_note(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def read_note(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(
             f"{path} has the format version {version}, and this trtparity reads {FORMAT_VERSION}; upgrade it"
         )
-    if version != FORMAT_VERSION or not {"gpus", "versions", "merged"} <= note.keys():
+    if version != FORMAT_VERSION or not {"gpus", "versions", "merged", "conditions"} <= note.keys():
         raise ValueError(f"{path} is damaged ({_NOTE} is incomplete); {_AGAIN}")
     return note
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -33,6 +34,7 @@ def keeping_the_call(recovery_for: Callable[[GraphModule], Recovery]) -> Iterato
 
         if SIGNATURE not in gm.meta:  # a caller that lowered the graph by itself
             take_signature(gm)
+        _keep_the_weights(kwargs.get("settings") or next(iter(args[2:]), None))
         signature = gm.meta.pop(SIGNATURE)
         gm.meta.pop("complex_input_names", None)  # or Torch-TensorRT would adapt the call too
         results = Results(gm, signature)
@@ -56,6 +58,15 @@ def keeping_the_call(recovery_for: Callable[[GraphModule], Recovery]) -> Iterato
         ):
             stack.enter_context(patch)
         yield
+
+
+def _keep_the_weights(settings: Any) -> None:
+    if getattr(settings, "release_weights_after_build", None):
+        logging.getLogger("trtparity").warning(
+            "release_weights_after_build is ignored: it would empty the model's own weights, and a compile "
+            "that starts over needs them; delete the model after the compile instead"
+        )
+        settings.release_weights_after_build = False
 
 
 @only_on(since=(2, 15))

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
@@ -23,11 +24,20 @@ from trtparity.graph.nodes import is_number
 logger = logging.getLogger("trtparity")
 
 
+def _forget_ranges_of_expressions(program: ExportedProgram) -> None:
+    """`torch.export.load` notes one for a size such as `2 * n`, and PyTorch's decompositions fail on it."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [each for each in ranges if not each.is_Symbol]:
+        del ranges[size]
+
+
 def reading_programs() -> AbstractContextManager[None]:
     stock_lowering = upstream("dynamo.lowering.passes._aten_lowering_pass:pre_export_lowering")
 
     def pre_export_lowering(program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
         read_early.set(read_program(program))
+        _forget_ranges_of_expressions(program)
         return stock_lowering(program, *args, **kwargs)
 
     return replaced_throughout("torch_tensorrt", stock_lowering, pre_export_lowering)

@@ -69,6 +69,9 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
                 after.append(
                     _call("require_shape", [names[index], str(value.dtype), _ranges(value)], [index])
                 )
+    if signature.conditions:
+        flat = range(len(signature.arguments))
+        after.append(_call("require_sizes", [(*signature.conditions,), (*map(names.get, flat),)], flat))
     if signature.written and len(tensors) > max(1, len(signature.state)):
         written = tuple(tensors[place] for place in signature.written)
         after.append(_call("require_apart", [written, (*tensors.values(),)], tensors))

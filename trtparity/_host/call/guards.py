@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.fx import Proxy
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 GUARDS: dict[str, Any] = {}
@@ -49,6 +52,27 @@ def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]
     if not fits or tensor.dim() != len(ranges) or str(tensor.dtype) != dtype:
         shape = ", ".join(str(low) if low == high else f"{low} to {high or 'any'}" for low, high in ranges)
         _refuse(name, f"{tensor.dtype} {list(tensor.shape)}", f"{dtype} [{shape}]")
+
+
+@functools.cache
+def _compiled(conditions: tuple[str, ...]) -> Any:
+    return eval(f"lambda args: [{', '.join(conditions)}]", {**SYMPY_INTERP, "math": math, "torch": torch})
+
+
+@_guard
+def require_sizes(conditions: tuple[str, ...], names: Sequence[str], *args: Any) -> None:
+    if not all(results := _compiled(conditions)(args)):
+        failed = conditions[list(map(bool, results)).index(False)]
+        used = {int(at): args[int(at)] for at in re.findall(r"args\[(\d+)\]", failed)}
+        found = (
+            f"{names[at]} {f'has the shape {list(x.shape)}' if torch.is_tensor(x) else f'is {x}'}"
+            for at, x in used.items()
+        )
+        condition = re.sub(r"args\[(\d+)\]", lambda at: names[int(at[1])], failed)
+        raise ValueError(
+            f"{' and '.join(found)}, but torch.export traced the model for {condition}; pass such "
+            "arguments, or export it again with these"
+        )
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.utils import _pytree as pytree
 
+from trtparity._host.call.conditions import conditions_of
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
 from trtparity.graph.marks import SIGNATURE
@@ -34,6 +36,8 @@ class Signature:
     """The results that are an argument or a buffer itself, by their index."""
     merged: dict[int, int] = field(default_factory=dict)
     """The arguments in whose place the graph reads another, since one tensor was the example of both."""
+    conditions: list[str] = field(default_factory=list)
+    """What export assumed of the sizes and the integer arguments."""
     written: list[Place] = field(default_factory=list)
     """The graph's last outputs are the new values of these."""
     state: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -79,10 +83,21 @@ def read_program(program: ExportedProgram) -> Signature:
     arguments = [node for node in graph.find_nodes(op="placeholder") if node not in state]
     outputs = zip(outputs_of(program.graph), program.graph_signature.output_specs, strict=True)
     for index, result in enumerate(node for node, spec in outputs if spec.kind.name == "USER_OUTPUT"):
+        if result in state and any(
+            x.target is aten.copy_.default and x.args[0] is result for x in result.users
+        ):
+            raise ValueError(
+                f"the model returns the old {state[result]} and assigns a new tensor to it, and torch.export "
+                "makes it return the new one; return a clone of the old one"
+            )
         while isinstance(result, Node) and any(x in result.args[:1] for x in written_nodes([result])):
             result = result.args[0]
         if result in state or result in arguments:
             signature.returned[index] = state.get(result) or arguments.index(result)
+
+    signature.conditions = conditions_of(program, [node.meta.get("val") for node in arguments])
+    stored = {name: (program.state_dict | program.constants).get(name) for name in state.values()}
+    require_separate(stored, [state[node] for node in written_nodes(graph.nodes) if node in state])
 
     by_example: dict[int, list[Node]] = {}
     for node, example in zip(arguments, pytree.tree_leaves(program.example_inputs), strict=False):
@@ -93,6 +108,20 @@ def read_program(program: ExportedProgram) -> Signature:
         if (read := next((node for node in twins if node.users), None)) is not None:
             signature.merged |= {arguments.index(x): arguments.index(read) for x in twins if not x.users}
     return signature
+
+
+def require_separate(
+    stored: Mapping[str, Any], written: Collection[str], even_if_identical: bool = False
+) -> None:
+    """Export knows one tensor under two names, but not two tensors on one memory."""
+    if not even_if_identical:
+        by_tensor = {id(stored[name]): name for name in sorted(stored, key=written.__contains__)}
+        stored = {name: stored[name] for name in by_tensor.values()}
+    if written and (pair := overlapping(stored, written)):
+        raise ValueError(
+            f"the model writes to {pair[0]}, which shares memory with {pair[1]}, and torch.export takes them "
+            "for separate tensors; register one buffer, and make the views in forward"
+        )
 
 
 def _merging(*arguments: Node) -> str:
@@ -137,11 +166,7 @@ def _lift_state(gm: GraphModule, signature: Signature) -> None:
     graph, read = gm.graph, [node for node in gm.graph.find_nodes(op="get_attr") if node.users]
     names = [place for place in signature.written if isinstance(place, str)]
     stored = {name: operator.attrgetter(name)(gm) for name in (*names, *(str(node.target) for node in read))}
-    if names and (pair := overlapping(stored, names)):
-        raise ValueError(
-            f"the model writes to {pair[0]}, which shares memory with {pair[1]}, and torch.export takes them "
-            "for separate tensors; register one buffer, and make the views in forward"
-        )
+    require_separate(stored, names, even_if_identical=True)
     first = after_the_inputs(graph)
     for name in names:
         readers = [node for node in graph.find_nodes(op="get_attr") if node.target == name]

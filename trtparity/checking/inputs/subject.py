@@ -110,7 +110,9 @@ class Subject:
         """The Python attributes that the model changes on every call."""
         self.cuda_is_cpu = False
         """Whether the model names CUDA, on a machine that has none."""
+        self._stored: dict[str, Any] = {}
         if isinstance(model, ExportedProgram):
+            self._stored = model.state_dict | model.constants
             if dynamic_shapes is not None:
                 raise ValueError(
                     "an ExportedProgram already has its dynamic shapes; leave out dynamic_shapes"
@@ -212,6 +214,10 @@ class Subject:
 
         modules = (each for root in self._stateful for each in root.named_modules(prefix="self"))
         return {f"{path}.{name}": summary(x) for path, module in modules for name, x in vars(module).items()}
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        """The caller's own buffers and parameters. Their copies share no memory."""
+        return self._stored or dict(self._module.named_buffers()) | dict(self._module.named_parameters())
 
     def merged(self) -> list[int]:
         """The inputs that are one tensor with an earlier one, in whose place `torch.export` reads that."""

@@ -96,6 +96,8 @@ def _write_in_place(graph: Lowering, cache: Node, write: Node) -> None:
     if len(shape) != 4 or is_dynamic(*shape[1:]):
         raise Refusal(_LAYOUT)
     prepare, args = _update(graph, write)
+    if graph.constants.is_foldable(args[0]):
+        raise Refusal("TensorRT's cache layer takes no constant as the new rows; compute them from an input")
     readers = (user for user in cache.users if user.users or user.op == "output")  # so no assertion
     if any(user is not write and user.target is not aten.sym_size.int for user in readers):
         raise Refusal("the model also reads its old values; read it after the write")

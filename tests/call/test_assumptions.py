@@ -1,0 +1,93 @@
+"""What export took for granted holds in each call, or the call raises."""
+
+import io
+
+import pytest
+import torch
+from torch import ones
+from torch.export import Dim
+
+import trtparity
+from tests.call.plain import Stateful, assert_same, compiled
+from trtparity._host.loading import host
+from trtparity.testing import without_gpu
+
+D, AUTO = Dim("d", max=20), {0: Dim.AUTO}
+
+
+def by_lengths(self, x, y):
+    return x * 2 + y["y"].sum() if x.shape[0] > y["y"].shape[0] else x * 3
+
+
+def means(self, x, y):
+    return x.sum() * x.shape[0] + y.sum() * y.shape[0]
+
+
+def pair(x, y):
+    return ones(x), ones(y)
+
+
+SIZES = {
+    "a branch on an int": (
+        lambda self, x, n: x * n if n > 3 else x - n,
+        (None, Dim.DYNAMIC),
+        [(ones(2), 5), (ones(2), 4), (ones(2), 3)],
+        "n is 3",
+    ),
+    "a slice's bound": (
+        lambda self, x, n: x[:n] * 2,
+        (None, Dim.DYNAMIC),
+        [(ones(8), 3), (ones(8), 7), (ones(8), 12)],
+        "n is 12",
+    ),
+    "a branch on two sizes": (
+        by_lengths,
+        (AUTO, {"y": AUTO}),
+        [(ones(x), {"y": ones(y)}) for x, y in ((5, 3), (2, 1), (4, 5))],
+        r"x has the shape \[4\] and y\['y'\] has the shape \[5\]",
+    ),
+    "a multiple": (
+        lambda self, x: x * (2 + x.shape[0] % 2),
+        ({0: 2 * D},),
+        [(ones(4),), (ones(8),), (ones(5),)],
+        r"x has the shape \[5\]",
+    ),
+    "one Dim": (means, ({0: D}, {0: D}), [pair(4, 4), pair(1, 1), pair(1, 2)], r"y has the shape \[2\]"),
+    "a derived Dim": (means, ({0: D + 1}, {0: D}), [pair(4, 3), pair(7, 6), pair(4, 7)], "x has the shape"),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_sizes_that_export_did_not_trace_are_refused(name):
+    step, shapes, (example, other, refused), cause = SIZES[name]
+    torch.export.save(
+        torch.export.export(Stateful(step), example, dynamic_shapes=shapes), file := io.BytesIO()
+    )
+    with trtparity.enabled(), without_gpu():
+        module = host().dynamo.compile(torch.export.load(file), arg_inputs=example, min_block_size=1)
+    assert_same(module(*other), step(None, *other))
+    with pytest.raises(ValueError, match=cause):
+        module(*refused)
+
+
+def test_buffers_on_one_memory_are_refused_if_one_is_written():
+    def step(self, x):
+        self.a.add_(x)
+        return self.b * 2
+
+    model, memory, x = Stateful(step), torch.zeros(5), ones(3)
+    model.a, model.b = memory[:3], memory[2:]
+    program = torch.export.export(model, (x,))
+    for each in (model, program):
+        assert "shares memory with b" in trtparity.check(each, (x,), min_block_size=1).failures[0].message
+    with trtparity.enabled(), without_gpu(), pytest.raises(ValueError, match="shares memory with b"):
+        host().dynamo.compile(program, arg_inputs=[x], min_block_size=1)
+
+
+def test_the_old_value_of_a_replaced_buffer_is_refused():
+    def step(self, x):
+        old, self.a = self.a, x * 2
+        return x + 1, old
+
+    with pytest.raises(ValueError, match="returns the old a"):
+        compiled(Stateful(step), (ones(3),))

@@ -1,0 +1,68 @@
+"""What export assumed of the sizes and the integer arguments, and no engine tests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+# Conditions are Python expressions, in which `args` holds the flat arguments.
+_SIZE = r"args\[\d+\]\.shape\[\d+\]"
+
+
+def conditions_of(program: ExportedProgram, arguments: list[Any]) -> list[str]:
+    """`arguments` are the values of its placeholders."""
+    return list(dict.fromkeys([*_relations(program, arguments), *_branches(program, len(arguments))]))
+
+
+def _relations(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
+    """Between sizes that share a `Dim`, and the range of each integer."""
+    sizes: dict[str, Any] = {}
+    for at, value in enumerate(arguments):
+        if isinstance(value, torch.SymInt):
+            sizes[name := f"args[{at}]"] = value.node.expr
+            if bounds := program.range_constraints.get(value.node.expr):
+                ends = (">=", bounds.lower), ("<=", bounds.upper)
+                yield from (f"{name} {sign} {end}" for sign, end in ends if end.is_Integer)
+        for axis, size in enumerate(getattr(value, "shape", ())):
+            if isinstance(size, torch.SymInt):
+                sizes[f"args[{at}].shape[{axis}]"] = size.node.expr
+    known: dict[Any, Any] = {}
+    for name, size in sorted(sizes.items(), key=lambda each: not each[1].is_Symbol):
+        unknown = size.free_symbols - known.keys()
+        if len(unknown) == 1 and (line := size.as_poly(*unknown)) and line.degree() == 1:
+            step, start = (each.xreplace(known) for each in line.all_coeffs())
+            known[unknown.pop()] = sympy.Symbol(
+                name if size.is_Symbol else f"(({name} - ({start})) // {step})"
+            )
+            if step != 1:
+                yield f"({name} - ({start})) % {step} == 0"
+        elif not unknown and size.is_polynomial():
+            yield f"{name} == {size.xreplace(known)}"
+
+
+def _branches(program: ExportedProgram, count: int) -> Iterator[str]:
+    """The comparisons of sizes that the model made while it was traced."""
+    guards, call = getattr(program, "_guards_code", []), program.module_call_graph[0].signature
+    if not guards or call is None:
+        return
+    args, kwargs = call.in_spec.unflatten(range(count))
+    places = {f"L['flat_args'][{at}]": at for at in range(count)}
+    names = [name for name in call.forward_arg_names or () if name not in kwargs]
+    for name, nested in [*zip(names, args, strict=False), *kwargs.items()]:
+        roots = f"L[{name!r}]", re.sub(r"^(\w+)_(\d+)$", r"L['\1'][\2]", name), f"L['kwargs'][{name!r}]"
+        for path, at in pytree.tree_leaves_with_path(nested):
+            places |= {root + pytree.keystr(path): at for root in roots if root != name}
+    for guard in guards:
+        for source in sorted(places, key=len, reverse=True):
+            guard = guard.replace(source, f"args[{places[source]}]")
+        guard = guard.replace(".size()[", ".shape[")
+        if not re.search(r"L\[|\]\.(?!shape)", guard):  # strides do not matter to an engine
+            # Export takes each size for 2 or more, and notes that, though the graph serves 0 and 1.
+            at_least_two = re.sub(_SIZE, r"max(\g<0>, 2)", guard)
+            yield guard if at_least_two == guard else f"({guard}) or ({at_least_two})"
