@@ -99,7 +99,10 @@ def test_a_slice_is_written_and_read_where_it_lies():
     engine = module._run_on_acc_0
     large = [k for k in engine.plan.kernels if any(each.shape[-2:] == (16, 8) for each in k.tensors)]
     assert (len(engine.aliased_io), len(large)) == (2, 2)
-    for start in (0, 2, 7, 15):
+    assert [x.shape["min_shape"] for x in engine.inputs if x.name == "start"] == [(1,)]  # export's range
+    with pytest.raises(ValueError, match="start is 0"):
+        module(*ours, NEW, QUERY, mask, 0)
+    for start in (1, 2, 7, 15):
         args = torch.randn(NEW.shape), QUERY, mask, start
         torch.testing.assert_close((module(*ours, *args), ours), (model(*eagers, *args), eagers))
 

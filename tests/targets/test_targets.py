@@ -82,7 +82,8 @@ def test_a_bf16_model_for_turing_is_told_to_use_fp16():
 
 def test_an_fp32_matmul_for_turing_is_not_shipped_in_silence():
     report = trtparity.check(linear(), (X.float(),), gpu="7.5", min_block_size=1)
-    assert not report.ok or "use fp16" in " ".join(report.warnings)
+    assert (report.ok, report.engines) == (False, 0)
+    assert "use fp16" in " ".join(str(report).split())
     assert not assert_parity(linear(dtype=torch.float16), (X,), gpu="7.5").warnings
 
 

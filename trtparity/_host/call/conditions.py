@@ -8,16 +8,19 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
 
 # Conditions are Python expressions, in which `args` holds the flat arguments.
 _SIZE = r"args\[\d+\]\.shape\[\d+\]"
+_LAYOUT_CODE = re.compile(r"torch.(_prims_common|_prims.__init__|_ops\.py|_dynamo.utils)")
 
 
 def conditions_of(program: ExportedProgram, arguments: list[Any]) -> list[str]:
     """`arguments` are the values of its placeholders."""
-    return list(dict.fromkeys([*_relations(program, arguments), *_branches(program, len(arguments))]))
+    return list(dict.fromkeys([*_relations(program, arguments), *_branches(program, arguments)]))
 
 
 def _relations(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
@@ -46,11 +49,26 @@ def _relations(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
             yield f"{name} == {size.xreplace(known)}"
 
 
-def _branches(program: ExportedProgram, count: int) -> Iterator[str]:
+def _form(guard: str) -> str:
+    return re.sub(r"[() ]", "", re.sub(r"L(\[[^]]*\])+(\.size\(\)\[\d+\])?|\bs\d+", "_", guard))
+
+
+def _on_layout(arguments: list[Any]) -> set[str]:
+    """The forms of the guards that only chose a tensor's strides. A loaded program no longer tells."""
+    mode, forms = detect_fake_mode(arguments), {True: set[str](), False: set[str]()}
+    for guard in mode.shape_env.guards if mode and mode.shape_env else ():
+        place = getattr(guard.sloc.framework_loc, "filename", "")
+        is_on_layout = bool(_LAYOUT_CODE.search(place)) and not guard.expr.is_Equality
+        forms[is_on_layout].add(_form(PythonPrinter().doprint(guard.expr)))
+    return forms[True] - forms[False]
+
+
+def _branches(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
     """The comparisons of sizes that the model made while it was traced."""
     guards, call = getattr(program, "_guards_code", []), program.module_call_graph[0].signature
     if not guards or call is None:
         return
+    count, on_layout = len(arguments), _on_layout(arguments)
     args, kwargs = call.in_spec.unflatten(range(count))
     places = {f"L['flat_args'][{at}]": at for at in range(count)}
     names = [name for name in call.forward_arg_names or () if name not in kwargs]
@@ -58,7 +76,7 @@ def _branches(program: ExportedProgram, count: int) -> Iterator[str]:
         roots = f"L[{name!r}]", re.sub(r"^(\w+)_(\d+)$", r"L['\1'][\2]", name), f"L['kwargs'][{name!r}]"
         for path, at in pytree.tree_leaves_with_path(nested):
             places |= {root + pytree.keystr(path): at for root in roots if root != name}
-    for guard in guards:
+    for guard in (each for each in guards if _form(each) not in on_layout):
         for source in sorted(places, key=len, reverse=True):
             guard = guard.replace(source, f"args[{places[source]}]")
         guard = guard.replace(".size()[", ".shape[")

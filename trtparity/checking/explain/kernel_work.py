@@ -76,6 +76,8 @@ def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shape
                 types = Counter(each.type for each in (*kernel.inputs, *kernel.constants))
                 narrow = (each for each in NARROW if types[each] > 1 and kernel.multiplies)
                 dtype = layer.get_input(0).dtype.name
+                if dtype == "FLOAT" and types["float16"] > max(1, types["float32"]):
+                    dtype = "HALF"  # its casts only ask for sums in fp32
                 work[next(narrow, _FLOATS.get(dtype, dtype.lower()))] += _products(kind, layer, shapes)
     return +work
 
