@@ -68,6 +68,7 @@ def touched(
 def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shapes: Shapes) -> Counter[str]:
     """A kernel computes in a narrow type only where it reads both factors so."""
     work: Counter[str] = Counter()
+    casts = {each.get_output(0).name: each.get_input(0) for each in layers if layer_type(each) == "CAST"}
     for index, layer in enumerate(layers):
         if (kind := layer_type(layer)) in MULTIPLYING and kind != "ATTENTION_OUTPUT":
             indices = {index, index + (kind == "ATTENTION_INPUT")}
@@ -76,8 +77,8 @@ def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shape
                 types = Counter(each.type for each in (*kernel.inputs, *kernel.constants))
                 narrow = (each for each in NARROW if types[each] > 1 and kernel.multiplies)
                 dtype = layer.get_input(0).dtype.name
-                if dtype == "FLOAT" and types["float16"] > max(1, types["float32"]):
-                    dtype = "HALF"  # its casts only ask for sums in fp32
+                if all(casts.get(each.name, each).dtype.name == "HALF" for each in inputs_of(layer)[:2]):
+                    dtype = "HALF"  # casts of both factors only ask for sums in fp32
                 work[next(narrow, _FLOATS.get(dtype, dtype.lower()))] += _products(kind, layer, shapes)
     return +work
 
