@@ -13,7 +13,7 @@ GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
 GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call decoding conformance/test_witnesses.py)
 
-.PHONY: environment demo test lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
+.PHONY: environment demo test test-stock lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	PYTHONPATH=$(RTX17) $(BIN)/python -m examples.demo
@@ -21,8 +21,11 @@ demo: $(VENV)/installed $(RTX17)/installed
 environment: $(VENV)/installed $(RTX17)/installed
 
 test: lint $(RTX17)/installed
-	$(PYTEST)
+	$(PYTEST) -m "not stock"
 	PYTHONPATH=$(RTX17) TRTPARITY_EXPECT_INT8_CONVOLUTION=1 $(PYTEST) -m convolution
+
+test-stock: $(VENV)/installed
+	$(PYTEST) -m stock
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -29,7 +29,14 @@ jobs:
       fail-fast: false
       matrix:
         # A job for each stack, since a runner's disk holds only one beside the cached environment.
-        target: [matrix ONLY=source, matrix ONLY=2.11, matrix ONLY=2.15, test-install, conformance]
+        target:
+          - test-stock
+          - test-install
+          - matrix ONLY=source
+          - matrix ONLY=2.11
+          - matrix ONLY=2.15
+          - conformance
+          - conformance-modules
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5 # the oldest stack runs on the oldest Python

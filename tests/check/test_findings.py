@@ -71,8 +71,6 @@ def test_a_small_error_is_found_beside_a_mask(register, dtype, factor):
 def test_the_stock_cumsum_fails():
     x = torch.tensor([16777216, 1, 1, 1, 1, 1], dtype=torch.int32)
     report = check(lambda x: x.cumsum(0).float().sin(), x, stock=True)
-    if "CUMULATIVE" in report.nodes[0].layers:
-        pytest.skip("this Torch-TensorRT's cumsum is native")
     assert (report.first_divergence.op, report.first_divergence.outcome) == ("aten.cumsum.default", "stock")
     assert (report.differences[0].got, report.differences[0].wanted) == (16777216, 16777221)
 
@@ -213,8 +211,6 @@ def test_a_layer_that_tensorrt_rejects_late_is_not_blamed_on_its_reader(register
 def test_a_refusal_that_names_no_layer_is_traced_to_its_node():
     layer = torch.nn.ConvTranspose2d(2, 2, 2).bfloat16()
     report = check(lambda x: layer(x.sin().exp()).cos().sum(1), torch.ones(1, 2, 2, 2).bfloat16(), stock=True)
-    if report.ok:
-        pytest.skip("this TensorRT has a transposed convolution in bf16")
     assert (report.failures[0].stage, report.failures[0].node) == ("build", "convolution")
 
 
@@ -238,8 +234,6 @@ def test_a_model_that_does_not_export_is_a_finding():
 
 def test_a_wrong_decomposition_is_named():
     report = check(lambda x: (x * 200).log_softmax(1) + 1, torch.tensor([[0.0, 1]]), stock=True)
-    if report.ok:
-        pytest.skip("this Torch-TensorRT does not take the log of a softmax that has underflowed")
     assert "log_softmax" in report.first_divergence.op
     assert "test_findings.py:" in report.failures[0].line
 

@@ -204,8 +204,7 @@ class Cache(nn.Module):
 def test_an_aliased_cache_is_updated_in_place():
     model, args = Cache(), (torch.tensor([3]), torch.randn(1, 2, 1, 4))
     module, partition = build(model, args)
-    if not partition.aliased_io:
-        pytest.skip("this Torch-TensorRT aliases no cache")
+    assert partition.aliased_io
     assert_parity(model, args)
     assert_parity(lambda cache, at, new: cache.index_copy_(2, at, new).sum(2), (model.cache.clone(), *args))
     for at in (1, 5):  # the second call must see the first one's write

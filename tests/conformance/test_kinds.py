@@ -118,20 +118,21 @@ def test_sizes_that_depend_on_data_stay_in_pytorch(model):
 
 
 @pytest.mark.parametrize(
-    ("model", "x"),
+    ("model", "x", "outcome"),
     [
-        (lambda x: [x + x.shape[0]], PIXELS[0]),
+        (lambda x: [x + x.shape[0]], PIXELS[0], "in PyTorch"),
         (
             lambda x: [((x + 1).short() * x.shape[0]).long(), ((x + 1).double().sum() / x.shape[0]).float()],
             ODD * 5000,
+            "in part",
         ),
-        (lambda x: [(x + 1).to(torch.uint8).clamp(max=x.shape[0]).long()], ODD),
+        (lambda x: [(x + 1).to(torch.uint8).clamp(max=x.shape[0]).long()], ODD, "in part"),
     ],
     ids=["uint8", "int16_and_float64", "cast_back"],
 )
-def test_a_node_in_pytorch_gets_its_size_as_a_number(model, x):
+def test_a_node_in_pytorch_gets_its_size_as_a_number(model, x, outcome):
     result = result_of(model, x, dynamic=True)
-    assert result.outcome in ("in part", "in PyTorch"), result
+    assert result.outcome == outcome, result
 
 
 PAIRS, TURN = GRID.reshape(3, 2, 2), torch.polar(torch.ones(2), HALVES[:2])

@@ -14,6 +14,7 @@ from trtparity.testing import assert_parity, without_gpu
 WITNESSES = witnesses.WITNESSES | precision_witnesses.WITNESSES
 RANDOM = "refuse_random_numbers"
 each_witness = pytest.mark.parametrize("name", [name for name in WITNESSES if name != RANDOM])
+before_2_15 = pytest.mark.skipif(not releases.is_before(2, 15), reason="2.15 mends some of these")
 
 
 def is_fixed(witness):
@@ -35,16 +36,16 @@ def test_every_built_in_repair_has_a_witness():
     assert sorted(each.__name__ for each in repairs) == sorted(WITNESSES)
 
 
+@pytest.mark.stock
 @each_witness
 def test_stock_fails(name):
-    witness = WITNESSES[name]
+    if not is_measured(witness := WITNESSES[name]):
+        pytest.skip("the fault was measured on Torch-TensorRT 2.14")
     options = {"dynamic_shapes": witness.dynamic_shapes, "stock": True, "min_block_size": 1}
     report = trtparity.check(witness.model, (witness.input,), **options)
     assert not any("torch.export raised" in failure.message for failure in report.failures)
-    if report.ok and not is_measured(witness):
-        pytest.skip("the fault was measured on Torch-TensorRT 2.14, and this one does not have it")
     if witness.falls_back:
-        assert any(node.outcome == "refused" for node in report.nodes) or not is_measured(witness)
+        assert any(node.outcome == "refused" for node in report.nodes)
     else:
         assert bool(report.failures or report.differences) != is_fixed(witness)
 
@@ -65,20 +66,25 @@ def test_the_printed_report_names_the_repair():
     assert "repaired by promote_operands" in str(assert_parity(lambda x: x / 3, (ODD,)))
 
 
-def test_random_numbers_are_drawn_on_each_call():
-    """`check` takes no random model, so this witness has a test of its own."""
+def draws_anew():
+    """`check` takes no random model, so this witness has tests of its own."""
     model, x = WITNESSES[RANDOM][:2]
+    with without_gpu():
+        module = compiling.compile_program(
+            export(model, (x,)), [x], {"min_block_size": 1, "truncate_double": True}
+        )
+    return not torch.equal(module(x), module(x))
 
-    def varies():
-        with without_gpu():
-            module = compiling.compile_program(
-                export(model, (x,)), [x], {"min_block_size": 1, "truncate_double": True}
-            )
-        return not torch.equal(module(x), module(x))
 
-    assert not varies() or not releases.is_before(2, 15)
+def test_random_numbers_are_drawn_on_each_call():
     with trtparity.enabled():
-        assert varies()
+        assert draws_anew()
+
+
+@pytest.mark.stock
+@before_2_15
+def test_stock_draws_random_numbers_once():
+    assert not draws_anew()
 
 
 RIGHT_ON_STOCK = {
@@ -115,10 +121,16 @@ LACKING = {
 
 @pytest.mark.parametrize(("model", "x", "reason"), LACKING.values(), ids=list(LACKING))
 def test_a_type_that_tensorrt_lacks_stays_in_pytorch(model, x, reason):
-    if releases.is_before(2, 15):
-        assert not trtparity.check(model, (x,), stock=True, min_block_size=1).ok
     report = assert_parity(model, (x,), allow_fallback=True)
     assert any(reason in node.reason for node in report.nodes if node.outcome == "refused")
+
+
+@pytest.mark.stock
+@before_2_15
+@pytest.mark.parametrize("name", LACKING)
+def test_stock_fails_on_a_type_that_tensorrt_lacks(name):
+    model, x, _ = LACKING[name]
+    assert not trtparity.check(model, (x,), stock=True, min_block_size=1).ok
 
 
 def test_repairs_keep_0d_results_and_dynamic_sizes():

@@ -186,8 +186,9 @@ def test_exact_rounding_keeps_the_last_bit(name):
     w, identity = weight(format, **options), torch.eye(128).half()
     assert_identical(lambda x: linear(x, w()), (identity,), exact_rounding=True)
     report = assert_parity(lambda x: linear(x, w()), (identity,), exact_rounding=True)
-    assert (format in report.layers[0].reads) == (options.keys() <= {"groups"})
-    assert format in report.layers[0].reads or "exact_rounding" in report.warnings[0]
+    keeps_its_kernel = options.keys() <= {"groups"}
+    assert (format in report.layers[0].reads) == keeps_its_kernel
+    assert any("exact_rounding" in each for each in report.warnings) != keeps_its_kernel
 
 
 def test_a_users_converter_still_gets_its_linear_layer():

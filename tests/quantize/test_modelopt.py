@@ -49,10 +49,17 @@ def test_fp8(amax, dtype, at_run_time, exact):
     )
 
 
-def test_unsigned_is_honoured_where_stock_ignores_it():
-    model, x = lambda x: op(x, torch.tensor(2.0), 8, 0, True, False), torch.rand(64) * 2
-    assert_parity(model, (x,))
-    assert not trtparity.check(model, (x,), stock=True, min_block_size=1).ok
+def unsigned(x):
+    return op(x, torch.tensor(2.0), 8, 0, True, False)
+
+
+def test_unsigned_is_honoured():
+    assert_parity(unsigned, (torch.rand(64) * 2,))
+
+
+@pytest.mark.stock
+def test_stock_ignores_unsigned():
+    assert not trtparity.check(unsigned, (torch.rand(64) * 2,), stock=True, min_block_size=1).ok
 
 
 def quantized(config, model, x):

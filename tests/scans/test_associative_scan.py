@@ -137,10 +137,13 @@ def test_torch_compile():
     torch.testing.assert_close(got, model(x))
 
 
-def test_rays_render_in_one_engine_where_stock_needs_several():
-    model, args = Renderer().eval(), rays(side=2, samples=8)
-    assert assert_parity(model, args).engines == 1
-    assert trtparity.check(model, args, stock=True).engines > 1
+def test_rays_render_in_one_engine():
+    assert assert_parity(Renderer().eval(), rays(side=2, samples=8)).engines == 1
+
+
+@pytest.mark.stock
+def test_stock_needs_several_engines_for_rays():
+    assert trtparity.check(Renderer().eval(), rays(side=2, samples=8), stock=True).engines > 1
 
 
 @settings(max_examples=12)
