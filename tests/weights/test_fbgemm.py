@@ -188,3 +188,9 @@ def test_a_saved_program_holds_no_fbgemm_op():
     program = torch.export.load(io.BytesIO(file.getvalue()))
     assert not any("fbgemm" in str(node.target) for node in program.graph.nodes)
     assert_same(run(program, packed)[0], unpack(packed))
+
+
+def test_an_empty_tensor_keeps_its_shape_as_in_fbgemm():
+    x = torch.ones(0, 40)
+    for function in (pack, lambda x: unpack(pack(x))):
+        assert_same(prepared(function)(x), function(x))

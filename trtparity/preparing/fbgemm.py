@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from trtparity._host.patching import replaced
 from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4
-from trtparity.quant.mx4 import EVEN, STOCHASTIC
+from trtparity.quant.mx4 import EVEN, STOCHASTIC, as_fbgemm
 
 _UTILS_MODULE = "fbgemm_gpu.quantize_utils"
 
@@ -26,11 +26,11 @@ def _quantize_mx(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor
     names = ("scale_bits", "elem_ebits", "elem_mbits", "elem_max_norm", "mx_group_size", "rounding_mode")
     given = dict(zip(names, args, strict=False), **kwargs)
     mode = given.get("rounding_mode")
-    return QUANTIZE_MX4(input, given["mx_group_size"], EVEN if mode is None else int(mode))
+    return as_fbgemm(QUANTIZE_MX4, input, given["mx_group_size"], EVEN if mode is None else int(mode))
 
 
 def _dequantize_mx(input: torch.Tensor, mx_group_size: int) -> torch.Tensor:
-    return DEQUANTIZE_MX4(input, mx_group_size)
+    return as_fbgemm(DEQUANTIZE_MX4, input, mx_group_size)
 
 
 class _SwappingOps(TorchFunctionMode):
@@ -48,7 +48,7 @@ def _swapped_function(original: Callable[..., Any], op: Callable[..., Any]) -> C
         is_random = options.get("stochastic_casting") or STOCHASTIC in modes
         if is_random or (options["ebits"], options["mbits"]) != (2, 1):
             return original(data, group, **options)
-        return op(data, group, *modes)
+        return as_fbgemm(op, data, group, *modes)
 
     return swapped
 

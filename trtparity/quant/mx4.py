@@ -5,6 +5,8 @@ The arithmetic here uses only ops that convert, so it is both the eager kernel a
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,7 +32,7 @@ def _scale_of_one(like: Tensor) -> Tensor:
     return torch.ones([1] * like.dim(), dtype=torch.float32, device=like.device)
 
 
-def _is_empty(x: Tensor) -> bool:
+def is_empty(x: Tensor) -> bool:
     return isinstance(x.numel(), int) and not x.numel()
 
 
@@ -38,8 +40,6 @@ def unpacked_shape(packed: Tensor, group: int) -> list[int]:
     if packed.dtype not in (torch.uint8, torch.int8) or not packed.dim():
         raise ValueError(f"MX4 data is {packed.dim()}-d {packed.dtype}; pass uint8 or int8 with an axis")
     size, each = packed.shape[-1], group_bytes(group)
-    if _is_empty(packed):
-        return list(packed.shape)
     if isinstance(size, int) and size % each:
         raise ValueError(
             f"{size} bytes are no whole number of MX4 groups: a group of {group} values has {each} bytes; "
@@ -54,13 +54,13 @@ def packed_shape(x: Tensor, group: int, mode: int) -> list[int]:
     if mode not in (*_RULES, STOCHASTIC):
         raise ValueError(f"{mode} is no rounding mode; pass one of FBGEMM's RoundingMode, 0 to 4")
     each = group_bytes(group)
-    return list(x.shape) if _is_empty(x) else [*x.shape[:-1], (x.shape[-1] + group - 1) // group * each]
+    return [*x.shape[:-1], (x.shape[-1] + group - 1) // group * each]
 
 
 def decode(packed: Tensor, group: int) -> Tensor:
     shape = unpacked_shape(packed, group)
-    if _is_empty(packed):
-        return packed.float()
+    if is_empty(packed):
+        return packed.float().reshape(shape)
     groups = dequantize(packed, _scale_of_one(packed)).reshape(-1, group_bytes(group))
     if packed.dtype == torch.int8:  # the bytes are unsigned, whatever holds them
         groups = torch.where(groups < 0.0, groups + 256.0, groups)
@@ -71,8 +71,8 @@ def decode(packed: Tensor, group: int) -> Tensor:
 
 def encode(x: Tensor, group: int, mode: int) -> Tensor:
     shape = packed_shape(x, group, mode)
-    if _is_empty(x):
-        return x.to(torch.uint8)
+    if is_empty(x):
+        return x.to(torch.uint8).reshape(shape)
     blocks = padded_to_blocks(x, group).reshape(-1, group)
     byte = exponents.exponent_bytes(blocks, exponents.RULES[_RULES[mode]], FP4)
     codes = BlockScaling(None, FP4, group, _RULES[mode]).codes_under(blocks, byte)
@@ -101,3 +101,8 @@ DEQUANTIZE_MX4 = define(
     decode,
     lambda packed, group: packed.new_empty(unpacked_shape(packed, group), dtype=torch.float32),
 )
+
+
+def as_fbgemm(op: Any, x: Tensor, *args: int) -> Tensor:
+    """FBGEMM leaves an empty tensor its shape. Our ops cannot, since one rule must give all their shapes."""
+    return x.to(torch.uint8 if op is QUANTIZE_MX4 else torch.float32) if is_empty(x) else op(x, *args)

@@ -10,9 +10,13 @@ from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4, dequantize, mx4
 from trtparity.registry import Refusal, frontend
 
 
-@frontend(DEQUANTIZE_MX4)
 @frontend("fbgemm.dequantize_mx")
 def dequantize_mx(packed: Tensor, mx_group_size: int) -> Tensor:
+    return packed.float() if mx4.is_empty(packed) else dequantize_mx4(packed, mx_group_size)
+
+
+@frontend(DEQUANTIZE_MX4)
+def dequantize_mx4(packed: Tensor, mx_group_size: int) -> Tensor:
     if not is_constant(packed) or not packed.numel():
         return mx4.decode(packed, mx_group_size)
     shape = mx4.unpacked_shape(packed, mx_group_size)
@@ -43,4 +47,6 @@ def quantize_mx(
     rounding_mode: int | None = None,
 ) -> Tensor:
     """FBGEMM packs E2M1 under E8M0 whatever the four arguments after the data say."""
+    if mx4.is_empty(x):
+        return x.to(torch.uint8)
     return quantize_mx4(x, mx_group_size, mx4.EVEN if rounding_mode is None else rounding_mode)
