@@ -22,6 +22,7 @@ from trtparity._host.call.boundary import keeping_the_call
 from trtparity._host.call.signature import take_signature
 from trtparity._host.loading import KNOWN, NEWEST, host, release
 from trtparity._host.patches.autocast import autocasting_only_floats
+from trtparity._host.patches.axis_ranges import bounding_axes
 from trtparity._host.patches.bodies import converting_bodies
 from trtparity._host.patches.complex_numbers import keeping_complex_numbers
 from trtparity._host.patches.constant_folding import kept_out_of_folding
@@ -38,7 +39,6 @@ from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
 from trtparity._host.patches.uint8_results import allowing_uint8_from
-from trtparity._host.patches.unbounded_axes import bounding_axes
 from trtparity._version import __version__
 from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe

@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import trtparity
 from tests.call.plain import Stateful, assert_same, compiled
+from tests.support import export
 from trtparity._host.loading import host
 from trtparity.testing import without_gpu
 
@@ -43,7 +44,7 @@ SIZES = {
     "a branch on two sizes": (
         by_lengths,
         (AUTO, {"y": AUTO}),
-        [(ones(x), {"y": ones(y)}) for x, y in ((5, 3), (2, 1), (4, 5))],
+        [(ones(x), {"y": ones(y)}) for x, y in ((5, 3), (3, 1), (4, 5))],
         r"x has the shape \[4\] and y\['y'\] has the shape \[5\]",
     ),
     "a multiple": (
@@ -91,3 +92,26 @@ def test_the_old_value_of_a_replaced_buffer_is_refused():
 
     with pytest.raises(ValueError, match="returns the old a"):
         compiled(Stateful(step), (ones(3),))
+
+
+def split_at_a_flat_batch(dim):
+    program = export(lambda x: x.flatten().sin().cos(), (ones(3, 4),), ({0: dim},))
+    with trtparity.enabled(), without_gpu() as partitions:
+        settings = {"min_block_size": 1, "torch_executed_ops": {"torch.ops.aten.sin.default"}}
+        return host().dynamo.compile(program, arg_inputs=[ones(3, 4)], **settings), partitions
+
+
+@pytest.mark.parametrize("dim", [Dim("batch", min=1, max=8), D, Dim.DYNAMIC], ids=["1", "0", "dynamic"])
+def test_a_later_engine_takes_a_batch_of_one(dim):
+    module, (_, later) = split_at_a_flat_batch(dim)
+    assert tuple(later.inputs[0].shape["min_shape"]) == (4,)
+    torch.testing.assert_close(module(ones(1, 4)), ones(4).sin().cos())
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_size_outside_the_profile_raises_as_on_a_gpu(rows):
+    module, _ = split_at_a_flat_batch(Dim("batch", min=3, max=8))
+    with pytest.raises(
+        RuntimeError, match=rf"x has the sizes \[{rows}, 4\], but its engine takes \[3, 4\] to"
+    ):
+        module(ones(rows, 4))

@@ -21,7 +21,7 @@ from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
 from trtparity._host.loading import answering_cuda_queries, tensorrt, upstream
 from trtparity._host.patching import replaced, replaced_throughout
-from trtparity._host.profiles import Profile, using, with_profiles
+from trtparity._host.profiles import Profile, require_a_profile, using, with_profiles
 from trtparity._host.running import Engine, runtime_module
 from trtparity._host.silence import STDERR, diverted
 from trtparity.graph.marks import OUTPUT_NAME
@@ -178,6 +178,7 @@ class Partition(torch.nn.Module):
             fed[tensor.name] = (
                 value if isinstance(value, torch.Tensor) else torch.tensor(value).reshape(tuple(tensor.shape))
             )
+        require_a_profile(self.inputs, fed)
         if tap:
             placeholders = [node for node in self.nodes if node.op == "placeholder"]
             for node, value in zip(placeholders, fed.values(), strict=True):

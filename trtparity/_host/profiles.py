@@ -39,6 +39,23 @@ def with_profiles(source: GraphModule, specs: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
+def require_a_profile(specs: Sequence[Any], inputs: Mapping[str, torch.Tensor]) -> None:
+    """As an engine does, which the evaluator would not. An empty input passes, for `check` to judge."""
+    if not all(x.numel() for x in inputs.values()):
+        return
+    refusals: dict[int, str] = {}
+    count = max((len(getattr(spec, "profiles", None) or ()) for spec in specs), default=0)
+    for spec, (name, x) in zip(specs, inputs.items(), strict=True):
+        sizes = x.flatten().tolist() if spec.is_shape_tensor else list(x.shape)
+        for at, ends in enumerate(getattr(spec, "profiles", None) or [spec.shape] * max(count, 1)):
+            if isinstance(ends, dict):
+                low, high = list(ends["min_shape"]), list(ends["max_shape"])
+                if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=False)):
+                    refusals[at] = f"{name} has the sizes {sizes}, but its engine takes {low} to {high}"
+    if len(refusals) == max(count, 1):
+        raise RuntimeError(f"{'; '.join(refusals.values())}; export it with a Dim that holds them")
+
+
 def _profiled(spec: Any, shape: Sequence[Any], profiles: Sequence[Profile]) -> Any:
     def ranges(profile: Profile) -> dict[str, tuple[int, ...]]:
         axes = []

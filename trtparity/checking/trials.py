@@ -124,7 +124,7 @@ class Trials:
             wanted = self._subject.eager(inputs, self._compiled.source.state)
         except InputError as error:
             return f"once resized, {error}"
-        # The evaluator takes any size, where an engine takes only those of its profile.
+        # The evaluator takes size 0, where an engine takes only the sizes of its profile.
         is_outside = (
             _empty_axes(inputs) > _empty_axes(self._subject.inputs) and not self._compiled.takes_empty_axes()
         )

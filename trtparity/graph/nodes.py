@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 
 def value_of(node: Any) -> torch.Tensor:
@@ -77,6 +78,15 @@ def usual_count(node: Any) -> int:
     """A tensor's elements at the example's sizes."""
     sizes: Any = value_of(node).shape
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in sizes)
+
+
+def least_size(size: Any, least_symbol: int) -> int:
+    """Export starts each symbol's range at 2, also where the user wrote 0 or 1."""
+    if isinstance(size, int):
+        return size
+    ranges = {each: size.node.shape_env.bound_sympy(each) for each in size.node.expr.free_symbols}
+    wider = {x: ValueRanges(least_symbol, each.upper) for x, each in ranges.items() if each.lower == 2}
+    return int(max(bound_sympy(size.node.expr, ranges | wider).lower, 0))
 
 
 def size_range(size: Any) -> tuple[int, int | None]:

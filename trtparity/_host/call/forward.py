@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from trtparity._host.call.bindings import is_engine
 from trtparity._host.call.guards import GUARDS
 from trtparity._host.call.signature import Place, Signature
-from trtparity.graph.nodes import size_range
+from trtparity.graph.nodes import least_size, size_range
 
 
 class GuardedForward(_PyTreeCodeGen):
@@ -43,8 +43,7 @@ def _call(guard: str, details: Sequence[Any], places: Iterable[Place]) -> str:
 
 
 def _ranges(value: torch.Tensor) -> tuple[tuple[int, int | None], ...]:
-    """Export starts a range at 2 where the user wrote 1."""
-    return tuple((low if low > 2 or low == high else 0, high) for low, high in map(size_range, value.shape))
+    return tuple((least_size(size, 0), size_range(size)[1]) for size in value.shape)
 
 
 def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCodeGen:
