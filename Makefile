@@ -13,19 +13,24 @@ GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
 GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call decoding conformance/test_witnesses.py)
 
-.PHONY: environment demo test test-stock lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
+.PHONY: environment demo test test-rtx17 test-weekly lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	PYTHONPATH=$(RTX17) $(BIN)/python -m examples.demo
 
 environment: $(VENV)/installed $(RTX17)/installed
 
-test: lint $(RTX17)/installed
-	$(PYTEST) -m "not stock"
-	PYTHONPATH=$(RTX17) TRTPARITY_EXPECT_INT8_CONVOLUTION=1 $(PYTEST) -m convolution
+test: environment
+	$(MAKE) -j 2 lint test-rtx17
+	$(PYTEST) -m "not weekly"
 
-test-stock: $(VENV)/installed
-	$(PYTEST) -m stock
+# One process, since lint runs beside it. Collecting the other files would take as long as these tests.
+test-rtx17: environment
+	PYTHONPATH=$(RTX17) TRTPARITY_EXPECT_INT8_CONVOLUTION=1 $(PYTEST) -n 0 -m convolution \
+		$(shell grep -rl --include='*.py' mark.convolution tests)
+
+test-weekly: $(VENV)/installed
+	$(PYTEST) -m "weekly or hypothesis" --hypothesis-profile long
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

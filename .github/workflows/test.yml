@@ -30,7 +30,7 @@ jobs:
       matrix:
         # A job for each stack, since a runner's disk holds only one beside the cached environment.
         target:
-          - test-stock
+          - test-weekly
           - test-install
           - matrix ONLY=source
           - matrix ONLY=2.11

@@ -41,7 +41,6 @@ def nested(leaves):
 
 
 @pytest.mark.parametrize("entry", ENTRY_POINTS)
-@settings(max_examples=12)
 @given(
     kinds=st.tuples(*[nested(st.sampled_from(["plain", "strided"]) | st.sampled_from(list(ARGUMENTS)))] * 2),
     steps=st.lists(st.tuples(st.sampled_from(list(STEPS)), places, places, places), min_size=2, max_size=6),

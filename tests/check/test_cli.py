@@ -46,12 +46,12 @@ def test_as_a_program_it_prints_only_json(saved):
         (["--min-block-size", "99"], 1, "no engine"),
         (["--set", "min_block_size=99"], 1, "no engine"),
         (["--torch-executed-ops", "aten.cumsum.default"], 0, "torch_executed_ops"),
-        (["--stock", "--min-block-size", "1"], None, "no converter"),
+        (["--stock", "--min-block-size", "1"], 1, "no converter"),
     ],
 )
 def test_flags(run, saved, flags, status, text):
     got, out, _ = run("check", saved, *flags)
-    assert status in (None, got)
+    assert got == status
     assert text in out
 
 

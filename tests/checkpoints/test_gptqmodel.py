@@ -10,6 +10,7 @@ pytest.importorskip("gptqmodel")
 pytest.importorskip("optimum.gptq")
 
 import transformers
+from gptqmodel.nn_modules.qlinear import torch_cpu_avx512, torch_cpu_avx512_awq
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
 from gptqmodel.quantization import QuantizeConfig
@@ -65,8 +66,12 @@ def loaded(folder, method, **options):
 @pytest.mark.parametrize(
     ("method", "options"), [("gptq", {"desc_act": True}), ("awq", {})], ids=["gptq", "awq"]
 )
+@pytest.mark.parametrize("kernel", ["aten", pytest.param("this CPU's", marks=pytest.mark.weekly)])
 @torch.no_grad()
-def test_a_checkpoint_reaches_the_int4_kernel(tmp_path, method, options):
+def test_a_checkpoint_reaches_the_int4_kernel(tmp_path, monkeypatch, method, options, kernel):
+    if kernel == "aten":  # on a CPU with AVX-512, the library spends minutes compiling its own
+        for module in (torch_cpu_avx512, torch_cpu_avx512_awq):
+            monkeypatch.setattr(module, "has_avx512_bf16", lambda: False)
     model, ids = loaded(tmp_path, method, **options), tokens(5)
     assert type(model.model.model.layers[0].mlp.up_proj).__module__.startswith("gptqmodel.")
     prepared = trtparity.prepare(model)

@@ -1,7 +1,7 @@
 """Random chains of scans, quantize ops and ordinary ops: never wrong, and never worse than stock."""
 
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -57,7 +57,6 @@ programs = st.tuples(
 ).flatmap(lambda parts: st.permutations([*parts[0], *parts[1]]))
 
 
-@settings(max_examples=25)
 @given(
     programs, st.sampled_from([torch.float32, torch.int64, torch.int32]), st.booleans(), st.integers(0, 99)
 )

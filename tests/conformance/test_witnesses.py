@@ -36,7 +36,7 @@ def test_every_built_in_repair_has_a_witness():
     assert sorted(each.__name__ for each in repairs) == sorted(WITNESSES)
 
 
-@pytest.mark.stock
+@pytest.mark.weekly
 @each_witness
 def test_stock_fails(name):
     if not is_measured(witness := WITNESSES[name]):
@@ -81,7 +81,7 @@ def test_random_numbers_are_drawn_on_each_call():
         assert draws_anew()
 
 
-@pytest.mark.stock
+@pytest.mark.weekly
 @before_2_15
 def test_stock_draws_random_numbers_once():
     assert not draws_anew()
@@ -125,7 +125,7 @@ def test_a_type_that_tensorrt_lacks_stays_in_pytorch(model, x, reason):
     assert any(reason in node.reason for node in report.nodes if node.outcome == "refused")
 
 
-@pytest.mark.stock
+@pytest.mark.weekly
 @before_2_15
 @pytest.mark.parametrize("name", LACKING)
 def test_stock_fails_on_a_type_that_tensorrt_lacks(name):

@@ -6,7 +6,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from tests.quantize.sources import FLOATS, around_ties, limits, qd, weight
-from tests.support import assert_identical, outcomes
+from tests.support import assert_identical, build, outcomes
 from trtparity.testing import assert_parity
 
 INPUTS = {
@@ -49,8 +49,10 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS.values(), ids=list(MODELS))
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_values_are_eagers(model, dtype):
-    inputs = tuple(make().to(dtype) for make in INPUTS.values())
-    assert_identical(lambda *xs: [model(x) for x in xs], inputs, exact_rounding=True)
+    inputs = [make().to(dtype) for make in INPUTS.values()]
+    module, _ = build(model, inputs[:1], exact_rounding=True)
+    for x in inputs:
+        torch.testing.assert_close(module(x), model(x), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=list(MODELS))

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.ao import quantization as ao
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
@@ -50,7 +50,6 @@ def test_per_tensor_forms(scale, grid, dtype):
     assert_identical(model, (around_ties(scale).to(dtype),), exact_rounding=True)
 
 
-@settings(max_examples=15)
 @given(ranges(), st.integers(0, 1), st.sampled_from(FLOATS))
 def test_per_channel_forms(grid, axis, dtype):
     low, high, zero_point = grid

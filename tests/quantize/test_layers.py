@@ -99,15 +99,16 @@ LINEARS = {
 
 
 @activations
-@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("linear", LINEARS.values(), ids=list(LINEARS))
-def test_linear_is_native(linear, dtype, grid):
-    kernel, bias = weight(8, 64, out=dtype), torch.randn(8, dtype=dtype)
+def test_linear_is_native(linear, grid):
+    kernels = {dtype: weight(8, 64, out=dtype) for dtype in FLOATS}
+    biases = {dtype: torch.randn(8, dtype=dtype) for dtype in FLOATS}
     report = assert_parity(
-        lambda x: linear(qdq(x, 0.02, *grid), kernel(), bias), (torch.randn(2, 3, 64, dtype=dtype),)
+        lambda *xs: [linear(qdq(x, 0.02, *grid), kernels[x.dtype](), biases[x.dtype]) for x in xs],
+        tuple(torch.randn(2, 3, 64, dtype=dtype) for dtype in FLOATS),
     )
     assert outcomes(report, "quantize") == {"native"}
-    assert [layer.operands for layer in report.layers] == [["int8", "int8"]]
+    assert [layer.operands for layer in report.layers] == [["int8", "int8"]] * len(FLOATS)
 
 
 def test_the_offset_of_a_half_model_costs_no_accuracy():

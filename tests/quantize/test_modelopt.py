@@ -57,7 +57,7 @@ def test_unsigned_is_honoured():
     assert_parity(unsigned, (torch.rand(64) * 2,))
 
 
-@pytest.mark.stock
+@pytest.mark.weekly
 def test_stock_ignores_unsigned():
     assert not trtparity.check(unsigned, (torch.rand(64) * 2,), stock=True, min_block_size=1).ok
 

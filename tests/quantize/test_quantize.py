@@ -134,13 +134,12 @@ def test_a_source_that_computes_in_half_is_followed_by_default(dtype):
 @pytest.mark.parametrize(
     "dtype", [torch.int16, torch.uint16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2]
 )
-@pytest.mark.parametrize("out", FLOATS)
 @pytest.mark.parametrize("zero_point", [0, 3])
-def test_wide_and_float_codes_between_a_pair(dtype, out, zero_point):
+def test_wide_and_float_codes_between_a_pair(dtype, zero_point):
     x = torch.cat([around_ties(0.3), torch.randn(500) * 3000]).reshape(2, -1)
 
     def model(x):
-        return dq(q(x, 0.3, zero_point, dtype).t(), 0.3, zero_point, out)
+        return [dq(q(x, 0.3, zero_point, dtype).t(), 0.3, zero_point, out) for out in FLOATS]
 
     assert_identical(model, (x,), exact_rounding=True)
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -141,12 +141,11 @@ def test_rays_render_in_one_engine():
     assert assert_parity(Renderer().eval(), rays(side=2, samples=8)).engines == 1
 
 
-@pytest.mark.stock
+@pytest.mark.weekly
 def test_stock_needs_several_engines_for_rays():
     assert trtparity.check(Renderer().eval(), rays(side=2, samples=8), stock=True).engines > 1
 
 
-@settings(max_examples=12)
 @given(st.sampled_from(OPS), st.lists(st.integers(1, 6), min_size=1, max_size=4), st.data())
 def test_any_shape(op, shape, data):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))

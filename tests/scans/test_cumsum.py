@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -255,7 +255,6 @@ def test_any_floats_that_sum_exactly(native, x):
     assert_same(any_rows(cumsum, torch.float32, native)(x), x.cumsum(-1))
 
 
-@settings(max_examples=12)
 @given(st.lists(st.integers(0, 4), max_size=5), st.sampled_from(FLOATS + WHOLE + NARROW), st.data())
 def test_any_shape(shape, dtype, data):
     rank = max(len(shape), 1)

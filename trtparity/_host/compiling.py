@@ -34,9 +34,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         raise TypeError(f"Torch-TensorRT {host().__version__} has no compile setting {name!r}; {hint}")
     for name, parameter in _parameters().items():
         if isinstance(parameter.default, int) and isinstance(settings.get(name), str):
-            raise TypeError(
-                f"{name} is {settings[name]!r}; pass a value like its default, {parameter.default}"
-            )
+            kind = "True or False" if isinstance(parameter.default, bool) else "an integer"
+            raise TypeError(f"{name} is {settings[name]!r}; pass {kind}")
     ops = settings.get("torch_executed_ops") or ()
     if isinstance(ops, str) or not isinstance(ops, Collection):
         raise TypeError(
