@@ -47,6 +47,18 @@ SIZES = {
         [(ones(x), {"y": ones(y)}) for x, y in ((5, 3), (3, 1), (4, 5))],
         r"x has the shape \[4\] and y\['y'\] has the shape \[5\]",
     ),
+    "a branch on an odd size": (
+        lambda self, x: x * 2 if x.shape[0] % 2 else x * 3,
+        (AUTO,),
+        [(ones(4),), (ones(6),), (ones(1),)],
+        r"x has the shape \[1\]",
+    ),
+    "a branch that size 2 would take": (
+        lambda self, x, y: x * y.sum() if x.shape[0] >= y.shape[0] else x,
+        (AUTO, AUTO),
+        [pair(5, 3), pair(1, 1), pair(1, 2)],
+        r"x has the shape \[1\] and y has the shape \[2\]",
+    ),
     "a multiple": (
         lambda self, x: x * (2 + x.shape[0] % 2),
         ({0: 2 * D},),
@@ -112,6 +124,6 @@ def test_a_later_engine_takes_a_batch_of_one(dim):
 def test_a_size_outside_the_profile_raises_as_on_a_gpu(rows):
     module, _ = split_at_a_flat_batch(Dim("batch", min=3, max=8))
     with pytest.raises(
-        RuntimeError, match=rf"x has the sizes \[{rows}, 4\], but its engine takes \[3, 4\] to"
+        RuntimeError, match=rf"x has the shape \[{rows}, 4\], but its engine takes \[3, 4\] to"
     ):
         module(ones(rows, 4))

@@ -148,3 +148,45 @@ def test_a_size_at_which_the_program_is_not_the_model_is_no_evidence():
     report = check(model, torch.randn(5), dynamic_shapes=({0: LENGTH},))
     assert shapes_tried(report) == [[[5]], [[2]]]
     assert "(12,) were skipped: the exported program differs" in report.notes[0]
+
+
+def test_a_branch_at_size_one_is_a_warning():
+    def model(x):
+        return x * 2 if x.shape[0] == 1 else x * 3
+
+    for dim in (Dim("batch", min=1, max=8), Dim.DYNAMIC):
+        (warning,) = check(model, torch.ones(4), dynamic_shapes=({0: dim},)).warnings
+        assert "with the shapes (1,): it takes the branch of the example" in warning
+    with pytest.warns(RuntimeWarning, match="takes the branch of the example"):
+        trtparity.build(model, (torch.ones(4),), dynamic_shapes=({0: Dim.DYNAMIC},))
+
+
+def test_a_squeeze_of_a_batch_of_one_is_a_warning():
+    report = check(lambda x: x.sum(1).squeeze().sigmoid(), torch.ones(4, 3), dynamic_shapes=({0: Dim.AUTO},))
+    assert report.ok
+    assert "do not call the compiled module with the shapes (1, 3)" in report.warnings[0]
+
+
+def test_a_wrong_value_at_size_one_fails_where_export_starts_at_two(register):
+    def wrong_at_one(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        is_many = net.binary("GREATER", net.size(args[0], 0), 1)
+        return net.binary("PROD", net.unary("NEG", args[0]), net.cast(is_many, torch.float32))
+
+    register(trtparity.converter(torch.ops.aten.neg.default), wrong_at_one)
+    report = check(lambda x: -x, torch.ones(4), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert report.differences[0].input_shapes == [[1]]
+
+
+def test_a_dynamic_integer_gets_another_value(register):
+    def model(x, k):
+        return x * k
+
+    def baking_in_three(ctx, target, args, kwargs, name):
+        return trtparity.Net(ctx, name).binary("PROD", args[0], 3)
+
+    options = {"dynamic_shapes": (None, Dim.DYNAMIC)}
+    assert len(check(model, torch.ones(4), 3, **options).runs) == 2
+    register(trtparity.converter(torch.ops.aten.mul.Tensor), baking_in_three)
+    report = check(model, torch.ones(4), 3, **options)
+    assert (report.ok, report.notes) == (False, ["the integer arguments were [4] there"])

@@ -40,6 +40,8 @@ _MERGED = (
 _NOTHING_COMPARED = (
     "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
 )
+_EXPORT_DIFFERS = "the exported program differs from the model there"
+WRONG_AT_A_SIZE = "do not call the compiled module with the shapes"
 _NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a GPU refuses an empty axis"
 
 
@@ -95,13 +97,14 @@ class Trials:
             if report.ok and self._is_silently_wrong(inputs):
                 message = f"called with {words}, the module differs from eager where it should raise"
                 report.failures.append(Failure("run", message))
-        tried = [each.input_shapes for each in report.runs]
+        tried = [(each.input_shapes, _integers(self._subject.inputs)) for each in report.runs]
         for inputs in sizes.others(lambda inputs: not self._objection(inputs)) if report.ok else ():
-            if (shapes := shapes_of(inputs)) not in tried:
-                tried.append(shapes)
-                if objection := self._try_resized(inputs, sizes.is_frozen()):
+            if (call := (shapes_of(inputs), _integers(inputs))) not in tried:
+                tried.append(call)
+                if objection := self._try_resized(inputs, sizes):
                     sizes.skip(inputs, objection)
             if not report.ok:
+                report.notes += [f"the integer arguments were {call[1]} there"] * bool(call[1])
                 break
         report.notes += [
             f"{each}; pass inputs of your own in more_inputs, or with --inputs" for each in sizes.notes
@@ -118,7 +121,7 @@ class Trials:
             return forms[0] != forms[1] or not error <= max(4 * self._report.runs[0].error, 1e-4)
         return False
 
-    def _try_resized(self, inputs: list[Any], is_frozen: bool) -> str | None:
+    def _try_resized(self, inputs: list[Any], sizes: Sizes) -> str | None:
         """Says why the inputs are no evidence, if they are not."""
         try:
             wanted = self._subject.eager(inputs, self._compiled.source.state)
@@ -132,14 +135,26 @@ class Trials:
             return _NO_EMPTY_INPUTS
         verdict = self._judged(inputs, wanted, is_made_up=True)
         is_wrong = isinstance(verdict, Exception) or verdict.differences
-        if is_wrong and not is_frozen and (objection := self._objection(inputs)):
+        if is_wrong and not sizes.is_frozen() and (objection := self._objection(inputs)):
+            if objection == _EXPORT_DIFFERS and not is_outside and not isinstance(verdict, Exception):
+                self._warn(inputs, "it takes the branch of the example, and its values differ")
             return objection
+        if sizes.is_below_a_range(inputs) and (words := _failure_of_form(verdict)):
+            self._warn(inputs, words)
+            return "they are below the exported range"
         if is_outside and isinstance(verdict, Exception):
             return _NO_EMPTY_INPUTS
         if is_outside and not is_wrong and not any(_NO_EMPTY_INPUTS in each for each in self._report.notes):
             self._report.notes.append(f"the networks are right at size 0, but {_NO_EMPTY_INPUTS}")
         self._record(inputs, verdict)
         return None
+
+    def _warn(self, inputs: list[Any], words: str) -> None:
+        if not any(each.startswith(WRONG_AT_A_SIZE) for each in self._report.warnings):
+            self._report.warnings.append(
+                f"{WRONG_AT_A_SIZE} {text.shapes(shapes_of(inputs))}: {words}; torch.export takes a dynamic "
+                "size for 2 or more, so export a smaller one on its own, or do not branch on it"
+            )
 
     @functools.cached_property
     def _exported(self) -> Subject:
@@ -153,11 +168,7 @@ class Trials:
             return f"once resized, the exported program refuses them: {first_line(error.__cause__ or error)}"
         forms = [[getattr(each, "shape", None) for each in call.outputs] for call in (exported, wanted)]
         agrees = forms[0] == forms[1] and worst(map(distance, exported.outputs, wanted.outputs)) <= 1e-2
-        return (
-            None
-            if agrees or repeats(exported, wanted)
-            else "the exported program differs from the model there"
-        )
+        return None if agrees or repeats(exported, wanted) else _EXPORT_DIFFERS
 
     def _judged(self, inputs: list[Any], wanted: list[Call], is_made_up: bool = False) -> Verdict | Exception:
         compiled = self._compiled
@@ -221,6 +232,16 @@ class Trials:
                 f"at {text.shapes(shapes)}, eager's own spread under rounding is {verdict.spread:.0%}, too "
                 "wide to tell right from wrong end to end; only each node was held to eager there"
             )
+
+
+def _integers(inputs: Sequence[Any]) -> list[int]:
+    return [each for each in inputs if type(each) is int]
+
+
+def _failure_of_form(verdict: Verdict | Exception) -> str | None:
+    if isinstance(verdict, Exception):
+        return f"it raises {first_line(verdict)}"
+    return "a result has another shape" if any(not each.total for each in verdict.differences) else None
 
 
 def _empty_axes(inputs: Sequence[Any]) -> int:

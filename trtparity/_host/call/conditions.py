@@ -14,7 +14,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 # Conditions are Python expressions, in which `args` holds the flat arguments.
-_SIZE = r"args\[\d+\]\.shape\[\d+\]"
+_SIZES = r"\(?args\[\d+\]\.shape\[\d+\](\*args\[\d+\]\.shape\[\d+\])*\)?"
+_AT_LEAST_TWO = re.compile(rf"{_SIZES} (!= [01]|> [01]|>= [12])|[12] <= {_SIZES}")
+"""Export takes each size for 2 or more, and may note that, though the graph serves 0 and 1."""
 _LAYOUT_CODE = re.compile(r"torch.(_prims_common|_prims.__init__|_ops\.py|_dynamo.utils)")
 
 
@@ -80,7 +82,6 @@ def _branches(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
         for source in sorted(places, key=len, reverse=True):
             guard = guard.replace(source, f"args[{places[source]}]")
         guard = guard.replace(".size()[", ".shape[")
-        if not re.search(r"L\[|\]\.(?!shape)", guard):  # strides do not matter to an engine
-            # Export takes each size for 2 or more, and notes that, though the graph serves 0 and 1.
-            at_least_two = re.sub(_SIZE, r"max(\g<0>, 2)", guard)
-            yield guard if at_least_two == guard else f"({guard}) or ({at_least_two})"
+        is_on_strides = re.search(r"L\[|\]\.(?!shape)", guard)  # which do not matter to an engine
+        if not is_on_strides and not _AT_LEAST_TWO.fullmatch(guard):
+            yield guard

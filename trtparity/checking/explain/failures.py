@@ -36,7 +36,8 @@ def of_export(error: Exception, eager: Call) -> Failure:
         return Failure(
             "export", f"the model returns a {kinds[0]}, which torch.export cannot flatten; {way_out}"
         )
-    return Failure("export", f"torch.export raised {first_line(error)}", line=line)
+    causes = re.findall(r"^  - (.*)", str(error), re.MULTILINE)  # as it lists the violated constraints
+    return Failure("export", " ".join([f"torch.export raised {first_line(error)}", *causes[:1]]), line=line)
 
 
 def of_exported_graph(report: Report, program: ExportedProgram, inputs: Sequence[Any]) -> Failure:

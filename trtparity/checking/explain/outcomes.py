@@ -161,15 +161,16 @@ def why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
     ours = plugin.converter_or_reason(node, settings) if plugin_on else None
     if isinstance(ours, str):
         return ours
-    if not ours and not host_api.accepts(node, settings):
-        if stated.outcome == "refused":
-            return stated.reason
-        if node.target in host_api.stock_converters():
-            return why_declined(node, settings)
-        return "it has no converter; add one with trtparity.converter"
+    is_declined = not ours and not host_api.accepts(node, settings)
+    if is_declined and stated.outcome == "refused":
+        return stated.reason
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     if any(isinstance(value, torch.Tensor) and value.is_complex() for value in values):
         return "TensorRT has no complex numbers"
+    if is_declined:
+        if node.target in host_api.stock_converters():
+            return why_declined(node, settings)
+        return "it has no converter; add one with trtparity.converter"
     return _left_by_the_partitioner(settings)
 
 

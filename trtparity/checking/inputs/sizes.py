@@ -203,8 +203,20 @@ class Sizes:
         elif self.profiles:
             points = (dict(point) for profile in self.profiles for point in profile)
             yield from (self.inputs_at(self._capped(point)) for point in points)
-        elif self._given:
-            yield from map(self.inputs_at, self._points(self._groups(accepts)))
+        else:
+            yield from map(self.inputs_at, self._points(self._groups(accepts)) if self._given else ())
+            yield from self._with_other_numbers()
+
+    def _with_other_numbers(self) -> Iterator[list[Any]]:
+        """Each dynamic integer that is no size, one step on."""
+        for at, symbol in self._numbers.items():
+            if symbol in self._ranges and symbol not in self._given:
+                other = self._inputs[at] + (1 if self._inputs[at] < self._ranges[symbol].upper else -1)
+                yield [*self._inputs[:at], other, *self._inputs[at + 1 :]]
+
+    def is_below_a_range(self, inputs: Sequence[Any]) -> bool:
+        sizes = self._point_of(inputs).items()
+        return any(each in self._ranges and size < self._ranges[each].lower for each, size in sizes)
 
     def skip(self, inputs: Sequence[Any], reason: str) -> None:
         self._has_skipped = True
@@ -257,7 +269,7 @@ class Sizes:
         return _Axis(max(1, *(int(each.lower) for each in ranges)), given, largest)
 
     def _points(self, groups: list[list[Any]]) -> Iterator[Point]:
-        """All axes at each end; each alone at its largest; all at odd sizes that differ; each alone at 0."""
+        """All axes at each end; each alone at its largest; all at odd sizes that differ; each at 1 or 0."""
         axes = {tuple(group): self._axis(group) for group in groups}
         smallest, largest = ({group: axis[end] for group, axis in axes.items()} for end in (0, -1))
         chosen = [
@@ -274,9 +286,12 @@ class Sizes:
             yield self._capped({symbol: size for group, size in sizes.items() for symbol in group})
         for group in axes if self._has_skipped else ():  # one axis that cannot move must not pin the others
             yield self._capped(self._given | dict.fromkeys(group, largest[group]))
-        for group in axes:
-            if all(each in self._ranges and self._ranges[each].lower <= 0 for each in group):
+        for group in (each for each in axes if all(symbol in self._ranges for symbol in each)):
+            ranges = [self._ranges[each] for each in group]
+            if all(each.lower <= 0 for each in ranges):
                 yield self._given | dict.fromkeys(group, 0)
+            elif all(each.lower == 2 and not each.upper.is_Integer for each in ranges):
+                yield self._given | dict.fromkeys(group, 1)  # `Dim.DYNAMIC` starts at 2, and its engine at 1
 
     def _largest_tensor(self, point: Point) -> int:
         return max((_at(count, point) for count in self._byte_counts), default=0)
