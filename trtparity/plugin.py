@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from trtparity import pipeline, registry
 from trtparity._host import host_api, targets
+from trtparity._host.blaming import raised
 from trtparity._host.call.bindings import carrying_in_networks
 from trtparity._host.call.boundary import keeping_the_call
 from trtparity._host.call.signature import take_signature
@@ -272,7 +273,7 @@ def converter_or_reason(node: Node, settings: Any) -> Convert | str | None:
         try:
             reason = registration.check(node, settings) if registration.check else None
         except Exception as error:  # Torch-TensorRT would take a KeyError for "no converter"
-            raise CheckError(node, f"raised {type(error).__name__}: {error}") from error
+            raise CheckError(node, raised(error)) from error
         if reason is None:
             return registration.function
         if not isinstance(reason, str) or not reason:

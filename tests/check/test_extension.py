@@ -114,3 +114,25 @@ def test_the_examples_and_an_installed_extension(tmp_path):
     )
     path = os.pathsep.join([str(tmp_path), str(EXAMPLES), *filter(None, [os.environ.get("PYTHONPATH")])])
     subprocess.run([sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": path}, check=True)
+
+
+@pytest.mark.parametrize(
+    "operand", [torch.ones(4), torch.ones(1, 4).long(), torch.ones(1, 3)], ids=["rank", "dtype", "shape"]
+)
+def test_a_layer_that_tensorrt_rejects_later_names_its_line(register, operand):
+    def convert(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        return net.binary("PROD", args[0], net.tensor(operand))
+
+    register(trtparity.converter(aten.neg.default), convert)
+    (failure,) = trtparity.check(lambda x: -x, (torch.ones(2, 4),), min_block_size=1).failures
+    assert f"test_extension.py:{convert.__code__.co_firstlineno + 2}" in failure.message
+
+
+def test_a_fraction_beside_integers_is_an_error(register):
+    def convert(ctx, target, args, kwargs, name):
+        return trtparity.Net(ctx, name).binary("PROD", args[0], -1.5)
+
+    register(trtparity.converter(aten.neg.default), convert)
+    report = trtparity.check(lambda x: -x, (torch.arange(4),), min_block_size=1)
+    assert "torch.int64 cannot hold -1.5" in report.failures[0].message

@@ -1,8 +1,10 @@
-"""Finds the node behind a refusal in which the builder names none, or a whole group of fused layers."""
+"""Finds what is behind an error: the user's line, or a node where the builder names none or a whole group."""
 
 from __future__ import annotations
 
 import bisect
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +14,20 @@ from trtparity._host.building import build, collected_errors
 from trtparity._host.silence import STDERR, diverted
 
 _RETURNABLE = ("FLOAT", "HALF", "BF16", "INT32", "INT64", "BOOL")
+_LIBRARIES = {"torch", "torch_tensorrt", "trtparity", "numpy", "sympy", *sys.stdlib_module_names}
+
+
+def users_line(error: BaseException) -> str:
+    """Where an extension of the user's own raised, or called what did."""
+    frames = [x for each in (error, error.__cause__) if each for x in traceback.walk_tb(each.__traceback__)]
+    for frame, line in reversed(frames):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return f" at {frame.f_code.co_filename}:{line}"
+    return ""
+
+
+def raised(error: Exception) -> str:
+    return f"raised {type(error).__name__}: {error}{users_line(error)}"
 
 
 def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str) -> Node | None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
@@ -15,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity import reference
 from trtparity._host import targets
-from trtparity._host.blaming import first_unbuildable
+from trtparity._host.blaming import first_unbuildable, users_line
 from trtparity._host.building import build, collected_errors, require_builder
 from trtparity._host.kernel_plan import KernelPlan
 from trtparity._host.layers import layers_of
@@ -83,7 +81,7 @@ class Partition(torch.nn.Module):
                     cause = " ".join(
                         [f"{type(error).__name__}: {error}".split("\n\nWhile executing")[0], *errors[:1]]
                     )
-                    raise RuntimeError(f"its converter{_users_line(error)} raised {cause}") from error
+                    raise RuntimeError(f"its converter{users_line(error)} raised {cause}") from error
             self.converted = True
             self.aliased_io = dict(vars(interpreter).get("_aliased_io", {}))
             self._name_outputs(interpreter._output_names)
@@ -223,16 +221,6 @@ class Partition(torch.nn.Module):
 
     def setup_engine(self) -> None:
         """Torch-TensorRT calls this under `lazy_engine_init`. There is no engine to load."""
-
-
-def _users_line(error: Exception) -> str:
-    """Where a converter of the user's own raised, or called what did."""
-    libraries = {"torch", "torch_tensorrt", "trtparity", "numpy", "sympy", *sys.stdlib_module_names}
-    frames = [x for each in (error, error.__cause__) if each for x in traceback.walk_tb(each.__traceback__)]
-    for frame, line in reversed(frames):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries:
-            return f" at {frame.f_code.co_filename}:{line}"
-    return ""
 
 
 def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor) -> torch.Tensor:

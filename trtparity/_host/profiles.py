@@ -46,12 +46,12 @@ def require_a_profile(specs: Sequence[Any], inputs: Mapping[str, torch.Tensor]) 
     refusals: dict[int, str] = {}
     count = max((len(getattr(spec, "profiles", None) or ()) for spec in specs), default=0)
     for spec, (name, x) in zip(specs, inputs.items(), strict=True):
-        sizes = x.flatten().tolist() if spec.is_shape_tensor else list(x.shape)
+        verb, sizes = ("is", x.flatten().tolist()) if spec.is_shape_tensor else ("has the shape", [*x.shape])
         for at, ends in enumerate(getattr(spec, "profiles", None) or [spec.shape] * max(count, 1)):
             if isinstance(ends, dict):
                 low, high = list(ends["min_shape"]), list(ends["max_shape"])
                 if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=False)):
-                    refusals[at] = f"{name} has the sizes {sizes}, but its engine takes {low} to {high}"
+                    refusals[at] = f"{name} {verb} {sizes}, but its engine takes {low} to {high}"
     if len(refusals) == max(count, 1):
         raise RuntimeError(f"{'; '.join(refusals.values())}; export it with a Dim that holds them")
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +37,14 @@ TYPE_NAMES = {
 _DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
+def _users_place() -> str:
+    """The line that called `Net`, unless it is trtparity's."""
+    frames = traceback.walk_stack(sys._getframe())
+    frame, line = next(each for each in frames if each[0].f_globals is not globals())
+    is_ours = frame.f_globals.get("__name__", "").startswith("trtparity.")
+    return "" if is_ours else f"-[{Path(frame.f_code.co_filename).name}:{line}]"
+
+
 class Net:
     """The layers of one node. Types are given as `torch.dtype`, operations by their names in TensorRT."""
 
@@ -53,7 +64,9 @@ class Net:
     def named(self, layer: Any, kind: str) -> Any:
         if layer is None:
             raise RuntimeError(f"TensorRT refused to add a {kind} layer for {self._name}")
-        layer.name = f"[{kind.upper()}]-{SIGNATURE}-[{self._name}]-[{next(self._numbers)}]"
+        # TensorRT validates a layer late, and its error has only the name. A refit pairs constants by that.
+        place = "" if kind == "constant" else _users_place()
+        layer.name = f"[{kind.upper()}]-{SIGNATURE}-[{self._name}]-[{next(self._numbers)}]{place}"
         return layer
 
     def add(
@@ -123,7 +136,12 @@ class Net:
     def binary(self, operation: str, a: Tensor, b: Tensor | float) -> Tensor:
         """An elementwise layer on tensors of one rank and type; `b` may be a number."""
         if isinstance(b, int | float):
+            if b % 1 and not self.dtype(a).is_floating_point:
+                raise TypeError(f"{self.dtype(a)} cannot hold {b}; cast the tensor to a float type first")
             b = self.scalar(b, self.dtype(a), self.rank(a))
+        elif _users_place() and any(x != y and min(x, y) > 1 for x, y in zip(a.shape, b.shape, strict=False)):
+            # TensorRT's own error for this names no layer.
+            raise ValueError(f"the shapes {a.shape} and {b.shape} do not broadcast; reshape one of them")
         return self.add("elementwise", a, b, getattr(self.trt.ElementWiseOperation, operation))
 
     def unary(self, operation: str, x: Tensor) -> Tensor:

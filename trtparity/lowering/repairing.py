@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity import registry
 from trtparity._host import host_api
+from trtparity._host.blaming import raised
 from trtparity.graph.marks import CONVERSION, EQUALS, HELD_BACK, RECIPE, REPAIRS, Repair, hold_back
 from trtparity.graph.nodes import dtype_of, packet, schema
 from trtparity.lowering.context import Lowering
@@ -73,7 +74,7 @@ def _picking(node: Node) -> Iterator[Registration]:
         except Refusal as refusal:
             yield dataclasses.replace(registration, function=_refusing(refusal))
         except Exception as error:
-            problem = f"has a `when` that raised {type(error).__name__}: {error}"
+            problem = f"has a `when` that {raised(error)}"
             raise RepairError(node, registration, problem) from error
         else:
             yield from [registration] * picks
@@ -154,7 +155,7 @@ def _replace(graph: Lowering, node: Node, registration: Registration) -> list[No
         except Refusal:
             raise
         except Exception as error:
-            raise RepairError(node, registration, f"raised {type(error).__name__}: {error}") from error
+            raise RepairError(node, registration, raised(error)) from error
         if problem := _misfit(node, result):
             raise RepairError(node, registration, problem)
         if isinstance(result, Node) and (result in node.all_input_nodes or result.op == "get_attr"):

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from trtparity import registry
+from trtparity._host.blaming import raised
 from trtparity.graph.marks import CONVERSION, ORIGIN, WIDE_CONSTANTS, Conversion
 from trtparity.graph.nodes import value_of
 from trtparity.lowering.context import Lowering
@@ -52,7 +53,7 @@ def _lower(graph: Rewriter, node: Node) -> None:
             reasons.append(str(refusal))
             continue
         except Exception as error:
-            raise FrontendError(node, f"raised {type(error).__name__}: {error}") from error
+            raise FrontendError(node, raised(error)) from error
         if problem := misfit(result, node.meta["val"]):
             raise FrontendError(node, problem)
         _mark_for_the_report(graph, registration.function, added)

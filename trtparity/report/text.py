@@ -208,7 +208,7 @@ def _differences(report: Findings) -> Iterator[str]:
             f"torch_executed_ops={{'torch.ops.{node.op}'}}, or replace it with trtparity.converter."
         )
     else:
-        yield "  next: correct the converter or frontend of this op, or refuse such nodes in its check."
+        yield "  next: correct the converter, frontend or repair of this op, or have it refuse such nodes."
 
 
 def _groups(
