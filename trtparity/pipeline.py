@@ -62,6 +62,7 @@ from trtparity.lowering.size_arithmetic import (
 )
 from trtparity.lowering.tied_tables import EMBEDDING, share_tied_tables
 from trtparity.lowering.twin_scans import mark_twin_scans
+from trtparity.lowering.uint8_views import cast_before_views, is_a_cast_of_uint8
 from trtparity.lowering.user_scans import expand_user_scans, is_users_scan
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
 
@@ -153,6 +154,8 @@ PASSES = [
     Pass(Stage.LAST, infer_values, lacks_value),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
+    # After the repairs, which cast the operands of arithmetic.
+    Pass(Stage.LAST, cast_before_views, is_a_cast_of_uint8),
     # After the repairs, which turn an index that was read from a tensor into arithmetic.
     Pass(Stage.LAST, keep_numbers_in_tensors, _calls(READ)),
     # After the repairs, which divide and clamp too.

@@ -125,18 +125,18 @@ def repairs():
     rows = []
     for name, witness, call in (*_with_source(witnesses), *_with_source(precision_witnesses)):
         x = witness.input
-        shown = (
-            f"`{ast.unparse(call.args[0].body)}` on {str(x.dtype)[6:]} `{x.tolist()}`{' *' * witness.dynamic}"
-        )
+        values = f"`{x.tolist()}`" if x.numel() <= 16 else f"of shape {tuple(x.shape)}"
+        shown = f"`{ast.unparse(call.args[0].body)}` on {str(x.dtype)[6:]} {values}{' *' * witness.dynamic}"
         rows.append([f"`{name}`", _fault(functions[name]), shown.replace("|", r"\|")])
     return REPAIRS.format(table=table(["Repair", "Fault", "Smallest input `x`"], rows))
 
 
 def _fault(function):
     """A repair that only refuses says it in its reason."""
-    return (
-        inspect.getdoc(function) or re.search(r'Refusal\(\s*"([^;"]*)', inspect.getsource(function))[1] + "."
-    )
+    if words := inspect.getdoc(function):
+        return words
+    words = re.search(r'Refusal\(\s*"([^;"]*)', inspect.getsource(function))[1]
+    return f"{words[0].upper()}{words[1:]}."
 
 
 def page(ours, stock):

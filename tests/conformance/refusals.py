@@ -33,7 +33,7 @@ ROWS = [
         _fft_c2c _fft_c2r _fft_r2c _histogramdd_bin_edges _histogramdd_from_bin_cts
         _histogramdd_from_bin_tensors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
         _linalg_svd _linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction
-        _local_scalar_dense _safe_softmax _unique2
+        _local_scalar_dense _safe_softmax _scaled_dot_product_flash_attention_for_cpu _unique2
         _unsafe_masked_index _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa
         angle as_strided_scatter bincount bitwise_left_shift
         bitwise_right_shift block_diag channel_shuffle cholesky_inverse cholesky_solve

@@ -85,6 +85,7 @@ DYNAMIC = {
         torch.tensor([-1, 2]),
     ),
     "open_ends": (lambda y: [written(y, where, 0) for where in (-1, slice(1, None), slice(None, -1))], GRID),
+    "diagonal": (lambda x: [x.diagonal() + 1], GRID[:3, :3]),
     "dynamic_bounds": (lambda x: [x.slice_scatter(x[:2].long(), -2, x.shape[0] - 2, x.shape[0])], GRID * 9),
     "counts": (lambda x: [x.var(), x.std(0), x * (1 / x.shape[0])], GRID),
     "expanded_index": (

@@ -19,6 +19,7 @@ COMMON = [
     "scatter_add",
     "max.reduction_with_dim",
     "sort",
+    "nn.functional.bilinear",
     "_batch_norm_with_update",
 ]
 DRAWS = 17

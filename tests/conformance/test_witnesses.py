@@ -114,7 +114,7 @@ LACKING = {
     "float64_between": (lambda x: x.sin().softmax(0, dtype=torch.float64), HALVES, "truncate_double"),
     "float64_result": (lambda x: (x + 1).mean(dtype=torch.float64), ODD, "truncate_double"),
     "uint8_arithmetic": (lambda x: (x + 100).float().sin(), PIXELS, "uint8; use int32"),
-    "uint8_view": (lambda x: x.t().float(), PIXELS, "uint8; use int32"),
+    "uint8_view": (lambda x: (x.t(), x.float()), PIXELS, "uint8; use int32"),
     "int16_input": (lambda x: x * 0.5, ODD.short(), "int16; use int32"),
 }
 

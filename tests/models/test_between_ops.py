@@ -14,7 +14,7 @@ import trtparity
 from tests.models.comparing import assert_one_engine
 from tests.support import build, export
 from trtparity._host import compiling, targets
-from trtparity.testing import without_gpu
+from trtparity.testing import assert_parity, without_gpu
 
 aten = torch.ops.aten
 
@@ -178,3 +178,50 @@ def test_the_bias_of_cudas_attention_kernels_is_kept(kernel):
     masks = (bias, bias + causal, stored, causal)
     wanted = [functional.scaled_dot_product_attention(x, x, x, each) for each in masks]
     torch.testing.assert_close(list(module(x, bias)), wanted)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_trainable_bag_keeps_its_last_offset(mode):
+    bag = nn.EmbeddingBag(6, 4, mode=mode, include_last_offset=True)
+    calls = [(torch.randint(6, (ends[-1],)), torch.tensor(ends)) for ends in ([0, 2, 2, 5], [0, 1, 9])]
+    sizes = ({0: Dim.DYNAMIC(max=16)}, {0: Dim.DYNAMIC(max=8)})
+    assert_one_engine(bag, *calls, dynamic_shapes=sizes)
+
+
+def test_a_trainable_bag_takes_weights():
+    ids, offsets = torch.randint(6, (5,)), torch.tensor([0, 2, 2])
+    assert_one_engine(nn.EmbeddingBag(6, 4, mode="sum"), (ids, offsets, torch.rand(5)))
+
+
+def test_a_number_from_a_tensor_is_divided_and_raised_in_the_engine():
+    calls = [(torch.randn(3), torch.tensor(each)) for each in (4, 0, -4, 5000)]
+    assert_one_engine(lambda x, i: (x * (i.item() / 4), x * i.item() ** 2), *calls)
+
+
+def test_a_uint8_image_is_rearranged_in_the_engine():
+    def model(x):
+        return x.permute(0, 3, 1, 2).float() / 255, x.flip(3)[:, 1:].half(), x[..., [2, 0]] / 255
+
+    calls = [(torch.randint(256, (batch, 4, 5, 3), dtype=torch.uint8),) for batch in (2, 1)]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("batch", min=1, max=4)},))
+
+
+TURN = torch.polar(torch.ones(16, 4), torch.arange(64.0).view(16, 4))
+WITHOUT_A_FORMULA = {
+    "a power": lambda z, x: ((z + x[..., 0]) ** 2).real,
+    "beside a cut table": lambda z, x: (z * TURN[: z.shape[0]]).pow(2).imag,
+    "an fft": lambda z, x: torch.fft.fft(z * TURN[: z.shape[0]]).abs(),
+    "a matmul": lambda z, x: (z @ z.mH).real,
+}
+
+
+@pytest.mark.parametrize("step", WITHOUT_A_FORMULA.values(), ids=list(WITHOUT_A_FORMULA))
+def test_any_complex_op_keeps_the_length_dynamic(step):
+    options = {"dynamic_shapes": ({0: Dim("length", min=2, max=16)},), "allow_fallback": True}
+    report = assert_parity(lambda x: step(torch.view_as_complex(x), x), (torch.randn(5, 4, 2),), **options)
+    assert [run.input_shapes[0][0] for run in report.runs] == [5, 2, 16]
+
+
+def test_a_complex_quotient_of_huge_numbers_is_finite():
+    args = tuple(torch.randn(8, dtype=torch.complex64) * 1e20 for _ in range(2))
+    assert_parity(lambda a, b: a / b, args, allow_fallback=True)

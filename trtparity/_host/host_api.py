@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from trtparity._host.loading import unsupported_host, upstream
@@ -33,8 +34,12 @@ def stock_converters() -> dict[Any, list[Any]]:
 
 
 def validates(converter: Any, node: Node, settings: Any) -> bool:
+    """A validator that compares a dynamic size must not narrow its range: the node may yet be replaced."""
+    values = (each.meta.get("val") for each in node.all_input_nodes)
+    sizes = next((x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor)), None)
     try:
-        return bool(converter.capability_validator(node, settings))
+        with sizes.suppress_guards() if sizes else nullcontext():
+            return bool(converter.capability_validator(node, settings))
     except IndexError:  # 2.11 reads the axis of a sort that names none
         return False
 

@@ -1,12 +1,13 @@
 """Complex arithmetic, such as a rotary embedding, on its real and imaginary parts.
 
 Torch-TensorRT's own rewriter fails on dynamic sizes, or fixes them. It still unpacks complex inputs, packs
-complex results, and gets the models that have an op which is not listed here.
+complex results, and gets each op that is not listed here.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,11 +34,15 @@ def _parts(x: Any) -> Parts:
     return x if isinstance(x, Parts) else Parts(x.real, x.imag) if isinstance(x, complex) else Parts(x, None)
 
 
+def _product(op: Any, a: Parts, b: Parts) -> Parts:
+    return Parts(op(a.real, b.real) - op(a.imag, b.imag), op(a.real, b.imag) + op(a.imag, b.real))
+
+
 def _multiply(a: Any, b: Any) -> Parts:
     a, b = sorted(map(_parts, (a, b)), key=lambda each: each.imag is None)
     if b.imag is None:
         return Parts(a.real * b.real, a.imag * b.real)
-    return Parts(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
+    return _product(operator.mul, a, b)
 
 
 def _add(a: Any, b: Any, *, alpha: Any = 1) -> Parts:
@@ -77,6 +82,9 @@ _LINEAR = (
 )
 _FORMULAS: dict[Any, Callable[..., Any]] = {
     **{op: functools.partial(_on_each_part, op) for op in _LINEAR},
+    **{
+        op: functools.partial(_product, op) for op in (aten.mm.default, aten.bmm.default, aten.matmul.default)
+    },
     aten.abs.default: _length,
     aten.div.Tensor: _divide,
     aten.view_as_complex.default: lambda x: Parts(x.select(-1, 0), x.select(-1, 1)),
@@ -115,17 +123,22 @@ def compute_on_real_parts(graph: Lowering) -> None:
         and not graph.constants.is_foldable(node)
         and any(map(is_complex, (node, *node.all_input_nodes)))
     ]
-    results = [
-        each for each in graph.gm.graph.output_node().all_input_nodes if each in nodes and is_complex(each)
-    ]
-    # Where it has only static sizes and must run anyway, its own rewriter is enough.
-    is_enough = results and not any(is_dynamic(*getattr(each.meta["val"], "shape", ())) for each in nodes)
-    if is_enough or not all(_has_a_formula(graph, node) for node in nodes):
+    output = graph.gm.graph.output_node()
+    known = dict.fromkeys(node for node in nodes if _has_a_formula(graph, node))
+    # Where all sizes are static and it must run anyway, its own rewriter is enough, but for division.
+    must_run = len(known) < len(nodes) or any(map(is_complex, known.keys() & output.all_input_nodes))
+    is_static = not any(is_dynamic(*getattr(each.meta["val"], "shape", ())) for each in nodes)
+    if must_run and is_static and not any(node.target is aten.div.Tensor for node in known):
         return
     parts: dict[Node, Parts] = {}
-    for node in nodes:
+    for node in (*nodes, output):
+        if node not in known:
+            for each in (each for each in node.all_input_nodes if each in known):
+                pairs = graph.emit(node, _FORMULAS[aten.view_as_real.default], parts[each])
+                node.replace_input_with(each, graph.call(node, aten.view_as_complex.default, pairs))
+            continue
         for each in node.all_input_nodes:
-            if is_complex(each) and each not in parts:  # an input or a constant
+            if is_complex(each) and each not in parts:  # an input, a constant, or an op without a formula
                 parts[each] = graph.emit(node, lambda x: Parts(*_split(x)), each)
         args = map_arg(node.args, lambda each: parts.get(each, each))
         result = graph.emit(node, _FORMULAS[node.target], *args, **node.kwargs)
@@ -134,11 +147,7 @@ def compute_on_real_parts(graph: Lowering) -> None:
         else:
             node.replace_all_uses_with(result)
             result.meta.update({key: node.meta[key] for key in node.meta.keys() & {EQUALS}})
-    output = graph.gm.graph.output_node()
-    for node in results:
-        pairs = graph.emit(output, _FORMULAS[aten.view_as_real.default], parts[node])
-        output.replace_input_with(node, graph.call(output, aten.view_as_complex.default, pairs))
-    for node in reversed(nodes):  # with them go the assertions on their types
+    for node in reversed(known):  # with them go the assertions on their types
         for user in list(node.users):
             graph.gm.graph.erase_node(user)
         graph.gm.graph.erase_node(node)

@@ -23,6 +23,7 @@ READ = torch.ops.aten._local_scalar_dense.default
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
+_OTHERS = (operator.truediv, operator.pow, operator.and_, operator.or_)
 
 
 def _is_read(number: Any) -> bool:
@@ -39,7 +40,9 @@ def as_tensor(graph: Rewriter, before: Node, number: Any) -> Any:
         return graph.emit(before, lambda x: x.reshape(()).to(dtype), number.args[0])
     if dtype == torch.int64 and not _is_read(number):
         return graph.emit(before, lambda size: torch.zeros((), dtype=dtype) + size, number)
-    if number.target in (*_COMPARISONS, *_ARITHMETIC, operator.and_, operator.or_):
+    if number.target is torch.sym_float:
+        return graph.emit(before, Tensor.float, as_tensor(graph, before, number.args[0]))
+    if number.target in (*_COMPARISONS, *_ARITHMETIC, *_OTHERS):
         return graph.emit(before, number.target, *(as_tensor(graph, before, each) for each in number.args))
     raise Refusal(f"an engine cannot compute {number.name} from a number; compute it on tensors")
 

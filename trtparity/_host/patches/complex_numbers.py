@@ -15,6 +15,7 @@ from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on
 from trtparity.graph.marks import SIGNATURE
+from trtparity.graph.nodes import is_number
 
 aten = torch.ops.aten
 
@@ -35,6 +36,12 @@ def _is_taken_for_a_pair(node: Node) -> bool:
     return is_source and node.target not in _KNOWN_SOURCES
 
 
+def _would_be_frozen(node: Node) -> bool:
+    """The retrace runs an op on the real constant, as in `table[:n]`, and that needs a plain number."""
+    tensors = [each for each in node.all_input_nodes if not is_number(each)]
+    return 0 < len(tensors) < len(node.all_input_nodes) and all(each.op == "get_attr" for each in tensors)
+
+
 @only_on(since=(2, 12))
 @contextmanager
 def keeping_complex_numbers() -> Iterator[None]:
@@ -48,6 +55,8 @@ def keeping_complex_numbers() -> Iterator[None]:
             stock_rewrite(self, subgraphs)
 
     def retrace(gm: GraphModule, settings: Any) -> GraphModule:
+        if any(map(_would_be_frozen, gm.graph.nodes)):  # so complex nodes run in PyTorch
+            return gm
         results = tree_leaves(gm.graph.output_node().args)
         with enable_python_dispatcher():  # C++ kernels would fix each dynamic size at the example's
             retraced = stock_retrace(gm, settings)

@@ -20,8 +20,9 @@ _REASON = "a size depends on data; use torch.where or output_size, or torch._che
 
 def _unbounded_symbols(node: Node) -> set[object]:
     value = node.meta.get("val")
-    sizes = value.shape if isinstance(value, torch.Tensor) else ()
-    return {each for size in sizes if not _is_bounded(size) for each in free_unbacked_symbols(size)}
+    sizes = [value] if isinstance(value, torch.SymInt) else getattr(value, "shape", ())
+    sizes = (each for each in sizes if isinstance(each, torch.SymInt))
+    return {each for size in sizes for each in free_unbacked_symbols(size) if not _is_bounded(size)}
 
 
 def _is_bounded(size: int | torch.SymInt) -> bool:
@@ -31,9 +32,7 @@ def _is_bounded(size: int | torch.SymInt) -> bool:
 
 
 def has_a_data_dependent_size(node: Node) -> bool:
-    return torch.SymInt in map(type, getattr(node.meta.get("val"), "shape", ())) and bool(
-        _unbounded_symbols(node)
-    )
+    return bool(_unbounded_symbols(node))
 
 
 def data_dependent_sizes(graph: Lowering) -> Iterator[tuple[Node, str]]:

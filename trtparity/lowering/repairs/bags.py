@@ -26,7 +26,8 @@ def _uses_only_the_bags(node: Node) -> bool:
 
 
 def _is_miscomputed(node: Node) -> bool:
-    return argument(node, "padding_idx") >= 0 or dtype_of(node.args[0]) != torch.float32
+    has_options = argument(node, "include_last_offset") or argument(node, "per_sample_weights") is not None
+    return has_options or argument(node, "padding_idx") >= 0 or dtype_of(node.args[0]) != torch.float32
 
 
 def _common_length(node: Any, offsets: Tensor, count: Any) -> Any:
@@ -42,7 +43,7 @@ def _common_length(node: Any, offsets: Tensor, count: Any) -> Any:
     return length if is_even and statically_known_true(bags * length == count) else None
 
 
-@node_repair(aten._embedding_bag.default, when=_is_miscomputed)
+@node_repair(aten._embedding_bag.default, when=_uses_only_the_bags)
 @node_repair(
     aten._embedding_bag.default,
     aten._embedding_bag_forward_only.default,
@@ -50,7 +51,7 @@ def _common_length(node: Any, offsets: Tensor, count: Any) -> Any:
     scope="unconverted",
 )
 def reduce_each_bag(node: Node, table: Tensor, indices: Tensor, offsets: Tensor, /, *args: Any) -> Any:
-    """Torch-TensorRT counts the padding, and takes neither a frozen table nor one of 16 bits."""
+    """Torch-TensorRT counts the padding, drops the last bag, and takes no frozen or 16-bit table."""
     mode, padding = argument(node, "mode"), argument(node, "padding_idx")
     count, width, bags = indices.shape[0], table.shape[1], node.meta["val"][0].shape[0]
     rows = aten.embedding(table, indices).float()
@@ -63,7 +64,7 @@ def reduce_each_bag(node: Node, table: Tensor, indices: Tensor, offsets: Tensor,
         places = torch.arange(count, device=table.device)
         ends = torch.cat([offsets.long(), places.new_zeros(1) + count])[1 : bags + 1]
         is_member = is_member & (places >= offsets[:bags, None]) & (places < ends[:, None])
-    elif node.target is not aten._embedding_bag.default and not _is_miscomputed(node):
+    elif not _is_miscomputed(node):
         return aten._embedding_bag(table, indices, offsets, *args)  # its converter loops over the bags
     else:
         raise Refusal("there are too many bags to compare each with each index; pass them as a padded matrix")

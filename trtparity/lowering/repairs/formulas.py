@@ -107,10 +107,22 @@ def keep_small_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
     return torch.where(is_opposite, rest + divisor, rest)
 
 
+def _is_float(node: Any) -> bool:
+    return dtype_of(node) in (torch.float32, *HALVES)
+
+
+@node_repair(aten.atan2.default, when=lambda node: all(map(_is_float, node.args)))
+def find_the_quadrant(node: Node, y: Tensor, x: Tensor) -> Tensor:
+    """Torch-TensorRT takes -0 for 0, and gives NaN for two infinities."""
+    rise, run = y.float().abs(), x.float().abs()
+    angle = torch.where(rise == run, rise.sign(), rise / run).atan()
+    angle = torch.where(_is_negative(x), math.pi - angle, angle)
+    return torch.where(_is_negative(y), -angle, angle).to(dtype_of(node))
+
+
 def _truncates_floats(node: Node) -> bool:
-    is_float = dtype_of(node) in (torch.float32, *HALVES)
     has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
-    return is_float and has_one_type and str(node.kwargs.get("rounding_mode", "trunc")) == "trunc"
+    return _is_float(node) and has_one_type and str(node.kwargs.get("rounding_mode", "trunc")) == "trunc"
 
 
 @node_repair(aten.div.Tensor_mode, aten.fmod.Tensor, when=_truncates_floats)

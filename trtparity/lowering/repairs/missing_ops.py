@@ -30,7 +30,7 @@ aten = torch.ops.aten
     scope="unconverted",
 )
 def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """An engine's tensors share no memory anyway."""
+    """Torch-TensorRT converts the view, but not its copying form. In an engine the two are the same."""
     name = packet(node).__name__.removesuffix("_copy")
     return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
 
@@ -95,4 +95,5 @@ def join_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) ->
 def multiply_one_side_first(node: Node, left: Tensor, weight: Tensor, right: Tensor, /, *_: Any) -> Tensor:
     """Torch-TensorRT has no converter for `nn.Bilinear`."""
     products = left @ weight.transpose(0, 1).flatten(1)
-    return (products.unflatten(1, weight.shape[::2]).float() * right.float()[:, None]).sum(2).to(left.dtype)
+    wide = torch.float32 if left.is_floating_point() else torch.int64
+    return (products.unflatten(1, weight.shape[::2]).to(wide) * right.to(wide)[:, None]).sum(2).to(left.dtype)

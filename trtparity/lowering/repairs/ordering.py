@@ -138,7 +138,8 @@ def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -
     scope="unconverted",
 )
 def repeat_by_searching(node: Node, repeats: Tensor, *, output_size: Any) -> Tensor:
-    """Each place gets the number of the first run that ends after it."""
+    """Torch-TensorRT has no converter for `repeat_interleave` with a tensor of counts."""
+    # Each place gets the number of the first run that ends after it.
     return _count_before(repeats.cumsum(0), positions(repeats, 0, output_size), right=True).to(repeats.dtype)
 
 
