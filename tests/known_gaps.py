@@ -72,9 +72,29 @@ GAPS = {
             ["test_torch_tensorrt_splits_complex_inputs_into_real_scans*"],
         ),
         Gap(
-            "Torch-TensorRT folds a live observer's buffers",
+            "torch_tensorrt.compile copies each example, so export merges none",
             AssertionError,
-            ["test_a_live_observer_is_*?module-fused?"],
+            ["test_examples_that_export_merged?compile?"],
+        ),
+        Gap(
+            "Torch-TensorRT's own exporter takes no buffer",
+            AssertionError,
+            ["test_its_own_exporter_takes_what_is_no_tensor"],
+        ),
+        Gap(
+            "Torch-TensorRT logs the error, and then fails on a variable that it never set",
+            UnboundLocalError,
+            ["test_a_bare_engine_drops_no_write"],
+        ),
+        Gap(
+            "stock splits this model, and trtparity does not",
+            AssertionError,
+            ["test_a_float_model_gets_the_layers_of_stock"],
+        ),
+        Gap(
+            "Torch-TensorRT converts no minimum of sizes",
+            AssertionError,
+            ["test_it_is_right_at_another_length?diagonal?"],
         ),
         Gap(
             "Torch-TensorRT pads in a node of its own, so the report gives another reason",

@@ -68,7 +68,7 @@ def test_a_bare_engine_takes_a_cache_in_a_buffer_only_on_request(monkeypatch):
 
     def stop_before_the_gpu(interpreter):
         interpreter._construct_trt_network_def()
-        raise Converted(interpreter._input_names, interpreter._aliased_io)
+        raise Converted(interpreter._input_names, [*interpreter._aliased_io.values()])
 
     model = Stateful(step)
     model.register_buffer("cache", CACHE.clone())
@@ -79,10 +79,7 @@ def test_a_bare_engine_takes_a_cache_in_a_buffer_only_on_request(monkeypatch):
     )
     with pytest.raises(RuntimeError) as caught:
         bare_engine(model, (NEW,), lift_mutable_buffers=True)
-    assert caught.value.__cause__.args == (
-        ["new", "buf_cache"],
-        {"output1": ("buf_cache", "kv_cache_update")},
-    )
+    assert caught.value.__cause__.args == (["new", "buf_cache"], [("buf_cache", "kv_cache_update")])
 
 
 @pytest.mark.parametrize(

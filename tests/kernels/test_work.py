@@ -34,7 +34,7 @@ def test_a_scatter_counts_its_rows_and_its_copies():
     report = assert_parity(
         lambda x, at, new: x.sin().index_copy(0, at, new).cos(), (x, torch.tensor([7, 1]), new)
     )
-    assert 4 * x.nbytes < report.bytes_moved < 4 * x.nbytes + 5 * new.nbytes
+    assert 4 * x.nbytes < report.bytes_moved < 4.1 * x.nbytes  # a whole target would make it 6
 
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases do not convert the CPU's attention")

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import torch
 from torch.export import Dim
+from torch.export.passes import move_to_device_pass
 
 import trtparity
 from benchmarks import caches
@@ -31,7 +32,7 @@ def saved(tmp_path, monkeypatch):
 
     def save(model, args, **options):
         report = trtparity.save(model, args, path := tmp_path / "model.pt2", **options)
-        program = read_program(path)
+        program = move_to_device_pass(read_program(path), "cpu")  # `load` moves it to its GPU
         engines = programs.engines_of(program)
         assert len(engines) == report.engines
         for node in engines:

@@ -12,7 +12,7 @@ from torch.export import Dim
 import trtparity
 from tests.plugin.models import BEYOND_FLOAT32, Positions, WithRefusedNodes
 from tests.support import export
-from trtparity._host import offline, running
+from trtparity._host import offline, releases, running
 from trtparity._host.loading import host
 from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Binding, Report
@@ -84,7 +84,16 @@ def test_what_is_not_one_right_engine_gives_its_report(model, x, options, cause)
     assert not caught.value.report.ok
 
 
-@pytest.mark.parametrize("extra", [lambda x: x, lambda x: torch.ones(2)], ids=["input", "constant"])
+holds_constants = not releases.is_before(2, 15)
+
+
+@pytest.mark.skipif(not holds_constants, reason="older releases leave a constant outside the engine")
+def test_an_engine_returns_a_constant():
+    report, _ = checked_engine(lambda x: (x.sin(), torch.ones(2)), (X,))
+    assert [each.name for each in report.bindings] == ["x", "output0", "output1"]
+
+
+@pytest.mark.parametrize("extra", [lambda x: x, lambda x: torch.ones(2)][: 1 if holds_constants else 2])
 def test_an_engine_lacks_no_output(extra):
     report, engine = checked_engine(lambda x: (x.sin(), extra(x)), (X,))
     assert engine is None

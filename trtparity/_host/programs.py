@@ -32,6 +32,8 @@ def require_programs() -> None:
             f"Torch-TensorRT {host().__version__} cannot save engines that it has not loaded; install 2.14 "
             "or later, or name a file such as model.engine for the bare engine"
         )
+    # It defines the op for an unloaded engine, and is imported only beside the C++ runtime.
+    upstream("dynamo.runtime.meta_ops.register_meta_ops:", since=(2, 14))
 
 
 def with_unloaded_engines(

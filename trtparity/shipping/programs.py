@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from trtparity import plugin
 from trtparity._host import programs, targets
-from trtparity._host.loading import host, versions
+from trtparity._host.loading import versions
 from trtparity._host.silence import quiet_libraries
 from trtparity.checking.inputs.subject import first_line
 from trtparity.checking.running.compiled import Compiled
@@ -110,7 +110,7 @@ def _require_versions(path: Any, built: dict[str, str]) -> None:
 
 def read_program(path: str | os.PathLike[str]) -> ExportedProgram:
     """Its engines are not loaded."""
-    host()  # which defines their op
+    programs.require_programs()
     try:
         with open(path, "rb") as file, quiet_libraries():
             return torch.export.load(file)
