@@ -116,12 +116,11 @@ def rows(family: Family) -> Iterator[list[Any]]:
         original = models.export(family.model, args)
         floats = compile_program(original, args, plugin=False)
     if family.variants:
-        yield [family.name, "float", "stock", *floats.cells(), "1.000", "1.00", "", "", ""]
+        yield [family.name, "float", "stock", *floats.cells(), "1.000", "1.00", "", ""]
     for label, make in (family.variants or {"float": lambda: original}).items():
         with step(f"{family.name}, {label}"), redirect_stdout(sys.stderr):
             program = make()
             built = compile_each_way(program, args, floats)
-            floor = f"{built['trtparity'].floor_bytes() / floats.bytes_moved:.2f}"
             for compiler, each in built.items():
                 size = f"{each.engine_bytes / floats.engine_bytes:.3f}" if each.kernels else "-"
                 verdict = judged(program, args, COMPILERS[compiler]) if compiler != "stock" else ["", ""]
@@ -132,13 +131,12 @@ def rows(family: Family) -> Iterator[list[Any]]:
                     *each.cells(),
                     size,
                     each.moved_beside(floats),
-                    floor,
                     *verdict,
                 ]
             if torch.cuda.is_available():
                 eager, blank = on_cuda(program).module(), [""] * (len(COLUMNS) - 1)
                 for peer, function in (("eager", eager), ("torch.compile", torch.compile(eager))):
-                    yield [family.name, label, peer, *blank, latency(function, args), *[""] * 5]
+                    yield [family.name, label, peer, *blank, latency(function, args), *[""] * 4]
 
 
 def judged(program: ExportedProgram, args: models.Args, how: dict[str, Any]) -> list[str]:
@@ -168,7 +166,6 @@ def main() -> None:
         *COLUMNS,
         "Size of float",
         "Moved of float",
-        "Floor",
         "Parity",
         "Narrow weights",
     ]

@@ -63,7 +63,6 @@ def language_model(format: str, floats: Compile) -> Iterator[list[Any]]:
                 *built.cells(),
                 size,
                 built.moved_beside(floats),
-                f"{floor / floats.bytes_moved:.2f}",
                 f"{built.conversion.peak_bytes / 1e6:.0f}",
             ]
             del built
@@ -100,10 +99,10 @@ def main() -> None:
     header = ["Format", "Layers", "Compile s", "Peak memory MB", *growth]
     title = f"Ten times the weights: linear layers of {WIDTH} by {WIDTH}"
     print_table(title, header, (row for format in formats for row in scaling(format)))
-    header = ["Format", "Compiler", *COLUMNS, "Size of floor", "Moved of float", "Floor", *growth, "Parity"]
+    header = ["Format", "Compiler", *COLUMNS, "Size of floor", "Moved of float", *growth, "Parity"]
     with step("SmolLM2, float"):
         floats = compile_program(models.export(Logits().eval(), (prompt(),)), (prompt(),), plugin=False)
-    rows = [["bf16", "stock", *floats.cells(), "", "1.00", *[""] * 4]]
+    rows = [["bf16", "stock", *floats.cells(), "", "1.00", *[""] * 3]]
     rows += [row for format in formats for row in language_model(format, floats)]
     print_table(f"SmolLM2-135M-Instruct in bf16 ({hardware()})", header, rows)
 
