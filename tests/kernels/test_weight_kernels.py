@@ -41,7 +41,7 @@ def test_fp8_weights_on_one_input(rows, int8_convolution):
     if int8_convolution:
         assert_reads(model, x, "fp8", layers=2)
     else:
-        assert "1.7" in assert_parity(model, (x,)).warnings[0]
+        assert "To install 1.7: pip install" in assert_parity(model, (x,)).warnings[0]
 
 
 @pytest.mark.parametrize("name", ["int8", "int4_groups", "int4_zero_points"])

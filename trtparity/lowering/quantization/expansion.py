@@ -25,6 +25,10 @@ _LOGGER = logging.getLogger("trtparity")
 _NO_CONVOLUTION = (
     "This TensorRT has no INT8 convolution, so TensorRT-RTX 1.7, which has one, or the float model is faster."
 )
+_INSTALL = (
+    "To install 1.7: pip install --no-deps --upgrade "
+    "tensorrt-{rtx,rtx-cu13,rtx-cu13-libs,rtx-cu13-bindings}==1.7.1.116"
+)
 
 
 class Weight(NamedTuple):
@@ -81,7 +85,8 @@ def warning(weights: Sequence[Weight]) -> str:
             f"That moves {_size(moved)}, {moved / floats:.1f} times as much as float weights.",
             f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.',
         ]
-    return " ".join([*sentences, *[_NO_CONVOLUTION] * bool(slower)])
+    message = " ".join([*sentences, *[_NO_CONVOLUTION] * bool(slower)])
+    return f"{message} {_INSTALL}" if "RTX 1.7" in message else message
 
 
 def _size(count: int) -> str:
