@@ -29,51 +29,45 @@ ROWS = [
     Row(
         "has no converter",
         "Rare in models, or without a layer in TensorRT.",
-        """_batch_norm_with_update_functional _chunk_cat _conj _conj_physical
-        _fft_c2c _fft_c2r _fft_r2c _histogramdd_bin_edges _histogramdd_from_bin_cts
-        _histogramdd_from_bin_tensors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
-        _linalg_svd _linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction
-        _local_scalar_dense _safe_softmax _scaled_dot_product_flash_attention_for_cpu _unique2
-        _unsafe_masked_index _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa
-        angle as_strided_scatter bincount bitwise_left_shift
-        bitwise_right_shift block_diag channel_shuffle cholesky_inverse cholesky_solve
-        copysign digamma dist embedding_renorm erfc erfinv frexp gcd geqrf
-        grid_sampler_3d hash_tensor histogram i0 igamma igammac index_reduce kthvalue lcm ldexp lgamma
-        linalg_cholesky_ex linalg_eig linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
-        linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
-        linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_solve_triangular lu_unpack
-        masked_select max_unpool2d max_unpool3d median
-        mode nanmedian nextafter nonzero_static ormqr
-        polar polygamma put repeat_interleave segment_reduce special_airy_ai special_bessel_j0
-        special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t
-        special_chebyshev_polynomial_u special_chebyshev_polynomial_v special_chebyshev_polynomial_w
-        special_erfcx special_hermite_polynomial_h special_hermite_polynomial_he special_i0e special_i1
-        special_i1e special_laguerre_polynomial_l special_legendre_polynomial_p
-        special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0
-        special_modified_bessel_k1 special_ndtri special_scaled_modified_bessel_k0
-        special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t
-        special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
-        special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0 special_zeta triangular_solve
-        unique_consecutive unique_dim view_as_real""",
+        """_batch_norm_with_update_functional _chunk_cat _histogramdd_bin_edges
+        _histogramdd_from_bin_cts _histogramdd_from_bin_tensors _linalg_det _linalg_eigh _linalg_slogdet
+        _linalg_solve_ex _linalg_svd _linear_cross_entropy_batch_chunked
+        _linear_cross_entropy_batch_chunked_no_reduction _local_scalar_dense _safe_softmax
+        _scaled_dot_product_flash_attention_for_cpu _unique2 _unsafe_masked_index
+        _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa angle as_strided_scatter bincount
+        block_diag channel_shuffle cholesky_inverse cholesky_solve copysign digamma dist
+        embedding_renorm erfc erfinv frexp gcd geqrf grid_sampler_3d hash_tensor histogram i0 igamma
+        igammac index_reduce kthvalue lcm ldexp lgamma linalg_cholesky_ex linalg_eig
+        linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu
+        linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_matrix_sqrth linalg_pinv
+        linalg_polar linalg_qr linalg_solve_triangular lu_unpack masked_select max_unpool2d max_unpool3d
+        median mode nanmedian nextafter nonzero_static ormqr polygamma put repeat_interleave
+        segment_reduce special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0
+        special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+        special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_erfcx
+        special_hermite_polynomial_h special_hermite_polynomial_he special_i0e special_i1 special_i1e
+        special_laguerre_polynomial_l special_legendre_polynomial_p special_modified_bessel_i0
+        special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1 special_ndtri
+        special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
+        special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
+        special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w
+        special_spherical_bessel_j0 special_zeta triangular_solve unique_consecutive unique_dim""",
     ),
     Row(
         "converter gives only the op's first result|does not compute a result",
         "Only training uses the others.",
-        """_native_batch_norm_legit _native_batch_norm_legit_no_training native_group_norm
-        native_layer_norm""",
+        """native_group_norm native_layer_norm""",
     ),
     Row(
         "converter (does not take|takes no|declines)|a number computed at run time",
         "Torch-TensorRT's validator declines these arguments.",
-        """_to_copy avg_pool2d avg_pool3d bitwise_and bitwise_or bitwise_xor convolution index max_pool2d
-        max_pool3d sort std_mean""",
+        """_to_copy avg_pool2d avg_pool3d convolution index max_pool3d sort std_mean""",
     ),
     Row(
         "its converter raised|the builder refused",
         "An empty tensor, a dynamic channel axis, or the sign of a bool.",
-        """_cdist_forward _reshape_copy add as_strided clamp convolution dequantize div eq expm1 flip gather
-        ge gt index le linear log10 log1p log2 lt matmul minimum mul ne nonzero pixel_shuffle
-        pixel_unshuffle pow repeat roll sign sub""",
+        """_cdist_forward _reshape_copy as_strided convolution dequantize flip gather ge index linear
+        log10 log2 matmul nonzero pixel_shuffle pixel_unshuffle repeat roll sign""",
     ),
 ]
 
