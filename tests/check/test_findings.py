@@ -163,7 +163,7 @@ def test_derived_and_unbounded_sizes():
     )
     shapes = [run.input_shapes for run in report.runs]
     assert shapes[:3] == [[[3, 4], [7]], [[1, 2], [3]], [[9, 8], [19]]]
-    assert shapes[3:] == [[[9, 2], [19]], [[1, 8], [3]], [[3, 5], [7]], [[0, 4], [1]]]
+    assert shapes[3:] == [[[9, 2], [19]], [[1, 8], [3]], [[3, 5], [7]], [[0, 4], [1]], [[3, 1], [7]]]
 
 
 def raises(ctx, target, args, kwargs, name):

@@ -213,14 +213,18 @@ def test_a_setting_of_the_wrong_type_is_named(setting):
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has only allow_tf32")
 @pytest.mark.parametrize("owner", [torch.backends, torch.backends.cuda.matmul], ids=["all", "matmul"])
-def test_tf32_is_turned_off_and_back_on_with_the_newer_flags(owner):
+def test_tf32_is_turned_off_and_back_on_with_the_newer_flags_even_if_they_are_frozen(owner):
     flags = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
-    before, owner.fp32_precision = [each.fp32_precision for each in flags], "tf32"
-    try:
-        with without_tf32():
-            assert [each.fp32_precision for each in flags] == ["ieee", "ieee"]
-        assert [each.fp32_precision for each in flags] == ["tf32", "tf32"]
-    finally:
-        owner.fp32_precision = "none"
+    with torch.backends.__allow_nonbracketed_mutation():
+        before, owner.fp32_precision = [each.fp32_precision for each in flags], "tf32"
+        torch.backends.disable_global_flags()
+        try:
+            with without_tf32():
+                assert [each.fp32_precision for each in flags] == ["ieee", "ieee"]
+            assert [each.fp32_precision for each in flags] == ["tf32", "tf32"]
+            assert torch.backends.flags_frozen()
+        finally:
+            with torch.backends.__allow_nonbracketed_mutation():
+                owner.fp32_precision = "none"
     assert [each.fp32_precision for each in flags] == before
     assert torch.backends.cudnn.allow_tf32

@@ -50,7 +50,8 @@ def without_tf32() -> Iterator[None]:
     """PyTorch has two kinds of flags for it, and raises if they are mixed. So this uses the user's kind."""
     cudnn: Any = torch.backends.cudnn
     matmul, is_new = torch.backends.cuda.matmul, getattr(cudnn, "fp32_precision", "none") != "none"
-    with ExitStack() as stack:
+    # PyTorch's test utilities freeze the flags on import.
+    with torch.backends.__allow_nonbracketed_mutation(), ExitStack() as stack:
         try:
             old_flags = [(owner, owner.allow_tf32) for owner in (cudnn, matmul) if not is_new]
         except RuntimeError:
