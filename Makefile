@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RTX17 := $(VENV)/rtx17
 RTX17_PACKAGES := $(foreach part,rtx rtx-cu13 rtx-cu13-libs rtx-cu13-bindings,tensorrt-$(part)==1.7.1.116)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+# Each build frees its memory and the next one faults it in again, which took an eighth of the tests' time.
+KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=2000000000
+PYTEST := OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # `make test-gpu TENSORRT=standard` is for the GPUs that TensorRT-RTX does not run on.
 TENSORRT ?= rtx
@@ -26,7 +28,7 @@ test: environment
 
 # One process, since lint runs beside it. Collecting the other files would take as long as these tests.
 test-rtx17: environment
-	PYTHONPATH=$(RTX17) TRTPARITY_EXPECT_INT8_CONVOLUTION=1 $(PYTEST) -n 0 -m convolution \
+	PYTHONPATH=$(RTX17) TRTPARITY_EXPECT_INT8_CONVOLUTION=1 $(PYTEST) -n 0 --dist no -m convolution \
 		$(shell grep -rl --include='*.py' mark.convolution tests)
 
 test-weekly: $(VENV)/installed
