@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity.checking.running.source import Compute
 from trtparity.checking.verdict.compare import TOLERANCES, precision_of
+from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.replacing import has_frontend
 
@@ -35,6 +36,17 @@ def moved(value: Any, share: float, generator: torch.Generator, noise: Any = 0.0
     amounts = torch.empty(value.shape).uniform_(-1, 1, generator=generator)
     result = torch.empty_like(value).copy_(value + amounts * (value.abs().float() * share + noise))
     return result if result.sum().isfinite() else result.where(result.isfinite(), value)
+
+
+def summed_in_float32(compute: Compute, node: Node, args: Any, kwargs: Any) -> Any:
+    """Eager's 16-bit product up to the order of its sums. That is ten times as quick on many CPUs."""
+    if (
+        layer_kind(node) not in ("matmul", "convolution")
+        or args[0].itemsize != 2
+        or not precision_of(args[0])
+    ):
+        return compute(node, args, kwargs)
+    return compute(node, *pytree.tree_map_only(Tensor, Tensor.float, (args, kwargs))).to(args[0].dtype)
 
 
 def in_float64(compute: Compute, node: Node, args: Any, kwargs: Any, *, casts: bool = True) -> Any:

@@ -79,9 +79,11 @@ class Eager:
             return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), generator, noise)
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
-            if seed is not None and seed % 2:
-                args = _with_rounded_numbers(node, args)
-            value = self._source.compute(node, args, kwargs)
+            if seed is None:
+                value = self._source.compute(node, args, kwargs)
+            else:
+                args = _with_rounded_numbers(node, args) if seed % 2 else args
+                value = rounding.summed_in_float32(self._source.compute, node, args, kwargs)
             if node in selects_from:
                 selects_from[node] = args[0]
             if (chosen := self._choices.get(node)) is not None and chosen.numel() == value.numel():
