@@ -43,6 +43,7 @@ A column is a [compute capability](building.md#the-target), as `gpu=` names it.
 ## Scans, by input dtype
 
 The oldest and the newest target give the same outcomes, for the dtypes that both have.
+Complex scans have [further limits](scans.md).
 
 {scans}
 
@@ -50,7 +51,9 @@ The oldest and the newest target give the same outcomes, for the dtypes that bot
 
 An activation is quantized and dequantized with a constant scale. A weight is a constant that is dequantized
 for a matmul; beside the outcome is its type in the engine. Each cell holds for the model dtypes that its
-target has, and where it names two outcomes, the dtype decides.
+target has, and where it names two outcomes, the dtype decides. No layer reads the activations here.
+In front of a linear layer or a convolution, 8-bit ones
+[with a zero point](quantization.md#zero-points-and-scales) are native too.
 
 {formats}
 
