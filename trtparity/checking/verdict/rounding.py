@@ -15,6 +15,7 @@ from trtparity.checking.verdict.compare import TOLERANCES, precision_of
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.replacing import has_frontend
+from trtparity.quant import HALVES
 
 FP32_NOISE = 8 * torch.finfo(torch.float32).eps
 
@@ -27,24 +28,27 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def _uniform(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """From -1 to 1, in 256 steps. One draw serves eight values, since drawing is the slowest part."""
+    draws = torch.empty(shape.numel() // 8 + 1, dtype=torch.int64)
+    steps = draws.random_(-(2**63), None, generator=generator).view(torch.int8)
+    return steps[: shape.numel()].reshape(shape).float().add_(0.5).div_(127.5)
+
+
 def moved(value: Any, share: float, generator: torch.Generator, noise: Any = 0.0) -> Any:
     """Moves each float at random, by up to that share of its magnitude plus `noise`."""
     if not precision_of(value):
         return value
     if value.is_complex():
         return torch.view_as_complex(moved(torch.view_as_real(value.resolve_conj()), share, generator))
-    amounts = torch.empty(value.shape).uniform_(-1, 1, generator=generator)
-    result = torch.empty_like(value).copy_(value + amounts * (value.abs().float() * share + noise))
+    limits = value.abs().float().mul_(share) + noise
+    result = torch.empty_like(value).copy_(value.addcmul(_uniform(value.shape, generator), limits))
     return result if result.sum().isfinite() else result.where(result.isfinite(), value)
 
 
 def summed_in_float32(compute: Compute, node: Node, args: Any, kwargs: Any) -> Any:
     """Eager's 16-bit product up to the order of its sums. That is ten times as quick on many CPUs."""
-    if (
-        layer_kind(node) not in ("matmul", "convolution")
-        or args[0].itemsize != 2
-        or not precision_of(args[0])
-    ):
+    if layer_kind(node) not in ("matmul", "convolution") or args[0].dtype not in HALVES:
         return compute(node, args, kwargs)
     return compute(node, *pytree.tree_map_only(Tensor, Tensor.float, (args, kwargs))).to(args[0].dtype)
 

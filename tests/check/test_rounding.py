@@ -1,0 +1,50 @@
+"""The reruns that measure eager's spread. If they moved values further than they say, faults would pass."""
+
+import pytest
+import torch
+from torch.fx import Graph
+
+from trtparity.checking.verdict.rounding import moved, summed_in_float32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_move_evenly_up_to_their_share(dtype):
+    generator = torch.Generator().manual_seed(0)
+    values = (torch.rand(300, 333, generator=generator, dtype=dtype) + 1).t()
+    before = values.clone()
+    shares = (moved(values, 0.25, generator) / values - 1) / 0.25
+    assert torch.equal(values, before)
+    assert (float(shares.min()), float(shares.max())) == pytest.approx((-1, 1), abs=1e-5)
+    assert shares.mean(0).abs().max() < 0.15
+    assert shares.mean().abs() < 0.01
+    assert shares.std() == pytest.approx(3**-0.5, rel=0.02)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (7,), (8,), (9, 1)])
+def test_moved_values_keep_their_form_and_stay_finite(shape):
+    values = torch.full(shape, torch.finfo(torch.float16).max, dtype=torch.float16)
+    result = moved(values, 0.5, torch.Generator().manual_seed(0))
+    assert (result.shape, result.dtype) == (values.shape, values.dtype)
+    assert result.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "computed_in"),
+    [
+        (torch.ops.aten.mm.default, torch.bfloat16, torch.float32),
+        (torch.ops.aten.mm.default, torch.float16, torch.float32),
+        (torch.ops.aten.mm.default, torch.float64, torch.float64),
+        (torch.ops.aten.mm.default, torch.int16, torch.int16),
+        (torch.ops.aten.mul.Tensor, torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_only_products_of_16_bit_floats_are_summed_in_float32(op, dtype, computed_in):
+    x, seen = torch.arange(16).reshape(4, 4).to(dtype), []
+
+    def compute(node, args, kwargs):
+        seen.extend(each.dtype for each in args)
+        return node.target(*args, **kwargs)
+
+    result = summed_in_float32(compute, Graph().call_function(op), (x, x), {})
+    torch.testing.assert_close(result, op(x, x), rtol=0, atol=0)
+    assert seen == [computed_in] * 2
