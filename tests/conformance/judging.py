@@ -84,8 +84,6 @@ def _judge_together(cases, stock):
 
 def _has_sums(op):
     """OpInfo gives the pointwise functions of one and of two tensors classes of their own."""
-    if op in ("fmod", "remainder"):  # each is a difference, as the page's known limits say
-        return True
     return type(op_infos().get(op)).__name__ not in ("UnaryUfuncInfo", "BinaryUfuncInfo")
 
 

@@ -44,7 +44,7 @@ node that stays there has a row in [the table of known refusals](../tests/confor
 - A dynamic case has a dynamic first axis, and also runs with one more row if the exported program takes
   that.
 - Integers, dtypes and shapes must equal eager's. Floats may differ by 1e-4, or by eight steps of fp16 or
-  bf16, relative to each value and with no absolute floor. An op that sums, and a remainder, get as much of
+  bf16, relative to each value and with no absolute floor. An op that sums gets as much of
   the median too. A float may match eager in float64 instead, and one of mixed types may be as close to
   float32 as eager is. A result that is right only by the evaluator's [own choices](evaluator.md), such as the
   order of ties in an unstable sort, counts as right.
@@ -66,8 +66,7 @@ Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fal
 
 ## Known limits
 
-- `%`, `fmod` and `//` of float32 go through a rounded quotient, as on stock. They are off where that rounds
-  up to a whole number (`1.0 // 0.1`), past 2**24 (`1e10 % 3`), and for an infinite divisor.
+- `%` and `fmod` of floats are exact for quotients below 2**55. Past that they may be any number, or NaN.
 - `argmax`, `argmin`, `topk` and `sort` take a NaN for the extreme, as eager does, only if TensorRT's
   top-k layer orders it above every number. TensorRT does not say.
 - Scatters that accumulate, searches and integer matrix products compare or multiply all pairs. Large ones

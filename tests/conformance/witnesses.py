@@ -77,7 +77,6 @@ WITNESSES = {
     "scale_in_float32": Witness(lambda x: x / 1e5, torch.tensor([60000.0, 30000.0]).half()),
     "select_in_float32": Witness(lambda x: torch.where(x > 1, x, -x), HALVES.bfloat16(), fixed_in=(2, 14)),
     "scale_by_a_tensor_in_float32": Witness(lambda x: x.half() / x.sum(), torch.tensor([40000, 40000])),
-    "take_remainders_in_float32": Witness(lambda x: x.fmod(0.75), torch.tensor([1000.0]).bfloat16()),
     "truncate_in_float32": Witness(lambda x: x.trunc(), HALVES.bfloat16()),
     # transposed_convolution.py
     "convolve_in_two_dimensions": Witness(lambda x: functional.conv_transpose1d(x, x), HALVES[None, None]),

@@ -11,6 +11,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+UNTAGGED_POINTWISE = (torch.ops.aten.floor_divide, torch.ops.aten.hardtanh, torch.ops.prims.div)
+"""They lack PyTorch's tag in some or all releases."""
+
 
 def value_of(node: Any) -> torch.Tensor:
     """The fake tensor with a node's shape and dtype."""
@@ -39,6 +42,10 @@ def is_number(node: Node) -> bool:
 def is_integral(dtype: torch.dtype | None) -> bool:
     """Integers and bool."""
     return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet(node) in UNTAGGED_POINTWISE
 
 
 def is_step_function(node: Node) -> bool:

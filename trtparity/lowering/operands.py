@@ -9,14 +9,11 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.nodes import dtype_of, packet, value_of
+from trtparity.graph.nodes import UNTAGGED_POINTWISE, dtype_of, packet, value_of
 
 aten = torch.ops.aten
 
-POINTWISE = (
-    torch.Tag.pointwise,
-    *(aten.floor_divide, aten.hardtanh, torch.ops.prims.div),  # they lack the tag in some or all releases
-)
+POINTWISE = (torch.Tag.pointwise, *UNTAGGED_POINTWISE)
 LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 

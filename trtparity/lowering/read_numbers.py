@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.nodes import dtype_of, is_pointwise, packet
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairing import repair_new_nodes
 from trtparity.lowering.rewriting import Rewriter
@@ -57,8 +57,7 @@ def number_as_node(graph: Rewriter, before: Node, number: Any) -> Any:
 def keep_numbers_in_tensors(graph: Lowering) -> None:
     before = list(graph.gm.graph.nodes)
     for node in before:
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if is_pointwise and any(map(_is_read, node.args)) and graph.may_rewrite(node):
+        if is_pointwise(node) and any(map(_is_read, node.args)) and graph.may_rewrite(node):
             with contextlib.suppress(Refusal, RuntimeError):  # the latter if the op takes only a number there
                 operands = [as_tensor(graph, node, each) for each in node.args]
                 graph.replace(

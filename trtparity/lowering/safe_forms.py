@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import CONVERSION, REPAIRS, REWRITTEN
-from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.nodes import dtype_of, is_pointwise, packet
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairing import repair_new_nodes
@@ -51,9 +51,8 @@ def _may_join_a_layers_kernel(node: Node) -> bool:
         source: Any = waiting.pop()
         if factors(source):
             return True
-        is_pointwise = torch.Tag.pointwise in getattr(source.target, "tags", ())
         is_unpacking = source.op == "call_function" and not hasattr(source.target, "tags")
-        if is_pointwise or is_unpacking or source.target in VIEWS or packet(source) in _EPILOGUES:
+        if is_pointwise(source) or is_unpacking or source.target in VIEWS or packet(source) in _EPILOGUES:
             waiting += [each for each in source.all_input_nodes if len(each.users) == 1 or factors(each)]
     return False
 

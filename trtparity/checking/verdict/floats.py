@@ -27,10 +27,10 @@ from trtparity.checking.verdict.compare import (
     typical,
     widened,
 )
-from trtparity.checking.verdict.rounding import FP32_NOISE, is_pointwise, moved
+from trtparity.checking.verdict.rounding import FP32_NOISE, moved
 from trtparity.checking.verdict.shadow import Segment
 from trtparity.graph.layers import layer_kind
-from trtparity.graph.nodes import dtype_of
+from trtparity.graph.nodes import dtype_of, is_pointwise
 from trtparity.report import Difference
 
 _MOVES = {**TOLERANCES, torch.float32: 2e-5, torch.float64: 2e-5}

@@ -24,10 +24,6 @@ def is_quantization(node: Node) -> bool:
     return has_frontend(node) or getattr(node.target, "namespace", "") == "trtparity"
 
 
-def is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _uniform(shape: torch.Size, generator: torch.Generator) -> Tensor:
     """From -1 to 1, in 256 steps. One draw serves eight values, since drawing is the slowest part."""
     draws = torch.empty(shape.numel() // 8 + 1, dtype=torch.int64)

@@ -26,6 +26,7 @@ from trtparity.checking.verdict.compare import (
     worst,
 )
 from trtparity.checking.verdict.indices import Selection
+from trtparity.graph.nodes import is_pointwise
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
 
@@ -178,7 +179,7 @@ class _Result:
 def _with_rounded_numbers(node: Node, args: Any) -> Any:
     """Eager keeps a Python number in fp32, where an engine stores it in the type of the tensor beside it."""
     precision = precision_of(node.meta.get("val"))
-    if precision is None or not rounding.is_pointwise(node):
+    if precision is None or not is_pointwise(node):
         return args
     return [torch.tensor(each, dtype=precision).item() if type(each) is float else each for each in args]
 

@@ -76,7 +76,6 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.exp2.default: lambda x: 2.0 ** _floats(x),
     aten.round.decimals: _round,
     aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype == torch.bool else -1 - x,
-    aten.remainder.Scalar_Tensor: lambda a, b: (torch.zeros([], dtype=b.dtype, device=b.device) + a) % b,
     aten.vdot.default: torch.dot,
     aten.addmv.default: lambda x, a, b, beta=1, alpha=1: _plus(x, a @ b, beta, alpha),
     aten.addbmm.default: lambda x, a, b, beta=1, alpha=1: _plus(x, torch.bmm(a, b).sum(0), beta, alpha),
@@ -99,14 +98,6 @@ def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     return [each.to(wanted.dtype) for each, wanted in zip(result, node.meta["val"], strict=True)]
 
 
-@node_repair(aten.remainder.Tensor, aten.remainder.Scalar, when=lambda node: dtype_of(node) == torch.float32)
-def keep_small_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
-    """Torch-TensorRT adds the divisor to every remainder and takes it off again, which loses a small one."""
-    rest = x.fmod(divisor)
-    is_opposite = rest.sign() * divisor < 0
-    return torch.where(is_opposite, rest + divisor, rest)
-
-
 def _is_float(node: Any) -> bool:
     return dtype_of(node) in (torch.float32, *HALVES)
 
@@ -118,16 +109,3 @@ def find_the_quadrant(node: Node, y: Tensor, x: Tensor) -> Tensor:
     angle = torch.where(rise == run, rise.sign(), rise / run).atan()
     angle = torch.where(_is_negative(x), math.pi - angle, angle)
     return torch.where(_is_negative(y), -angle, angle).to(dtype_of(node))
-
-
-def _truncates_floats(node: Node) -> bool:
-    has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
-    return _is_float(node) and has_one_type and str(node.kwargs.get("rounding_mode", "trunc")) == "trunc"
-
-
-@node_repair(aten.div.Tensor_mode, aten.fmod.Tensor, when=_truncates_floats)
-def truncate_the_quotient(node: Node, x: Tensor, divisor: Tensor, **_: Any) -> Tensor:
-    """Torch-TensorRT takes a quotient's sign from the product of the operands, which underflows."""
-    if node.target is aten.div.Tensor_mode:
-        return (x / divisor).trunc()
-    return (x.float() - (x.float() / divisor.float()).trunc() * divisor.float()).to(x.dtype)

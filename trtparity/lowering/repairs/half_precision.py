@@ -55,14 +55,6 @@ def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     return operands.call_in(torch.float32, node, args, {}).half()
 
 
-@node_repair(aten.remainder, aten.fmod, when=lambda node: dtype_of(node) in HALVES)
-def take_remainders_in_float32(node: Node, /, *args: Any) -> Tensor:
-    """Torch-TensorRT rounds the quotient and its product to 16 bits."""
-    dtype = dtype_of(node)
-    args = tuple(torch.tensor(each, dtype=dtype).item() if isinstance(each, float) else each for each in args)
-    return operands.call_in(torch.float32, node, args, {}).to(dtype)
-
-
 @node_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
 def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
     """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""

@@ -1,0 +1,102 @@
+"""`%`, `fmod` and `//` of floats. Eager's are exact: `1.0 // 0.1` is 9, though the quotient rounds to 10."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtparity.graph.nodes import dtype_of, packet
+from trtparity.quant import HALVES
+from trtparity.registry import node_repair
+
+aten = torch.ops.aten
+
+_FLOATS = (torch.float32, *HALVES)
+_PLACES = [2.0**bits for bits in (44, 33, 22, 11, 0)]
+"""Of the quotient's digits. A digit of 11 bits times half of a float32's 24 is exact."""
+
+
+def _is_power_of_two(divisor: Any) -> bool:
+    return isinstance(divisor, int | float) and abs(math.frexp(divisor)[0]) == 0.5
+
+
+def _in_float32(operand: Any, rounded_to: torch.dtype | None) -> Tensor:
+    tensor = operand if isinstance(operand, Tensor) else torch.scalar_tensor(operand, dtype=torch.float32)
+    return tensor.to(rounded_to).float()
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Veltkamp's split into two numbers of 12 bits. Its product is exact, so an FMA changes nothing."""
+    spread = x * 4096 + x
+    high = torch.where(x < 1e34, spread - (spread - x), x)
+    return high, x - high
+
+
+def _fmod(x: Tensor, divisor: Tensor, is_power_of_two: bool) -> Tensor:
+    """By long division, which is exact for quotients below 2**55. A digit may be one too large or small."""
+    if is_power_of_two:
+        return x - (x / divisor).trunc() * divisor
+    rest, divisor = x.abs(), divisor.abs()
+    high, low = _halves(divisor)
+    for place in _PLACES:
+        multiple = (rest / divisor * (1 / place)).trunc() * place
+        rest = rest - multiple * high - multiple * low
+    rest = rest + divisor * ((rest < 0).float() - (rest >= divisor).float())
+    return torch.where(x.abs() < divisor, x, rest * x.sign())
+
+
+def _is_opposite(rest: Tensor, divisor: Tensor) -> Tensor:
+    return rest.sign() * divisor < 0
+
+
+@node_repair(aten.fmod, aten.remainder.Tensor, aten.remainder.Scalar, when=lambda x: dtype_of(x) in _FLOATS)
+def take_exact_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
+    """Torch-TensorRT rounds the quotient and its product with the divisor."""
+    a, b = (_in_float32(each, dtype_of(node)) for each in (x, divisor))
+    rest = _fmod(a, b, _is_power_of_two(divisor))
+    if packet(node) is aten.remainder:
+        rest = torch.where(_is_opposite(rest, b), rest + b, rest)
+    return rest.to(dtype_of(node))
+
+
+@node_repair(aten.remainder.Scalar_Tensor, scope="unconverted")
+def divide_a_number(node: Node, number: Any, divisor: Tensor) -> Tensor:
+    """Torch-TensorRT takes a remainder only of a tensor."""
+    return (torch.zeros([], dtype=dtype_of(node)) + number) % divisor
+
+
+def _floors_floats(node: Node) -> bool:
+    floors = packet(node) is aten.floor_divide or node.kwargs.get("rounding_mode") == "floor"
+    return floors and dtype_of(node) in _FLOATS and not _is_power_of_two(node.args[1])
+
+
+@node_repair(aten.floor_divide, aten.div, when=_floors_floats)
+def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
+    """TensorRT floors the rounded quotient, which may have reached the next whole number."""
+    # Eager keeps a divisor that is a single number in float32.
+    is_single = not isinstance(divisor, Tensor) or not divisor.dim()
+    a, b = (
+        _in_float32(x, dtype_of(node)),
+        _in_float32(divisor, torch.float32 if is_single else dtype_of(node)),
+    )
+    rest = _fmod(a, b, False)
+    nearly_whole = (a - rest) / b - _is_opposite(rest, b).float()
+    whole = nearly_whole.floor()
+    whole = whole + (nearly_whole - whole > 0.5).float()
+    overflows = (b == 0) | ((a / b).isinf() & (a.abs() < math.inf))
+    return torch.where(overflows, a / b, whole).to(dtype_of(node))
+
+
+def _truncates_floats(node: Node) -> bool:
+    has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
+    return dtype_of(node) in _FLOATS and has_one_type and node.kwargs.get("rounding_mode") == "trunc"
+
+
+@node_repair(aten.div.Tensor_mode, when=_truncates_floats)
+def truncate_the_quotient(node: Node, x: Tensor, divisor: Tensor, **_: Any) -> Tensor:
+    """Torch-TensorRT takes a quotient's sign from the product of the operands, which underflows."""
+    return (x / divisor).trunc()
