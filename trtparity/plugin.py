@@ -40,6 +40,7 @@ from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
 from trtparity._host.patches.uint8_results import allowing_uint8_from
+from trtparity._host.patches.written_unbinds import selecting_what_is_written
 from trtparity._version import __version__
 from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe
@@ -212,6 +213,7 @@ def _install(options: Options) -> ExitStack:
     patches = [
         taking_dynamic_shapes(),
         *(converting(op, _choose_converter) for op in owned),
+        selecting_what_is_written(),
         decomposing(DECOMPOSITIONS),
         decomposing_through(ATTENTION, decompose_attention),
         autocasting_only_floats(has_frontend),

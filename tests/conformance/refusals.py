@@ -34,7 +34,7 @@ ROWS = [
         _linalg_solve_ex _linalg_svd _linear_cross_entropy_batch_chunked
         _linear_cross_entropy_batch_chunked_no_reduction _local_scalar_dense _safe_softmax
         _scaled_dot_product_flash_attention_for_cpu _unique2 _unsafe_masked_index
-        _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa angle as_strided_scatter bincount
+        _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa angle bincount
         block_diag channel_shuffle cholesky_inverse cholesky_solve copysign digamma dist
         embedding_renorm erfc erfinv frexp gcd geqrf grid_sampler_3d hash_tensor histogram i0 igamma
         igammac index_reduce kthvalue lcm ldexp lgamma linalg_cholesky_ex linalg_eig

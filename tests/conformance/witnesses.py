@@ -128,6 +128,7 @@ WITNESSES = {
     "slice_by_position": Witness(lambda x: (x[:, None] * x)[-2:], ODD, dynamic=True),
     "read_strides_in_storage_order": Witness(lambda x: x.t().as_strided([2], [1]), SQUARE),
     # writes.py
+    "write_strides_in_storage_order": Witness(lambda x: (x + 1).fill_diagonal_(0), SQUARE, falls_back=True),
     "write_out_of_place": Witness(lambda x: x.slice_scatter(x[:, :, :2] + 1, 2, 0, 2) - x, CACHE),
     "write_slice_by_position": Witness(lambda x: x.slice_scatter(x[:1] + 1, 0, 2, 2**63 - 1), ODD),
     "copy_by_scattering": Witness(lambda x: x.index_copy(-1, x[0] % 2, x + 1), SQUARE),

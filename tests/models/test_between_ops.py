@@ -64,6 +64,51 @@ def test_an_index_that_is_a_0d_tensor():
     assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("rows", min=3, max=8)}, None), exact=True)
 
 
+def test_writes_through_unbind_keep_the_sizes_dynamic():
+    def model(boxes, scores):
+        clipped = boxes * 2
+        left, _, right, _ = clipped.unbind(-1)
+        left.clamp_(min=0)
+        for column in scores.unbind(1):
+            column.mul_(right.add_(1))
+        return clipped, left
+
+    def inputs(count):
+        return torch.randn(count, 4), torch.randn(count, 2)
+
+    program = export(model, inputs(5), ({0: Dim("boxes", min=2, max=16)},) * 2)
+    code = program.graph_module.code
+    with trtparity.enabled(), without_gpu() as partitions:
+        module = compiling.compile_program(program, inputs(5), {"min_block_size": 1})
+    assert (len(partitions), program.graph_module.code) == (1, code)
+    for given in map(inputs, (5, 2, 11)):
+        eagers = [each.clone() for each in given]
+        torch.testing.assert_close((module(*given), given), (model(*eagers), tuple(eagers)))
+
+
+def test_the_diagonal_of_a_dynamic_square():
+    def model(x):
+        masked, shifted = x @ x.T, x @ x.T
+        masked.diagonal().fill_(-torch.inf)
+        shifted.diagonal(1).add_(1)
+        return masked.softmax(-1), shifted
+
+    calls = [(torch.randn(rows, 4),) for rows in (5, 3, 12)]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("rows", min=3, max=16)},))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.bool], ids=str)
+def test_writes_by_strides(dtype):
+    def model(x, cube):
+        shuffled = cube.permute(2, 0, 1).clone()
+        shuffled.as_strided([2, 3], [9, 2], 1).copy_(x[:2])
+        filled = x.clone().fill_diagonal_(1, wrap=True), x.T.clone().fill_diagonal_(0)
+        return *filled, cube.clone().fill_diagonal_(1), shuffled
+
+    args = [torch.randint(-2, 2, shape).to(dtype) for shape in ((7, 3), (3, 3, 3))]
+    assert_one_engine(model, tuple(args), exact=True)
+
+
 def test_strided_writes_on_two_dynamic_axes():
     def model(x):
         y = x * 2

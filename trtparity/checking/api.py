@@ -38,7 +38,7 @@ from trtparity.report import Failure, Report
 _TOO_WIDE = "TensorRT takes no size above 2**31 - 1; lower the max of that Dim"
 _FROZEN = (
     "a decomposition froze a dynamic size at the example's, so the engine takes no other; look for an op "
-    "that loops over that axis, such as scatter_add"
+    "that loops over that axis, such as scatter_add, or a write through unbind"
 )
 
 _one_at_a_time = threading.RLock()

@@ -212,6 +212,8 @@ class Recorder(TorchDispatchMode):
             above, below = map(self._size_node, size.args)
             multiple = self._add(operator.mul, (self._add(operator.floordiv, (above, below)), below))
             return self._add(operator.sub, (above, multiple))
+        if size.is_Pow and size.exp.is_Integer and size.exp > 1:  # as the elements of a square matrix
+            return self._add(operator.mul, (self._size_node(size.base), self._size_node(size / size.base)))
         combine = {
             "Add": operator.add,
             "Mul": operator.mul,

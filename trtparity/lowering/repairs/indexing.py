@@ -145,3 +145,17 @@ def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any,
     span = 1 + sum((length - 1) * step for length, step in zip(*views[:2], strict=True))
     storage = x.new_zeros(span).scatter(0, _addresses(views[0], views[1], x.device).flatten(), x.flatten())
     return storage[_addresses(size, stride, x.device) + start]
+
+
+@node_repair(aten.as_strided_scatter.default, scope="unconverted")
+def write_strides_in_storage_order(
+    node: Node, x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None
+) -> Tensor:
+    """Torch-TensorRT has no converter for a write by strides, such as `fill_diagonal_`."""
+    layout = value_of(node.args[0])
+    order = _dense_order(layout.shape, layout.stride())
+    if order is None or not statically_known_true(layout.storage_offset() == 0):
+        raise Refusal("it writes by strides to a view with gaps or an offset; call contiguous() first")
+    stored, places = x.permute(order), _addresses(size, stride, x.device) + (0 if offset is None else offset)
+    written = stored.flatten().scatter(0, places.flatten(), source.flatten().to(x.dtype))
+    return written.reshape(stored.shape).permute([*map(order.index, range(len(order)))])
