@@ -34,13 +34,13 @@ ROWS = [
         _linalg_solve_ex _linalg_svd _linear_cross_entropy_batch_chunked
         _linear_cross_entropy_batch_chunked_no_reduction _local_scalar_dense _safe_softmax
         _scaled_dot_product_flash_attention_for_cpu _unique2 _unsafe_masked_index
-        _unsafe_masked_index_put_accumulate _upsample_bilinear2d_aa angle bincount
-        block_diag channel_shuffle cholesky_inverse cholesky_solve copysign digamma dist
+        _unsafe_masked_index_put_accumulate angle bincount
+        block_diag cholesky_inverse cholesky_solve copysign digamma dist
         embedding_renorm erfc erfinv frexp gcd geqrf grid_sampler_3d hash_tensor histogram i0 igamma
         igammac index_reduce kthvalue lcm ldexp lgamma linalg_cholesky_ex linalg_eig
         linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu
         linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_matrix_sqrth linalg_pinv
-        linalg_polar linalg_qr linalg_solve_triangular lu_unpack masked_select max_unpool2d max_unpool3d
+        linalg_polar linalg_qr linalg_solve_triangular lu_unpack masked_select
         median mode nanmedian nextafter nonzero_static ormqr polygamma put repeat_interleave
         segment_reduce special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0
         special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u

@@ -119,6 +119,11 @@ WITNESSES = {
         lambda x: functional.glu(x.repeat(2), 0), HALVES, dynamic=True, falls_back=True
     ),
     # resizing.py
+    "resize_with_antialiasing": Witness(
+        lambda x: functional.interpolate(x, (2, 2), mode="bilinear", antialias=True),
+        NINE[None, None].float(),
+        falls_back=True,
+    ),
     "resize_by_gathering": Witness(
         lambda x: functional.interpolate(x[:, None], size=x.shape[0] + 2), NINE.float(), dynamic=True
     ),

@@ -79,6 +79,33 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return x.index_select(dim, places.flatten()).unflatten(dim, places.shape).movedim(dim + 1, -1)
 
 
+def _fold_axis(x: Tensor, size: Any, kernel: int, dilation: int, padding: int, stride: int) -> Tensor:
+    """Sums the last two axes, a kernel's offsets and the windows, into one of `size` elements."""
+    count, places = x.shape[-1], torch.arange(size, device=x.device) + padding
+    windows = places // stride - torch.arange((kernel - 1) * dilation // stride + 1, device=x.device)[:, None]
+    offsets = (places - windows * stride) // dilation
+    is_hit = (
+        (offsets * dilation + windows * stride == places)
+        & (offsets < kernel)
+        & (windows >= 0)
+        & (windows < count)
+    )
+    taken = x.flatten(-2).index_select(-1, ((offsets * count + windows) * is_hit).flatten())
+    return torch.where(is_hit, taken.unflatten(-1, is_hit.shape), 0).sum(-2)
+
+
+def _fold(x: Tensor, *options: list[Any]) -> Tensor:
+    """PyTorch's is an accumulating scatter, for which TensorRT has no layer."""
+    rows, columns = zip(*options, strict=True)
+    counts = [
+        (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+        for size, kernel, dilation, padding, stride in (rows, columns)
+    ]
+    windows = x.unflatten(-1, counts).unflatten(-3, (-1, rows[1], columns[1])).transpose(-3, -2)
+    windows = windows.to(torch.promote_types(x.dtype, torch.float32))
+    return _fold_axis(_fold_axis(windows, *columns).movedim(-1, -3), *rows).mT.to(x.dtype).contiguous()
+
+
 def _fused_rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
     """Only CUDA has the op. Torch-TensorRT squares in 16 bits, and has another default for `eps`."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -117,6 +144,7 @@ def decompose_attention(
 
 
 DECOMPOSITIONS = {
+    aten.col2im.default: _fold,
     aten.complex.default: _complex,
     aten.index_fill.int_Tensor: _index_fill,
     aten.instance_norm.default: _instance_norm,

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.repairs.ordering import compare_all
+from trtparity.lowering.sizes import positions
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 
@@ -67,6 +68,25 @@ def _std_mean(x: Tensor, dim: Any = None, **options: Any) -> tuple[Tensor, Tenso
     return variance.sqrt(), mean
 
 
+def _unpool(x: Tensor, places: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+    axis = x.dim() - len(sizes)
+    zeros = x.new_zeros([*x.shape[:axis], math.prod(sizes)])
+    return zeros.scatter(axis, places.flatten(axis), x.flatten(axis)).unflatten(axis, sizes)
+
+
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The lower of two middle elements, or the first NaN."""
+    rows = torch.atleast_1d(x)
+    middle, is_nan = (
+        rows.sort(dim=dim, stable=True)[1].narrow(dim, (rows.shape[dim] - 1) // 2, 1),
+        rows != rows,
+    )
+    first_nan = positions(rows, dim).where(is_nan, rows.shape[dim]).amin(dim, keepdim=True)
+    place = first_nan.where(is_nan.any(dim, keepdim=True), middle)
+    results = rows.gather(dim, place), place
+    return results if keepdim and x.dim() else (results[0].squeeze(dim), place.squeeze(dim))
+
+
 _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.fmax.default: _ignoring_nan(torch.maximum),
     aten.fmin.default: _ignoring_nan(torch.minimum),
@@ -83,6 +103,13 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.isin.Tensor_Tensor: _isin,
     aten.take.default: lambda x, index: aten.index.Tensor(x.reshape(-1), [index]),
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.channel_shuffle.default: lambda x, groups: (
+        x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    ),
+    aten.max_unpool2d.default: _unpool,
+    aten.max_unpool3d.default: _unpool,
+    aten.median.dim: _median,
+    aten.affine_grid_generator.default: torch._decomp.decomposition_table[aten.affine_grid_generator.default],
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
