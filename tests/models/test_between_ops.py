@@ -109,6 +109,24 @@ def test_writes_by_strides(dtype):
     assert_one_engine(model, tuple(args), exact=True)
 
 
+def test_fp16_is_scaled_by_a_size_that_it_cannot_hold():
+    def model(x):
+        return x.sum() / x.numel(), x[0] * (x.shape[0] ** 2 / 4) * x[0]
+
+    calls = [(torch.full((rows, 256), 0.125).half(),) for rows in (64, 512)]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("rows", min=2, max=512)},), exact=True)
+
+
+def test_dynamic_ranges_of_floats():
+    def model(x):
+        count = x.shape[0]
+        ranges = [(0, count, 1.5), (0, count / 4, 0.25), (0.5, count), (count, 0, -0.5)]
+        return *(torch.arange(*each) for each in ranges), torch.arange(count, dtype=torch.bfloat16), x + 1
+
+    calls = [(torch.ones(count),) for count in (9, 4, 301)]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim.DYNAMIC},), exact=True)
+
+
 def test_strided_writes_on_two_dynamic_axes():
     def model(x):
         y = x * 2

@@ -1,4 +1,4 @@
-"""Ops of vision models that Torch-TensorRT has no converter for."""
+"""Ops of vision models that Torch-TensorRT has no converter for, or rounds otherwise than eager."""
 
 import math
 
@@ -9,6 +9,9 @@ from torch.nn import functional
 
 import trtparity
 from tests.models.comparing import assert_one_engine
+from tests.support import export, layers
+from trtparity._host import compiling
+from trtparity.testing import without_gpu
 
 BATCH = {0: Dim("batch", min=1, max=4)}
 IMAGES = BATCH | {2: Dim("height", min=4, max=64), 3: Dim("width", min=4, max=64)}
@@ -47,6 +50,53 @@ def test_antialiasing_asks_for_the_largest_size():
     report = trtparity.check(model, args, dynamic_shapes=shapes, min_block_size=1)
     assert report.ok
     assert "a max" in next(each.reason for each in report.nodes if each.outcome == "refused")
+
+
+def test_nearest_resizing_reads_eagers_rows():
+    def model(x):
+        return functional.interpolate(x, 224), functional.interpolate(x, scale_factor=1.5)
+
+    calls = images(*((1, 1, size) for size in (480, 300, 720, 14, 224)))
+    assert_one_engine(model, *calls, dynamic_shapes=({2: Dim.DYNAMIC(max=1024)},), exact=True)
+    assert_one_engine(model, calls[0], exact=True)
+
+
+def test_the_usual_resizing_keeps_its_layer():
+    def model(x):
+        return [functional.interpolate(x, scale_factor=each) for each in (2, 3, 0.5)]
+
+    partition = assert_one_engine(model, *images((1, 1, 12)), dynamic_shapes=({2: Dim.DYNAMIC},), exact=True)
+    assert layers(partition)["RESIZE"] == 3
+
+
+@pytest.mark.parametrize(("mode", "factor"), [("nearest", 1.4), ("bilinear", 0.7), ("bicubic", 0.7)])
+def test_a_scale_factor_gives_eagers_size(mode, factor):
+    def model(x):
+        return functional.interpolate(x.relu(), scale_factor=factor, mode=mode)
+
+    calls = images((1, 1, 64, 8), (1, 1, 90, 8))
+    assert_one_engine(model, calls[1], tolerance=1e-4)
+    shapes = ({2: Dim.DYNAMIC(max=100)},)
+    report = trtparity.check(model, calls[0], dynamic_shapes=shapes, more_inputs=calls[1:], min_block_size=1)
+    assert report.ok, str(report)
+    assert "float64 rounds" in next(each.reason for each in report.nodes if each.outcome == "refused")
+
+
+def test_a_detector_that_finds_nothing():
+    ops = pytest.importorskip("torchvision.ops")
+
+    def model(boxes, scores):
+        kept = ops.nms(boxes[scores > 0.5], scores[scores > 0.5], 0.5)[:10]
+        return boxes[kept] * 2
+
+    corners, scores = torch.rand(20, 2) * 10, torch.rand(20)
+    boxes = torch.cat([corners, corners + 3], 1)
+    with trtparity.enabled(), without_gpu():
+        module = compiling.compile_program(
+            export(model, (boxes, scores)), [boxes, scores], {"min_block_size": 1}
+        )
+    for each in (scores, scores * 0):
+        torch.testing.assert_close(module(boxes, each), model(boxes, each))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

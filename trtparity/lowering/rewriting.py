@@ -27,6 +27,7 @@ from typing_extensions import Self
 from trtparity._host import host_api
 from trtparity.graph.constants import Constants
 from trtparity.graph.marks import EQUALS, ORIGIN, REPAIRS, REWRITTEN
+from trtparity.lowering.size_formulas import in_integers
 from trtparity.quant import DEQUANTIZE
 from trtparity.registry import Refusal
 
@@ -220,6 +221,8 @@ class Recorder(TorchDispatchMode):
             "FloorDiv": operator.floordiv,
             "Min": torch.sym_min,
         }
+        if type(size).__name__.endswith("ToInt") and (whole := in_integers(size)) != size:
+            return self._size_node(whole)
         operation = combine.get(type(size).__name__)
         if operation is None:
             raise Refusal(f"cannot compute the dynamic size {size}; make that axis static")

@@ -7,19 +7,17 @@ from __future__ import annotations
 
 import operator
 from contextlib import suppress
-from fractions import Fraction
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.functions import FloorDiv
 
 from trtparity._host import host_api
 from trtparity.graph.constants import with_ancestors
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.rewriting import Recorder
+from trtparity.lowering.size_formulas import in_integers
 from trtparity.registry import Refusal
 
 _AS_POWERS = {"sym_float": 1.0, "_sym_sqrt": 0.5}
@@ -100,36 +98,5 @@ def _by_its_formula(graph: Lowering, node: Node) -> Node | int | None:
         if each.op == "placeholder" or each.target is torch.ops.aten.sym_size.int:
             recorder.show(each)
     with suppress(Refusal), graph.gm.graph.inserting_before(node):
-        return recorder._size_node(_in_integers(size.node.expr))
+        return recorder._size_node(in_integers(size.node.expr))
     return None
-
-
-def _in_integers(size: Any) -> Any:
-    """With divisions that round down in place of floats that are rounded."""
-    kind = type(size).__name__
-    if kind in ("FloorToInt", "CeilToInt", "TruncToInt"):
-        above, below = sympy.fraction(sympy.together(_as_a_fraction(size.args[0])))
-        if kind == "TruncToInt" and not (above / below).is_nonnegative:
-            raise Refusal
-        return FloorDiv(above + below - 1 if kind == "CeilToInt" else above, below)
-    if kind == "FloorDiv" and size.args[1].is_positive and size.args[0].is_negative:
-        above, below = map(_in_integers, size.args)
-        return -FloorDiv(below - 1 - above, below)
-    if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 1:
-        return sympy.Mul(*[_in_integers(size.args[0])] * int(size.args[1]), evaluate=False)
-    return size.func(*map(_in_integers, size.args)) if size.args else size
-
-
-def _as_a_fraction(number: Any) -> Any:
-    kind = type(number).__name__
-    if number.is_Float and (exact := Fraction(float(number))).denominator <= 2**16:  # so nothing is rounded
-        return sympy.Rational(exact)
-    if kind == "ToFloat":
-        return _in_integers(number.args[0])
-    if kind in ("IntTrueDiv", "FloatTrueDiv") and number.args[1].is_positive:
-        return _as_a_fraction(number.args[0]) / _as_a_fraction(number.args[1])
-    if number.is_integer:
-        return _in_integers(number)
-    if kind == "Mul" and not any("TrueDiv" in type(each).__name__ for each in number.args):
-        return sympy.Mul(*map(_as_a_fraction, number.args))
-    raise Refusal

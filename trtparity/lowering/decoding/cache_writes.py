@@ -91,7 +91,7 @@ def _write_in_place(graph: Lowering, cache: Node, write: Node) -> None:
     shape = value_of(cache).shape
     if write.args[0] is not cache:
         raise Refusal(
-            "the model changes it more than once in a call; give each layer its own keys and values"
+            "the model changes it more than once in a call; if it is a KV cache, give each layer its own"
         )
     if len(shape) != 4 or is_dynamic(*shape[1:]):
         raise Refusal(_LAYOUT)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import releases
-from trtparity.graph.nodes import size_range
+from trtparity.graph.nodes import least_size, size_range
 from trtparity.lowering.context import Lowering
 
 _REASON = "a size depends on data; use torch.where or output_size, or torch._check that it is from 1 to N"
@@ -26,9 +26,8 @@ def _unbounded_symbols(node: Node) -> set[object]:
 
 
 def _is_bounded(size: int | torch.SymInt) -> bool:
-    """As `torch._check` leaves it, with a range that an engine's input can have."""
-    lowest, highest = size_range(size)
-    return lowest >= 1 and highest is not None
+    """As `torch._check` leaves it. Some ops, such as `nms`, declare 2 as the least of what may be 0."""
+    return least_size(size, 0) >= 1 and size_range(size)[1] is not None
 
 
 def has_a_data_dependent_size(node: Node) -> bool:

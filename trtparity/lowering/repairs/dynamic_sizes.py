@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.nodes import argument, value_of
+from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.lowering.sizes import is_dynamic
+from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
@@ -73,9 +74,15 @@ def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[i
     return x.expand(shape)
 
 
-@node_repair(aten.arange.start_step, when=lambda node: any(isinstance(each, Node) for each in node.args[::2]))
+def _mixes_types_in_a_range(node: Node) -> bool:
+    start, end, *step = (each.meta["val"] if isinstance(each, Node) else each for each in node.args)
+    are_plain = all(type(each) is int for each in (start, *step)) and not isinstance(end, torch.SymFloat)
+    return bool(node.all_input_nodes) and (not are_plain or dtype_of(node) in HALVES)
+
+
+@node_repair(aten.arange.start_step, when=_mixes_types_in_a_range)
 def count_from_zero(node: Node, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
-    """Torch-TensorRT gives a dynamic start or step another type than the rest of the range."""
+    """Torch-TensorRT counts a dynamic range in one type, which may hold neither its step nor its length."""
     wanted = value_of(node)
     return (torch.arange(wanted.shape[0], device=wanted.device) * step + start).to(wanted.dtype)
 

@@ -70,7 +70,7 @@ def divide_a_number(node: Node, number: Any, divisor: Tensor) -> Tensor:
 
 
 def _floors_floats(node: Node) -> bool:
-    floors = packet(node) is aten.floor_divide or node.kwargs.get("rounding_mode") == "floor"
+    floors = packet(node) is aten.floor_divide or str(node.kwargs.get("rounding_mode")) == "floor"
     return floors and dtype_of(node) in _FLOATS and not _is_power_of_two(node.args[1])
 
 
@@ -93,7 +93,7 @@ def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tens
 
 def _truncates_floats(node: Node) -> bool:
     has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
-    return dtype_of(node) in _FLOATS and has_one_type and node.kwargs.get("rounding_mode") == "trunc"
+    return dtype_of(node) in _FLOATS and has_one_type and str(node.kwargs.get("rounding_mode")) == "trunc"
 
 
 @node_repair(aten.div.Tensor_mode, when=_truncates_floats)

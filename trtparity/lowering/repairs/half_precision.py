@@ -11,18 +11,22 @@ from torch.fx import Node
 
 from trtparity._host import releases
 from trtparity.graph.marks import REWRITTEN
-from trtparity.graph.nodes import dtype_of, packet, value_of
+from trtparity.graph.nodes import dtype_of, is_number, packet, value_of
 from trtparity.lowering import operands
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair, repair
 
 aten = torch.ops.aten
 
+_WIDER = (torch.float32, torch.float64, torch.int32, torch.int64)
+
 
 def _loses_a_number(node: Node) -> bool:
     dtype = dtype_of(node)
-    if dtype is None or dtype not in HALVES or node.kwargs or not operands.numbers(node):
+    if dtype is None or dtype not in HALVES or node.kwargs:
         return False
+    if not operands.numbers(node):  # a dynamic size may be any number
+        return any(map(is_number, node.all_input_nodes))
     number = operands.numbers(node)[0]
     # The divisions of a frontend compute scales, in which one bit changes codes.
     allowed = 0.0 if REWRITTEN in node.meta and packet(node) is aten.div else torch.finfo(dtype).eps
@@ -45,7 +49,7 @@ def select_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Ten
 
 def scales_by_a_wider_0d_tensor(node: Node) -> bool:
     other = node.args[1]
-    is_wider = dtype_of(other) in (torch.float32, torch.int32, torch.int64) and not value_of(other).dim()
+    is_wider = dtype_of(other) in _WIDER and not value_of(other).dim()
     return dtype_of(node) == torch.float16 and is_wider and not node.kwargs
 
 

@@ -30,7 +30,8 @@ def _converter_promotes(node: Node, wanted: torch.dtype) -> bool:
         return False
     if packet(node) in LOGICAL:
         return not any(is_stored(each) and dtype_of(each) != torch.bool for each in tensors)
-    if releases.is_before(2, 14):  # these promote less: not bool beside a number, nor a 0-d tensor rightly
+    # Older releases promote neither bool beside a number, nor a 0-d tensor rightly. No engine takes float64.
+    if releases.is_before(2, 14) or torch.float64 in dtypes - {wanted}:
         is_scaling = node.target in (aten.mul.Tensor, aten.div.Tensor)
         return is_scaling and scales_by_a_wider_0d_tensor(node)  # which has a repair of its own
     if truncates(node):  # its steps take the operands one at a time

@@ -1,13 +1,15 @@
-"""Interpolation with antialiasing, or to a dynamic size, such as a padding mask's to a feature map's."""
+"""Interpolation by gathering, where TensorRT's resize layer would not give eager's values."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import packet, size_range, value_of
 from trtparity.lowering.sizes import is_dynamic, positions
@@ -18,11 +20,46 @@ aten = torch.ops.aten
 _NEAREST = (aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
 _LINEAR = (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 _CUBIC, _SMOOTH_CUBIC = -0.75, -0.5
+_MOST_SIZES = 2**16
+"""How much of a dynamic range is searched for a size that rounds otherwise."""
 
 
-def _mixes_dynamic_sizes(node: Node) -> bool:
+def _axes(node: Node) -> list[tuple[Any, Any, float | None]]:
+    """The old size, the new size and the scale factor of each resized axis."""
+    old, new = value_of(node.args[0]).shape[2:], value_of(node).shape[2:]
+    factors: Any = node.args[-1] or [None] * len(old)
+    return list(zip(old, new, factors, strict=True))
+
+
+def _possible(size: Any) -> Any:
+    lowest, highest = size_range(size)
+    return np.arange(lowest, (highest or lowest + _MOST_SIZES) + 1)[:_MOST_SIZES]
+
+
+def _may_miss_the_size(old: Any, new: Any, factor: float | None) -> bool:
+    """TensorRT holds a factor in float32. In eager's float64, 90 * 0.7 is less than 63."""
+    sizes, factor = _possible(old), factor or 1.0
+    return bool((np.floor(sizes * factor) != np.floor(sizes.astype(np.float32) * np.float32(factor))).any())
+
+
+def _may_take_another_neighbour(old: Any, new: Any, factor: float | None) -> bool:
+    """Eager rounds the step to float32, and so may miss an element that a position meets exactly."""
+    if factor is None and is_dynamic(old, new):
+        return not any(statically_known_true(new == old * each) for each in (1, 2, 4, 8, 16, 32))
+    places = np.arange(_possible(new)[-1], dtype=np.float32)
+    step = np.float32(1 / factor if factor else old / new)
+    exact = places / np.float32(factor) if factor else places.astype(np.int64) * old // new
+    return bool((np.floor(places * step) != np.floor(exact)).any())
+
+
+def _needs_gathering(node: Node) -> bool:
     shape = value_of(node).shape
-    return node.args[1] is not None and is_dynamic(*shape[:2]) and is_dynamic(*shape[2:])
+    if node.args[1] is not None and is_dynamic(*shape[:2]) and is_dynamic(*shape[2:]):
+        return True
+    is_nearest = packet(node) in _NEAREST
+    return any(
+        _may_miss_the_size(*x) or (is_nearest and _may_take_another_neighbour(*x)) for x in _axes(node)
+    )
 
 
 def _near(x: Tensor, slope: float = _CUBIC) -> Tensor:
@@ -38,37 +75,6 @@ def _cubic_weights(part: Tensor) -> dict[int, Tensor]:
     return {-1: _far(part + 1), 0: _near(part), 1: _near(1 - part), 2: _far(2 - part)}
 
 
-def _resized(node: Node, x: Tensor, axis: int, length: Any) -> Tensor:
-    def taken(places: Tensor) -> Tensor:
-        return x.index_select(axis, places.long().clamp(0, x.shape[axis] - 1).reshape(-1))
-
-    zero = torch.zeros([1] * x.dim(), dtype=torch.int64, device=x.device)
-    old, new, steps = (
-        (zero + x.shape[axis]).float(),
-        (zero + length).float(),
-        positions(x, axis, length).float(),
-    )
-    if packet(node) in _NEAREST:
-        return taken(steps * (old / new))
-    aligns_corners = node.args[2]
-    at = steps * ((old - 1) / (new - 1).clamp(min=1)) if aligns_corners else (steps + 0.5) * (old / new) - 0.5
-    start = at.floor()
-    part = at - start
-    weights = {0: 1 - part, 1: part} if packet(node) in _LINEAR else _cubic_weights(part)
-    first, *others = (taken(start + offset) * weight for offset, weight in weights.items())
-    return sum(others, first)
-
-
-@node_repair(
-    *(each.vec for each in (*_NEAREST, *_LINEAR, aten.upsample_bicubic2d)), when=_mixes_dynamic_sizes
-)
-def resize_by_gathering(node: Node, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
-    """Torch-TensorRT resizes to a dynamic size only with a static batch."""
-    for axis, length in enumerate(sizes, 2):
-        x = _resized(node, x, axis, length)
-    return x.to(value_of(node).dtype)
-
-
 def _step(old: Any, new: Any, aligns_corners: bool, factor: float | None) -> Tensor:
     """How many of the input's elements lie between two of the result's."""
     zero = torch.zeros([1, 1], dtype=torch.int64)
@@ -76,6 +82,31 @@ def _step(old: Any, new: Any, aligns_corners: bool, factor: float | None) -> Ten
     if aligns_corners:
         return torch.where(new > 1, (old - 1) / (new - 1), 0.0)
     return old / new if factor is None else zero.float() + 1 / factor
+
+
+def _resized(node: Node, x: Tensor, axis: int, length: Any, factor: float | None) -> Tensor:
+    def taken(places: Tensor) -> Tensor:
+        return x.index_select(axis, places.long().clamp(0, x.shape[axis] - 1).reshape(-1))
+
+    steps, aligns_corners = positions(x, axis, length).float(), node.args[2] is True
+    step = _step(x.shape[axis], length, aligns_corners, factor)
+    if packet(node) in _NEAREST:
+        return taken(steps * step)
+    at = steps * step if aligns_corners else (steps + 0.5) * step - 0.5
+    start = at.floor()
+    part = at - start
+    weights = {0: 1 - part, 1: part} if packet(node) in _LINEAR else _cubic_weights(part)
+    first, *others = (taken(start + offset) * weight for offset, weight in weights.items())
+    return sum(others, first)
+
+
+@node_repair(*(each.vec for each in (*_NEAREST, *_LINEAR, aten.upsample_bicubic2d)), when=_needs_gathering)
+def resize_by_gathering(node: Node, x: Tensor, /, *_: Any) -> Tensor:
+    """TensorRT rounds sizes and positions otherwise, and gets a dynamic size only with a static batch."""
+    for axis, (old, new, factor) in enumerate(_axes(node), 2):
+        if not statically_known_true(old == new):
+            x = _resized(node, x, axis, new, factor)
+    return x.to(value_of(node).dtype)
 
 
 def _smoothed_rows(x: Tensor, length: Any, reach: int, aligns_corners: bool, factor: float | None) -> Tensor:
