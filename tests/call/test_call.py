@@ -163,6 +163,50 @@ def test_compile_keeps_a_number_variable_where_stock_does():
         module(X, 1)
 
 
+def test_compile_freezes_a_number_that_an_op_needs_as_one():
+    model = Stateful(lambda self, x, k: (x * 2).topk(k)[0])
+    module = compiled(model, (X, 2), entry="compile")
+    assert_called_alike(module, model, (X, 2))
+    with pytest.raises(ValueError, match="k is 1"):
+        module(X, 1)
+
+
+def test_compile_passes_a_number_to_nodes_in_pytorch():
+    model = Stateful(lambda self, x, n: x * (torch.arange(3) < n) + n)
+    for settings in ({"min_block_size": 9}, {"torch_executed_ops": {"torch.ops.aten.lt.Tensor"}}):
+        assert_called_alike(compiled(model, (X, 2), entry="compile", **settings), model, (X, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_compile_computes_on_python_floats_in_float64(dtype):
+    model = Stateful(lambda self, x, now, start: (x * (now - start) + 1) / (start / 2**13))
+    args = X.to(dtype), 2.0**30 + 0.75, 2.0**30
+    module = compiled(model, args, entry="compile")
+    assert [name for name, _ in module.named_children()] == ["_run_on_gpu_0", "_run_on_acc_1"]
+    assert_called_alike(module, model, args)
+    assert_called_alike(module, model, (args[0], 2.0**31 + 0.5, 2.0**31))
+    assert_called_alike(compiled(model, args, entry="compile", require_full_compilation=True), model, args)
+
+
+def test_torch_compile_compiles_again_outside_an_engines_range():
+    model = Stateful(lambda self, x, offset: x + offset)
+    module = compiled(model, (X, 9), entry="torch.compile")
+    for args in [(X, 9), (X, 8), (X, 160000), (X, 0), (X, -3), (X.repeat(2, 1), 1), (X.repeat(5000, 1), 1)]:
+        assert_called_alike(module, model, args, calls=1)
+
+
+def test_a_buffer_that_is_assigned_another_dtype_is_refused():
+    def assigns(self, x):
+        self.a = self.a + x.sum(0).half()
+        self.b = self.b.half()
+        return x * 2
+
+    with pytest.raises(ValueError, match=r"assigns a torch.float16 tensor to b, .* torch.float32"):
+        compiled(Stateful(assigns), (X,))
+    copies = Stateful(lambda self, x: x + self.b.copy_(x.sum(0).half()))
+    assert_called_alike(compiled(copies, (X,)), copies, (X,))
+
+
 def test_torch_compile_follows_numbers_that_change():
     model = Stateful(lambda self, x, k: x * k + self.inner.calls.add_(1).item())
     torch._dynamo.reset()

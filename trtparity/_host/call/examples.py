@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from trtparity._host.call.signature import outputs_of
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
-from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.nodes import dtype_of, is_number, packet
 
 
 @contextmanager
@@ -54,20 +54,14 @@ def taking_any_example() -> Iterator[None]:
                 int(key): vars(spec)["number"] for key, spec in specs.items() if "number" in vars(spec)
             }
 
-            def with_frozen(frozen: dict[int, Any]) -> ExportedProgram:
+            def with_values(values: dict[int, Any]) -> ExportedProgram:
                 args, named = nesting.unflatten(
-                    [frozen.get(index, each) for index, each in enumerate(examples)]
+                    [values.get(index, each) for index, each in enumerate(examples)]
                 )
                 return torch.export.export(mod, args, named, dynamic_shapes=shapes or None, **options)
 
-            program, flags = with_frozen(numbers), {at: x for at, x in numbers.items() if isinstance(x, bool)}
-            # Torch-TensorRT passes a number as a tensor, so it may change. That stays, if the steps do.
-            with suppress(Exception):
-                if flags != numbers and _steps(variable := with_frozen(flags), numbers) == _steps(
-                    program, numbers
-                ):
-                    return variable
-            return program
+            may_split = not settings.get("require_full_compilation")
+            return _with_variable_numbers(with_values, numbers, examples, may_split)
 
         with replaced(upstream("dynamo._tracer"), "export", export):
             return stock_trace(mod, arg_inputs=[torch.empty(0)], kwarg_inputs=specs, **settings)
@@ -80,14 +74,43 @@ def taking_any_example() -> Iterator[None]:
         yield
 
 
+def _with_variable_numbers(
+    export: Callable[[dict[int, Any]], ExportedProgram],
+    numbers: dict[int, Any],
+    examples: list[Any],
+    may_split: bool,
+) -> ExportedProgram:
+    """Torch-TensorRT passes a number as a tensor, so it may change. That stays, if the steps do."""
+    frozen, flags = export(numbers), {at: x for at, x in numbers.items() if isinstance(x, bool)}
+    if flags == numbers:
+        return frozen
+    with suppress(Exception):
+        variable = export(flags)
+        floats = {at: examples[at].double() for at, x in numbers.items() if isinstance(x, float)}
+        # Python computes `now - start` in float64, and so must the program. Only PyTorch can.
+        computed = (each for each in _from_numbers(variable, numbers) if each.op == "call_function")
+        if any(dtype_of(each) == torch.float32 for each in computed):
+            variable = export(flags | floats) if may_split else frozen
+        reads_none_back = not any(map(is_number, _from_numbers(variable, numbers)))
+        if reads_none_back and _steps(variable, numbers) == _steps(frozen, numbers):
+            return variable
+    return frozen
+
+
+def _from_numbers(program: ExportedProgram, numbers: Iterable[int]) -> set[Node]:
+    """Those arguments, and the nodes that compute on nothing else."""
+    inputs = program.graph.find_nodes(op="placeholder")[-program.call_spec.in_spec.num_leaves :]
+    found = {inputs[index] for index in numbers}
+    for node in program.graph.nodes:
+        if node.all_input_nodes and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def _steps(program: ExportedProgram, numbers: Iterable[int]) -> list[Any]:
     """What the program does to tensors, whether those arguments are numbers or tensors."""
-    inputs = program.graph.find_nodes(op="placeholder")[-program.call_spec.in_spec.num_leaves :]
-    from_numbers, steps = {inputs[index] for index in numbers}, dict[Node, Any]()
-    for node in program.graph.nodes:
+    from_numbers, steps = _from_numbers(program, numbers), dict[Node, Any]()
+    for node in (each for each in program.graph.nodes if each not in from_numbers):
         read = [steps[each][0] for each in node.all_input_nodes if each not in from_numbers]
-        if node in from_numbers or (node.all_input_nodes and not read):
-            from_numbers.add(node)
-        else:
-            steps[node] = len(steps), node.op == "call_function" and packet(node), read, dtype_of(node)
+        steps[node] = len(steps), node.op == "call_function" and packet(node), read, dtype_of(node)
     return [*steps.values(), *map(dtype_of, outputs_of(program.graph))]

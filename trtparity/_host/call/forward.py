@@ -46,6 +46,12 @@ def _ranges(value: torch.Tensor) -> tuple[tuple[int, int | None], ...]:
     return tuple((least_size(size, 0), size_range(size)[1]) for size in value.shape)
 
 
+def _is_left_to_engines(argument: Node, value: torch.Tensor) -> bool:
+    """An engine tests its own inputs. It also takes a number for a 0-d tensor, which other nodes do not."""
+    readers = list(map(is_engine, argument.users))
+    return any(readers) and (value.dim() > 0 or all(readers))
+
+
 def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCodeGen:
     """With the model's parameters and nesting, and only the guards that its call needs."""
     layout, before, after = signature.layout, [], []
@@ -64,10 +70,9 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
             tensors[index] = names[index]
             if (read := signature.merged.get(index)) is not None:
                 after.append(_call("require_equal", [names[index], names[read]], [index, read]))
-            elif not any(map(is_engine, inputs[index].users)):  # an engine tests its own inputs
-                after.append(
-                    _call("require_shape", [names[index], str(value.dtype), _ranges(value)], [index])
-                )
+            elif not _is_left_to_engines(inputs[index], value):
+                guard = _call("require_shape", [names[index], str(value.dtype), _ranges(value)], [index])
+                after.append(f"{{{index}}} = {guard}")
     if signature.conditions:
         flat = range(len(signature.arguments))
         after.append(_call("require_sizes", [(*signature.conditions,), (*map(names.get, flat),)], flat))

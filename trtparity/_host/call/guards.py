@@ -17,15 +17,14 @@ from torch.utils import _pytree as pytree
 GUARDS: dict[str, Any] = {}
 
 
-def _guard(test: Callable[..., None]) -> Callable[..., None]:
+def _guard(test: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.load` traces a module's code to get its graph back, and then the guard becomes a node."""
 
     @functools.wraps(test)
-    def guard(*args: Any) -> None:
+    def guard(*args: Any) -> Any:
         if isinstance(args[-1], Proxy):
-            args[-1].tracer.create_proxy("call_function", guard, args, {})
-        else:
-            test(*args)
+            return args[-1].tracer.create_proxy("call_function", guard, args, {})
+        return test(*args)
 
     return GUARDS.setdefault(test.__name__, guard)
 
@@ -43,8 +42,11 @@ def require_frozen(name: str, frozen: Any, value: Any) -> None:
 
 
 @_guard
-def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]], value: Any) -> None:
-    tensor: Any = torch.tensor(value) if isinstance(value, int | float) else value
+def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]], value: Any) -> Any:
+    """Returns the tensor. As for an engine, a number may stand for one."""
+    tensor = value
+    if isinstance(value, int | float):
+        tensor = torch.tensor(value, dtype=torch.float64 if dtype == "torch.float64" else None)
     if not isinstance(tensor, torch.Tensor):
         _refuse(name, f"{value!r:.80}", "a tensor")
     sizes = zip(ranges, tensor.shape, strict=False)
@@ -52,6 +54,7 @@ def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]
     if not fits or tensor.dim() != len(ranges) or str(tensor.dtype) != dtype:
         shape = ", ".join(str(low) if low == high else f"{low} to {high or 'any'}" for low, high in ranges)
         _refuse(name, f"{tensor.dtype} {list(tensor.shape)}", f"{dtype} [{shape}]")
+    return tensor
 
 
 @functools.cache

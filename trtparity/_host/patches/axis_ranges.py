@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch.fx import GraphModule
 
 from trtparity._host.loading import upstream
@@ -34,6 +34,8 @@ def bounding_axes() -> Iterator[None]:
         # It starts a size `n` at 1, but `4 * n` at 8, so that a later engine refuses a batch of one.
         if found.get("min") and not size.node.expr.is_Symbol:
             found["min"] = min(found["min"], max(least_size(size, 1), 1))
+        if TracingContext.try_get() and size.node.has_hint():
+            _compile_again_outside_of(found, size)
         return found
 
     @functools.wraps(stock_lowering)
@@ -47,6 +49,13 @@ def bounding_axes() -> Iterator[None]:
         replaced_throughout("torch_tensorrt", stock_lowering, post_lowering),
     ):
         yield
+
+
+def _compile_again_outside_of(found: dict[str, int], size: Any) -> None:
+    """Under `torch.compile`, where the user gave no range. A comparison of a size becomes a guard."""
+    found["min"] = min(found["min"], size.node.hint)
+    bool(size >= found["min"])
+    bool(size <= found["max"])
 
 
 def _ignoring_strides(shape_env: Any) -> AbstractContextManager[None]:
