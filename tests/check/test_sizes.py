@@ -190,3 +190,26 @@ def test_a_dynamic_integer_gets_another_value(register):
     register(trtparity.converter(torch.ops.aten.mul.Tensor), baking_in_three)
     report = check(model, torch.ones(4), 3, **options)
     assert (report.ok, report.notes) == (False, ["the integer arguments were [4] there"])
+
+
+def test_an_embedding_bag_gets_no_empty_offsets():
+    """Eager would end the process."""
+    model = torch.nn.EmbeddingBag(10, 4, mode="max", padding_idx=0)
+    shapes = {0: Dim("ids", max=32)}, {0: Dim("bags", max=8)}
+    args = torch.arange(1, 8), torch.tensor([0, 2, 3])
+    assert trtparity.check(model, args, dynamic_shapes=shapes, min_block_size=1).ok
+
+
+def test_an_integer_that_may_be_zero_does_not_put_empty_inputs_in_the_profile():
+    def model(x, cache, at):
+        count = x.shape[2]
+        cache[:, :, at : at + count] = x
+        keys = cache[:, :, : at + count]
+        mask = torch.ones(count, at + count, dtype=torch.bool).tril(at)
+        return torch.nn.functional.scaled_dot_product_attention(x, keys, keys, mask)
+
+    args = torch.randn(1, 2, 3, 8), torch.zeros(1, 2, 16, 8), 2
+    shapes = {2: Dim("tokens", max=8)}, None, Dim.DYNAMIC
+    report = trtparity.check(model, args, dynamic_shapes=shapes, min_block_size=1)
+    assert report.ok, str(report)
+    assert any("a GPU refuses an empty axis" in each for each in report.notes)

@@ -98,6 +98,8 @@ class Sizes:
         self.profiles: Sequence[Sequence[Mapping[Any, int]]] = ()
         """With these, only their shapes are tried."""
         self._given = self._point_of(inputs)
+        # Eager's `embedding_bag` may end the process if it gets indices and no offsets.
+        self._may_be_empty = not any("embedding_bag" in str(node.target) for node in program.graph.nodes)
         self._byte_counts = _dynamic_byte_counts(program) if self._given else set()
 
     def _dynamic_sizes(self, inputs: Sequence[Any]) -> Iterator[tuple[Any, int]]:
@@ -288,7 +290,7 @@ class Sizes:
             yield self._capped(self._given | dict.fromkeys(group, largest[group]))
         for group in (each for each in axes if all(symbol in self._ranges for symbol in each)):
             ranges = [self._ranges[each] for each in group]
-            if all(each.lower <= 0 for each in ranges):
+            if self._may_be_empty and all(each.lower <= 0 for each in ranges):
                 yield self._given | dict.fromkeys(group, 0)
             elif all(each.lower == 2 and not each.upper.is_Integer for each in ranges):
                 yield self._given | dict.fromkeys(group, 1)  # `Dim.DYNAMIC` starts at 2, and its engine at 1

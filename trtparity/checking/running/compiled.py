@@ -91,7 +91,7 @@ class Compiled:
         mark_losses(self.source.nodes, self.source.constants, self.lowered)
 
     def takes_empty_axes(self) -> bool:
-        shapes = (spec.shape for each in self.partitions for spec in each.inputs)
+        shapes = (spec.shape for each in self.partitions for spec in each.inputs if not spec.is_shape_tensor)
         return any(0 in each["min_shape"] for each in shapes if isinstance(each, dict))
 
     def _targets(self) -> dict[str, str]:
