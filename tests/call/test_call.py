@@ -163,6 +163,11 @@ def test_compile_keeps_a_number_variable_where_stock_does():
         module(X, 1)
 
 
+def test_compile_keeps_a_number_variable_on_the_left():
+    model = Stateful(lambda self, x, k: (k - x) * (k / (x * 0 + 4)))
+    assert_called_alike(compiled(model, (X, 2.0), entry="compile"), model, (X, 0.5))
+
+
 def test_compile_freezes_a_number_that_an_op_needs_as_one():
     model = Stateful(lambda self, x, k: (x * 2).topk(k)[0])
     module = compiled(model, (X, 2), entry="compile")
@@ -195,14 +200,21 @@ def test_torch_compile_compiles_again_outside_an_engines_range():
         assert_called_alike(module, model, args, calls=1)
 
 
-def test_a_buffer_that_is_assigned_another_dtype_is_refused():
+@pytest.mark.parametrize(
+    ("change", "form"), [(torch.Tensor.half, r"float16 \[3\]"), (torch.Tensor.mean, r"float32 \[\]")]
+)
+def test_a_buffer_that_is_assigned_another_dtype_or_shape_is_refused(change, form):
     def assigns(self, x):
-        self.a = self.a + x.sum(0).half()
-        self.b = self.b.half()
+        self.b = change(self.b + x.sum(0))
         return x * 2
 
-    with pytest.raises(ValueError, match=r"assigns a torch.float16 tensor to b, .* torch.float32"):
+    with pytest.raises(ValueError, match=rf"assigns a torch.{form} to b, .* torch.float32 \[3\]"):
         compiled(Stateful(assigns), (X,))
+    report = trtparity.check(Stateful(assigns), (X,), stock=True, min_block_size=1)
+    assert report.differences[0].where == "self.b, after the call"
+
+
+def test_a_copy_into_a_buffer_may_cast():
     copies = Stateful(lambda self, x: x + self.b.copy_(x.sum(0).half()))
     assert_called_alike(compiled(copies, (X,)), copies, (X,))
 

@@ -59,6 +59,14 @@ def test_numbers_as_operands(dtype):
     assert_exact(lambda x: (*divide(x, 0.1), x % 0.5, x // -0.5, x % -7.0, 7.3 % x), STEPS.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_truncated_quotients(dtype):
+    def model(x, single, many):
+        return [x.div(each, rounding_mode="trunc") for each in (0.3, single, many)]
+
+    assert_exact(model, STEPS.to(dtype), torch.tensor(0.3), STEPS.roll(7).to(dtype))
+
+
 def test_a_dynamic_size_as_the_divisor():
     assert_exact(lambda x: divide(x, x.shape[0]), STEPS * 1e9, dynamic_shapes=({0: Dim("n", max=9999)},))
 

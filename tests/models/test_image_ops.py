@@ -61,6 +61,27 @@ def test_nearest_resizing_reads_eagers_rows():
     assert_one_engine(model, calls[0], exact=True)
 
 
+def test_nearest_exact_resizing_reads_eagers_rows():
+    def model(x):
+        options = {"scale_factor": 1.1}, {"scale_factor": 0.75}, {"size": (14, 46)}
+        return [functional.interpolate(x, mode="nearest-exact", **each) for each in options]
+
+    calls = images((2, 1, 10, 13), (1, 1, 63, 41), (1, 1, 30, 60))
+    with trtparity.enabled(), without_gpu():
+        module = compiling.compile_program(
+            export(model, calls[0], (IMAGES,)), calls[0], {"min_block_size": 1}
+        )
+    for args in calls:
+        torch.testing.assert_close(module(*args), model(*args), rtol=0, atol=0)
+
+
+def test_a_cubic_filter_shifts_an_axis_that_keeps_its_size():
+    def model(x):
+        return functional.interpolate(x, scale_factor=1.05, mode="bicubic")
+
+    assert_one_engine(model, *images((1, 2, 10, 30)), tolerance=1e-4)
+
+
 def test_the_usual_resizing_keeps_its_layer():
     def model(x):
         return [functional.interpolate(x, scale_factor=each) for each in (2, 3, 0.5)]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._export.utils import _get_decomp_for_cia
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.traceback import get_current_meta
@@ -106,6 +107,16 @@ def _fold(x: Tensor, *options: list[Any]) -> Tensor:
     return _fold_axis(_fold_axis(windows, *columns).movedim(-1, -3), *rows).mT.to(x.dtype).contiguous()
 
 
+def _nearest_exact(x: Tensor, sizes: list[Any] | None, factors: list[float] | None) -> Tensor:
+    """PyTorch's divides a dynamic size by its product with the factor, which rounds otherwise in float32."""
+    for axis, length in enumerate(upsample_compute_output_size(x.shape, sizes, factors), 2):
+        zero = torch.zeros((), device=x.device)
+        step = 1 / factors[axis - 2] if factors else (zero + x.shape[axis]) / (zero + length)
+        places = (torch.arange(length, device=x.device) + 0.5) * step
+        x = x.index_select(axis, places.long().clamp(max=x.shape[axis] - 1))
+    return x
+
+
 def _fused_rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
     """Only CUDA has the op. Torch-TensorRT squares in 16 bits, and has another default for `eps`."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -154,6 +165,7 @@ DECOMPOSITIONS = {
     torch.ops.prims.var.default: _var,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     aten.nll_loss2d_forward.default: torch._decomp.decomposition_table[aten.nll_loss2d_forward.default],
+    **{getattr(aten, f"_upsample_nearest_exact{rank}d").vec: _nearest_exact for rank in (1, 2, 3)},
     **{op: functools.partial(_in_the_exported_types, _get_decomp_for_cia(op)) for op in _RECURRENT},
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),

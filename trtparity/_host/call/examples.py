@@ -17,6 +17,8 @@ from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity.graph.nodes import dtype_of, is_number, packet
 
+aten = torch.ops.aten
+
 
 @contextmanager
 def taking_any_example() -> Iterator[None]:
@@ -109,8 +111,12 @@ def _from_numbers(program: ExportedProgram, numbers: Iterable[int]) -> set[Node]
 
 def _steps(program: ExportedProgram, numbers: Iterable[int]) -> list[Any]:
     """What the program does to tensors, whether those arguments are numbers or tensors."""
-    from_numbers, steps = _from_numbers(program, numbers), dict[Node, Any]()
+    from_numbers, places, steps = _from_numbers(program, numbers), dict[Node, int](), list[Any]()
     for node in (each for each in program.graph.nodes if each not in from_numbers):
-        read = [steps[each][0] for each in node.all_input_nodes if each not in from_numbers]
-        steps[node] = len(steps), node.op == "call_function" and packet(node), read, dtype_of(node)
-    return [*steps.values(), *map(dtype_of, outputs_of(program.graph))]
+        read = [places[each] for each in node.all_input_nodes if each not in from_numbers]
+        op = node.op == "call_function" and packet(node)
+        # With a number, `k - x` is an `rsub`, and `k / x` a product with the reciprocal.
+        places[node] = read[0] if op is aten.reciprocal else len(steps)
+        if op is not aten.reciprocal:
+            steps.append(({aten.rsub: aten.sub, aten.div: aten.mul}.get(op, op), read, dtype_of(node)))
+    return [*steps, *map(dtype_of, outputs_of(program.graph))]

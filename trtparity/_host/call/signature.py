@@ -20,7 +20,7 @@ from trtparity._host.call.conditions import conditions_of
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
 from trtparity.graph.marks import SIGNATURE
-from trtparity.graph.nodes import dtype_of
+from trtparity.graph.nodes import value_of
 
 aten = torch.ops.aten
 logger = logging.getLogger("trtparity")
@@ -96,7 +96,7 @@ def read_program(program: ExportedProgram) -> Signature:
         if result in state or result in arguments:
             signature.returned[index] = state.get(result) or arguments.index(result)
 
-    _require_lasting_dtypes(graph, state)
+    _require_lasting_forms(graph, state)
     signature.conditions = conditions_of(program, [node.meta.get("val") for node in arguments])
     stored = {name: (program.state_dict | program.constants).get(name) for name in state.values()}
     require_separate(stored, [state[node] for node in written_nodes(graph.nodes) if node in state])
@@ -112,15 +112,16 @@ def read_program(program: ExportedProgram) -> Signature:
     return signature
 
 
-def _require_lasting_dtypes(graph: Graph, state: Mapping[Node, str]) -> None:
+def _require_lasting_forms(graph: Graph, state: Mapping[Node, str]) -> None:
     """Export writes an assignment as a copy into the old tensor, and only its name tells the two apart."""
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        old, new = map(dtype_of, write.args[:2])
-        if write.name.startswith("copy__default") and write.args[0] in state and old != new:
-            raise ValueError(
-                f"the model assigns a {new} tensor to {state[write.args[0]]}, which torch.export keeps in "
-                f"{old}; make that buffer {new} before the export, or cast what is assigned"
-            )
+        if write.name.startswith("copy__default") and write.args[0] in state:
+            old, new = (f"{x.dtype} {list(x.shape)}" for x in map(value_of, write.args[:2]))
+            if old != new:
+                raise ValueError(
+                    f"the model assigns a {new} to {state[write.args[0]]}, which torch.export keeps as a "
+                    f"{old}; give both one dtype and one shape, or pass that state in and return it"
+                )
 
 
 def require_separate(

@@ -117,7 +117,10 @@ class _WholeCall:
 
     def form(self, evaluated: Call) -> list[Difference]:
         got, wanted, source = self.got, self.wanted, self.compiled.source
+        truncated = self.compiled.settings.truncate_double
         for name, eager in wanted.state.items():
+            if difference := compare_form(f"self.{name}, after the call", got.state[name], eager, truncated):
+                return [difference]
             if identical(got.state[name], got.before[name]) and distance(
                 wanted.before[name], eager
             ) > TOLERANCES.get(eager.dtype, 0):
@@ -132,7 +135,6 @@ class _WholeCall:
         if got.structure != wanted.structure or len(got.outputs) != len(wanted.outputs):
             mine, eagers = (_nesting(each) for each in (got, wanted))
             return [Difference("the result", "its structure must match", got=mine, wanted=eagers)]
-        truncated = self.compiled.settings.truncate_double
         rows = zip(got.outputs, wanted.outputs, evaluated.outputs, source.outputs, strict=False)
         for index, (mine, eager, unchanged, own) in enumerate(rows):
             where = f"output {index}"

@@ -69,6 +69,11 @@ def divide_a_number(node: Node, number: Any, divisor: Tensor) -> Tensor:
     return (torch.zeros([], dtype=dtype_of(node)) + number) % divisor
 
 
+def _type_of_the_divisor(node: Node, divisor: Any) -> torch.dtype | None:
+    """Eager divides by a single number in float32."""
+    return dtype_of(node) if isinstance(divisor, Tensor) and divisor.dim() else torch.float32
+
+
 def _floors_floats(node: Node) -> bool:
     floors = packet(node) is aten.floor_divide or str(node.kwargs.get("rounding_mode")) == "floor"
     return floors and dtype_of(node) in _FLOATS and not _is_power_of_two(node.args[1])
@@ -77,12 +82,7 @@ def _floors_floats(node: Node) -> bool:
 @node_repair(aten.floor_divide, aten.div, when=_floors_floats)
 def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
     """TensorRT floors the rounded quotient, which may have reached the next whole number."""
-    # Eager keeps a divisor that is a single number in float32.
-    is_single = not isinstance(divisor, Tensor) or not divisor.dim()
-    a, b = (
-        _in_float32(x, dtype_of(node)),
-        _in_float32(divisor, torch.float32 if is_single else dtype_of(node)),
-    )
+    a, b = _in_float32(x, dtype_of(node)), _in_float32(divisor, _type_of_the_divisor(node, divisor))
     rest = _fmod(a, b, False)
     nearly_whole = (a - rest) / b - _is_opposite(rest, b).float()
     whole = nearly_whole.floor()
@@ -92,11 +92,12 @@ def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tens
 
 
 def _truncates_floats(node: Node) -> bool:
-    has_one_type = all(dtype_of(each) == dtype_of(node) for each in node.args)
-    return dtype_of(node) in _FLOATS and has_one_type and str(node.kwargs.get("rounding_mode")) == "trunc"
+    return dtype_of(node) in _FLOATS and str(node.kwargs.get("rounding_mode")) == "trunc"
 
 
-@node_repair(aten.div.Tensor_mode, when=_truncates_floats)
-def truncate_the_quotient(node: Node, x: Tensor, divisor: Tensor, **_: Any) -> Tensor:
+@node_repair(aten.div, when=_truncates_floats)
+def truncate_the_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
     """Torch-TensorRT takes a quotient's sign from the product of the operands, which underflows."""
-    return (x / divisor).trunc()
+    dtype = _type_of_the_divisor(node, divisor)
+    quotient = _in_float32(x, dtype_of(node)) / _in_float32(divisor, dtype)
+    return quotient.to(dtype).trunc().to(dtype_of(node))

@@ -52,14 +52,19 @@ def _may_take_another_neighbour(old: Any, new: Any, factor: float | None) -> boo
     return bool((np.floor(places * step) != np.floor(exact)).any())
 
 
+def _shifts_an_axis_that_keeps_its_size(old: Any, new: Any, factor: float | None) -> bool:
+    """Eager's cubic filter does. Its other modes copy such an axis."""
+    return factor not in (None, 1) and statically_known_true(old == new)
+
+
 def _needs_gathering(node: Node) -> bool:
     shape = value_of(node).shape
     if node.args[1] is not None and is_dynamic(*shape[:2]) and is_dynamic(*shape[2:]):
         return True
-    is_nearest = packet(node) in _NEAREST
-    return any(
-        _may_miss_the_size(*x) or (is_nearest and _may_take_another_neighbour(*x)) for x in _axes(node)
-    )
+    tests = [_may_miss_the_size]
+    tests += [_may_take_another_neighbour] * (packet(node) in _NEAREST)
+    tests += [_shifts_an_axis_that_keeps_its_size] * (packet(node) is aten.upsample_bicubic2d)
+    return any(test(*axis) for test in tests for axis in _axes(node))
 
 
 def _near(x: Tensor, slope: float = _CUBIC) -> Tensor:
@@ -104,7 +109,7 @@ def _resized(node: Node, x: Tensor, axis: int, length: Any, factor: float | None
 def resize_by_gathering(node: Node, x: Tensor, /, *_: Any) -> Tensor:
     """TensorRT rounds sizes and positions otherwise, and gets a dynamic size only with a static batch."""
     for axis, (old, new, factor) in enumerate(_axes(node), 2):
-        if not statically_known_true(old == new):
+        if packet(node) is aten.upsample_bicubic2d or not statically_known_true(old == new):
             x = _resized(node, x, axis, new, factor)
     return x.to(value_of(node).dtype)
 
