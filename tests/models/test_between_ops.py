@@ -258,7 +258,9 @@ def test_a_trainable_bag_takes_weights():
 
 def test_a_number_from_a_tensor_is_divided_and_raised_in_the_engine():
     calls = [(torch.randn(3), torch.tensor(each)) for each in (4, 0, -4, 5000)]
-    assert_one_engine(lambda x, i: (x * (i.item() / 4), x * i.item() ** 2, x // i.item()), *calls)
+    assert_one_engine(
+        lambda x, i: (x * (i.item() / 4), x * i.item() ** 2, x // i.item(), x % i.item()), *calls
+    )
 
 
 def test_a_uint8_image_is_rearranged_in_the_engine():

@@ -25,7 +25,7 @@ def _is_power_of_two(divisor: Any) -> bool:
 
 
 def _in_float32(operand: Any, rounded_to: torch.dtype | None) -> Tensor:
-    tensor = operand if isinstance(operand, Tensor) else torch.scalar_tensor(operand, dtype=torch.float32)
+    tensor = operand if isinstance(operand, Tensor) else torch.ones((), dtype=torch.float32) * operand
     return tensor.to(rounded_to).float()
 
 
