@@ -59,6 +59,24 @@ SIZES = {
         [pair(5, 3), pair(1, 1), pair(1, 2)],
         r"x has the shape \[1\] and y has the shape \[2\]",
     ),
+    "the last two rows": (
+        lambda self, x: x[:, -2:].sum(1),
+        ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),
+        [(ones(2, 6, 3),), (ones(1, 4, 3),), (ones(2, 1, 3),)],
+        r"x.shape\[1\] >= 2",
+    ),
+    "the second row, as a slice": (
+        lambda self, x: x[1:2].sum(0),
+        ({0: D},),
+        [(ones(4, 3),), (ones(2, 3),), (ones(1, 3),)],
+        r"x.shape\[0\] >= 2",
+    ),
+    "the second row": (
+        lambda self, x: x[1] * 2,
+        ({0: D},),
+        [(ones(4, 3),), (ones(2, 3),), (ones(1, 3),)],
+        r"x.shape\[0\] >= 2",
+    ),
     "a multiple": (
         lambda self, x: x * (2 + x.shape[0] % 2),
         ({0: 2 * D},),
@@ -81,6 +99,14 @@ def test_sizes_that_export_did_not_trace_are_refused(name):
     assert_same(module(*other), step(None, *other))
     with pytest.raises(ValueError, match=cause):
         module(*refused)
+
+
+def test_a_slice_that_fits_a_single_row_takes_one():
+    def step(self, x):
+        return x[-1:] + x[0] + x[:1] + x[1:].sum(0) + x[:-1].sum(0)
+
+    module = compiled(model := Stateful(step), (ones(4, 3),), dynamic_shapes=(AUTO,))
+    assert_same(module(ones(1, 3)), model(ones(1, 3)))
 
 
 def test_buffers_on_one_memory_are_refused_if_one_is_written():

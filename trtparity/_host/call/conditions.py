@@ -10,19 +10,27 @@ import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.fx import map_arg
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
+
+from trtparity.graph.nodes import argument, value_of
+
+aten = torch.ops.aten
 
 # Conditions are Python expressions, in which `args` holds the flat arguments.
 _SIZES = r"\(?args\[\d+\]\.shape\[\d+\](\*args\[\d+\]\.shape\[\d+\])*\)?"
 _AT_LEAST_TWO = re.compile(rf"{_SIZES} (!= [01]|> [01]|>= [12])|[12] <= {_SIZES}")
 """Export takes each size for 2 or more, and may note that, though the graph serves 0 and 1."""
 _LAYOUT_CODE = re.compile(r"torch.(_prims_common|_prims.__init__|_ops\.py|_dynamo.utils)")
+_CUTS = aten.slice.Tensor, aten.narrow.default, aten.select.int
 
 
 def conditions_of(program: ExportedProgram, arguments: list[Any]) -> list[str]:
     """`arguments` are the values of its placeholders."""
-    return list(dict.fromkeys([*_relations(program, arguments), *_branches(program, arguments)]))
+    kinds = _relations, _branches, _cuts
+    return list(dict.fromkeys(condition for kind in kinds for condition in kind(program, arguments)))
 
 
 def _relations(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
@@ -85,3 +93,33 @@ def _branches(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
         is_on_strides = re.search(r"L\[|\]\.(?!shape)", guard)  # which do not matter to an engine
         if not is_on_strides and not _AT_LEAST_TWO.fullmatch(guard):
             yield guard
+
+
+def _cuts(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
+    """Export gives `x[-2:]` two rows whatever `x` has, and an engine would read past a single one."""
+    axes = {
+        size.node.expr: f"args[{at}].shape[{axis}]"
+        for at, value in enumerate(arguments)
+        for axis, size in enumerate(getattr(value, "shape", ()))
+        if isinstance(size, torch.SymInt)
+    }
+    for node in (each for each in program.graph.nodes if axes and each.target in _CUTS and each.users):
+        x, *bounds = map_arg(node.args, value_of)
+        symbols = free_symbols([*bounds, x.shape[argument(node, "dim")]])
+        if len(symbols) == 1 and (axis := axes.get(*symbols)) and not _fits_size_one(node, *symbols):
+            yield f"{axis} >= 2"
+
+
+def _fits_size_one(node: Any, symbol: Any) -> bool:
+    def at_one(number: Any) -> Any:
+        if not isinstance(number, torch.SymInt):
+            return number
+        value = number.node.expr.xreplace({symbol: sympy.S.One})
+        return int(value) if value.is_Integer else 1  # the size of an axis that is not cut
+
+    x, *bounds = map_arg(node.args, value_of)
+    try:
+        given, exported = ([max(at_one(size), 0) for size in each.shape] for each in (x, value_of(node)))
+        return list(node.target(torch.empty(given, device="meta"), *map(at_one, bounds)).shape) == exported
+    except (IndexError, RuntimeError, ZeroDivisionError):
+        return False
