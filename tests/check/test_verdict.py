@@ -80,6 +80,29 @@ def test_a_tie_in_a_step_function_is_no_excuse(register):
     assert check(torch.round, torch.tensor([0.2, 2.5, 3.5])).differences[0].index == [1]
 
 
+def test_a_step_that_only_the_sizes_decide_is_no_tie(register):
+    def positions(x):
+        return torch.arange(x.shape[0], dtype=torch.float32).square().sqrt()
+
+    x, shapes = torch.arange(6.0), ({0: Dim("rows", min=2, max=9)},)
+    for step in (torch.floor, torch.Tensor.long, lambda each: each >= 3):
+        assert check(lambda x, step=step: x + step(positions(x)), x, dynamic_shapes=shapes).ok
+    register(trtparity.converter(aten.sqrt.default), unary_times("SQRT", 1 - 2**-23))
+    for step in (torch.floor, torch.Tensor.long, lambda each: each >= 3):
+        (difference,) = check(
+            lambda x, step=step: x + step(positions(x)), x, dynamic_shapes=shapes
+        ).differences
+        assert "only the sizes decide" in difference.rule
+    assert "other side of a tie" in reasons(report := check(lambda x: x.square().sqrt().floor(), x))
+    assert report.ok
+
+    def interpolated(x):
+        below = positions(x).floor()
+        return x[below.long()] + (positions(x) - below)
+
+    assert check(interpolated, x, dynamic_shapes=shapes, sizes="given").ok
+
+
 def test_dynamic_axes_vary_apart(register):
     def by_the_rows(ctx, target, args, kwargs, name):
         net = trtparity.Net(ctx, name)

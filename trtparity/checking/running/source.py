@@ -15,6 +15,7 @@ from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import EQUALS, ORIGIN
+from trtparity.graph.nodes import dtype_of, packet
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|torchao|modelopt|trtparity)[/\\](?!tests|examples|benchmarks)")
@@ -48,6 +49,13 @@ def origin_in_model(node: Node) -> Origin:
     return Origin(node.name, op_name(node.target), modules[-1][0] if modules else "", line)
 
 
+def _read_for_values(node: Node) -> list[Node]:
+    """Without the input that only lends its shape or its dtype."""
+    name = getattr(packet(node), "__name__", "")
+    lends = name in ("sym_size", "sym_numel") or name.endswith("_like") or name.startswith("new_")
+    return node.all_input_nodes[1:] if lends else node.all_input_nodes
+
+
 class Source:
     """Marks each node of `gm` with its origin, and keeps a copy of the graph that it can run."""
 
@@ -77,6 +85,11 @@ class Source:
         self._names |= self._written
         self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._names]
         self.constants = Constants(nodes, self._attributes.get)
+        self.from_data = {*self._names, *(node for node in self.inputs if dtype_of(node))}
+        """The nodes that depend on the values in the inputs or the state, and not only on their sizes."""
+        for node in nodes:
+            if not self.from_data.isdisjoint(_read_for_values(node)):
+                self.from_data.add(node)
 
     def start(self, inputs: Sequence[Any], before: Mapping[str, torch.Tensor]) -> dict[Node, Any]:
         """The values that no node computes, with copies of those that a node may write to."""

@@ -26,6 +26,7 @@ from trtparity.checking.verdict.compare import (
     worst,
 )
 from trtparity.checking.verdict.indices import Selection
+from trtparity.checking.verdict.ties import is_decided_by_sizes
 from trtparity.graph.nodes import is_pointwise
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
@@ -64,6 +65,8 @@ class Eager:
         self._before = before
         self._fp32_share = torch.finfo(torch.float16).eps if tf32 else rounding.FP32_NOISE
         self._ties: dict[Node, Tensor] = {}
+        self._decided: dict[Node, Tensor] = {}
+        """Eager's own values at the steps that the sizes decide, which every run takes."""
         self._preferred: Results = {}
         """What eager's own indices select, where the chosen ones are others."""
 
@@ -95,7 +98,9 @@ class Eager:
                     name, x = f'the values that "{selection.node.name}" selects', selects_from[selection.node]
                     selected[name] = selection.selected(x, chosen)
                     self._preferred.setdefault(name, selection.selected(x, value))
-                value = torch.empty_like(value).copy_(chosen)
+                if seed is None and is_decided_by_sizes(node, value, self._source):
+                    self._decided[node] = value.clone()
+                value = torch.empty_like(value).copy_(self._decided.get(node, chosen))
             is_exact = node.target in VIEWS or self._source.constants.is_known(node)
             return value if is_exact else moved(value, self._losses.get(node, 0.0))
 
@@ -132,6 +137,9 @@ class Eager:
             if not waiting:
                 break
         differences = [difference for each in waiting.values() if (difference := each.difference())]
+        if step := next((node for node in self._decided if node in self._ties), None):
+            cause = f'; "{step.name}" rounds or compares a float that only the sizes decide, unlike eager'
+            differences = [replace(each, rule=each.rule + cause) for each in differences]
         spread = worst(each.spread for each in doubtful.values()) if doubtful else None
         return Held(differences, spread, rounded, self._ties)
 

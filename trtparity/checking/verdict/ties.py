@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from trtparity.checking.running.source import Source
 from trtparity.checking.verdict.compare import precision_of
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.rounding import is_quantization
@@ -19,11 +20,21 @@ from trtparity.report import Exemption
 
 def is_open(node: Any, value: Tensor) -> bool:
     """Whether the last bits of a node's inputs can change its value by much more."""
-    maker = node.args[0] if node.target is operator.getitem else node
+    maker = _maker(node)
     if selection := Selection.of(node):
         return selection.is_indices or selection.is_unordered
     jumps = not precision_of(value) or is_step_function(maker) or is_quantization(maker)
     return jumps and any(precision_of(each.meta.get("val")) for each in maker.all_input_nodes)
+
+
+def is_decided_by_sizes(node: Node, value: Tensor, source: Source) -> bool:
+    """Such a step is no matter of luck: on the other side, it is wrong in every call with those sizes."""
+    is_step = is_open(node, value) and not Selection.of(node) and not is_quantization(_maker(node))
+    return is_step and node not in source.from_data
+
+
+def _maker(node: Any) -> Any:
+    return node.args[0] if node.target is operator.getitem else node
 
 
 @dataclass
