@@ -116,6 +116,8 @@ class Architecture:
     quantize: Callable[[torch.nn.Module, Inputs, Any], torch.nn.Module] | None = None
     is_guarded: bool = False
     """Whether its code assumes something of the sizes, so that export takes no named ones."""
+    fixed_axis: str | None = None
+    """The batch or the length, if its code fixes that, so that export takes no `Dim.DYNAMIC` there."""
 
     def model(self) -> torch.nn.Module:
         torch.manual_seed(0)
@@ -131,13 +133,16 @@ class Architecture:
     def dynamic_shapes(self, *, named: bool, hint: Any = None) -> tuple[dict[str, Any]]:
         """Without names, export may narrow a range or fix a size, where the model's code demands that.
 
-        A `hint`, such as `Dim.DYNAMIC`, goes on every axis as it is.
+        A `hint`, such as `Dim.DYNAMIC`, goes as it is on every axis that can take it.
         """
         least, length, most = self.lengths
-        batches, lengths = (
-            hint or (Dim(name, min=low, max=high) if named else Dim.AUTO(min=max(low, 2), max=high))
-            for name, low, high in (("batch", 1, 8), ("length", least, most))
-        )
+
+        def dim(name: str, low: int, high: int) -> Any:
+            if hint is Dim.DYNAMIC and name == self.fixed_axis:
+                return Dim.STATIC
+            return hint or (Dim(name, min=low, max=high) if named else Dim.AUTO(min=max(low, 2), max=high))
+
+        batches, lengths = dim("batch", 1, 8), dim("length", least, most)
         example, longer = self.inputs(2, length), self.inputs(2, length + 1)
         axes = {name: zip(x.shape, longer[name].shape, strict=True) for name, x in example.items()}
         return (
@@ -172,8 +177,8 @@ def of(kind: str, inputs: Any = text, lengths: Any = Architecture.lengths, **set
     )
 
 
-def guarded(*args: Any, **settings: Any) -> Architecture:
-    return dataclasses.replace(of(*args, **settings), is_guarded=True)
+def guarded(*args: Any, fixed_axis: str | None = None, **settings: Any) -> Architecture:
+    return dataclasses.replace(of(*args, **settings), is_guarded=True, fixed_axis=fixed_axis)
 
 
 def speech(kind: str, **settings: Any) -> Architecture:
@@ -255,11 +260,11 @@ ARCHITECTURES: dict[str, Architecture] = {
         "longt5", translation, encoder_attention_type="transient-global", local_radius=4, global_block_size=4
     ),
     "ProphetNet": of("prophetnet", translation),
-    "Mamba": guarded("mamba", prompts),
+    "Mamba": guarded("mamba", prompts, fixed_axis="length"),
     "Mamba2": guarded("mamba2", prompts, num_heads=8),
     "Nemotron-H": guarded("nemotron_h", prompts, layers_block_type=["mamba", "attention", "mlp"]),
     "Qwen3.5": guarded("qwen3_5_text", prompts, head_dim=32, **_HYBRID),
-    "xLSTM": guarded("xlstm", prompts, hidden_size=128),
+    "xLSTM": guarded("xlstm", prompts, fixed_axis="length", hidden_size=128),
     "wav2vec2": speech("wav2vec2"),
     "HuBERT": speech("hubert"),
     "WavLM": speech("wavlm"),
@@ -274,6 +279,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "RT-DETR": detector(
         "rt_detr",
         (1, 2),
+        fixed_axis="batch",
         **dict.fromkeys(("encoder_in_channels", "decoder_in_channels"), (32, 32)),
         encoder_hidden_dim=32,
         feat_strides=(4, 8),
@@ -294,7 +300,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "X-MOD": of("xmod", default_language="en_XX"),
     "Mixtral": of("mixtral", prompts),
     "Qwen3-MoE": of("qwen3_moe", prompts),
-    "DeepSeek-V3.2": of(
+    "DeepSeek-V3.2": guarded(
         "deepseek_v32",
         prompts,
         first_k_dense_replace=0,
