@@ -59,6 +59,8 @@ from trtparity.lowering.size_arithmetic import (
     is_a_remainder,
     is_an_unconverted_size,
     recompute_sizes,
+    round_numbers_once,
+    takes_a_rounded_number,
 )
 from trtparity.lowering.tied_tables import EMBEDDING, share_tied_tables
 from trtparity.lowering.twin_scans import mark_twin_scans
@@ -152,6 +154,8 @@ PASSES = [
     Pass(Stage.LAST, join_matmuls, is_built_for_several_profiles),
     # A repair judges a node by its value.
     Pass(Stage.LAST, infer_values, lacks_value),
+    # Before the repairs, which make tensors of such numbers.
+    Pass(Stage.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
     # After the repairs, which cast the operands of arithmetic.

@@ -117,6 +117,17 @@ def test_fp16_is_scaled_by_a_size_that_it_cannot_hold():
     assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("rows", min=2, max=512)},), exact=True)
 
 
+def test_a_share_of_a_size_is_rounded_as_in_eager():
+    def model(x):
+        count = x.shape[0]
+        places = torch.arange(count)
+        masks = places < count * 0.6, places >= (1 - 0.85) * count, places < count - count * 0.7 + 0.2
+        return *masks, (places / (count * 0.1)).long(), torch.full_like(x, count * 0.7).floor()
+
+    calls = [(torch.ones(count),) for count in (16, 25, 26, 45, 50, 90, 100)]
+    assert_one_engine(model, *calls, dynamic_shapes=({0: Dim("rows", max=100)},), exact=True)
+
+
 def test_dynamic_ranges_of_floats():
     def model(x):
         count = x.shape[0]

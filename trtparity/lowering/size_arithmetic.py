@@ -5,6 +5,7 @@ PyTorch knows each size as a formula of the inputs' sizes, even one from `max`, 
 
 from __future__ import annotations
 
+import functools
 import operator
 from contextlib import suppress
 from typing import Any
@@ -15,11 +16,16 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import host_api
 from trtparity.graph.constants import with_ancestors
+from trtparity.graph.nodes import dtype_of, is_integral, is_pointwise
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.rewriting import Recorder
-from trtparity.lowering.size_formulas import in_integers
+from trtparity.lowering.size_formulas import as_a_quotient, in_integers
 from trtparity.registry import Refusal
 
+aten = torch.ops.aten
+
+_FILLS = aten.full.default, aten.full_like.default, aten.scalar_tensor.default
+_ROUNDED_ONCE = "ToFloat", "IntTrueDiv"
 _AS_POWERS = {"sym_float": 1.0, "_sym_sqrt": 0.5}
 
 
@@ -75,6 +81,44 @@ def divide_in_place_of_remainders(graph: Lowering) -> None:
                 _replace_in_users(node, size)
 
 
+def takes_a_rounded_number(node: Node) -> bool:
+    """Where float64 decides a size or an integer, or meets a float64 tensor, PyTorch computes the number."""
+    if not any(map(_rounds_on_the_way, node.all_input_nodes)):
+        return False
+    takes_a_float = is_pointwise(node) or (node.target in _FILLS and not is_integral(dtype_of(node)))
+    return takes_a_float and torch.float64 not in map(dtype_of, [node, *node.all_input_nodes])
+
+
+def _rounds_on_the_way(number: Node) -> bool:
+    value = number.meta.get("val")
+    return isinstance(value, torch.SymFloat) and type(value.node.expr).__name__ not in _ROUNDED_ONCE
+
+
+def round_numbers_once(graph: Lowering) -> None:
+    """Python computes `25 * 0.6` in float64, and eager rounds that to 15. In fp32 it is 15.000001.
+
+    As a quotient of whole numbers, which fp32 holds, it is rounded once too.
+    """
+    for node in filter(graph.may_rewrite, list(filter(takes_a_rounded_number, graph.gm.graph.nodes))):
+        for number in filter(_rounds_on_the_way, node.all_input_nodes):
+            value = number.meta["val"]
+            if not free_unbacked_symbols(value) and (quotient := as_a_quotient(value.node.expr)) is not None:
+                with suppress(Refusal):
+                    parts = [_in_floats(graph, number, each) for each in quotient.as_numer_denom()]
+                    if any(isinstance(each, Node) for each in parts):
+                        node.replace_input_with(number, graph.call(number, operator.truediv, *parts))
+
+
+def _in_floats(graph: Lowering, before: Node, whole: Any) -> Any:
+    """Torch-TensorRT holds sizes in int32, which a product may outgrow."""
+    if whole.is_Integer:
+        return float(whole)
+    if whole.is_Add or whole.is_Mul:
+        combine = functools.partial(graph.call, before, operator.add if whole.is_Add else operator.mul)
+        return functools.reduce(combine, (_in_floats(graph, before, each) for each in whole.args))
+    return _size_from(graph, before, whole)
+
+
 def _infers_again(graph: Lowering, node: Node) -> bool:
     """A size that depends on data would get a new name. An old shape is as true as a new one."""
     with suppress(RuntimeError, TypeError, AssertionError):
@@ -91,12 +135,16 @@ def _replace_in_users(node: Node, size: Node | int) -> None:
 
 def _by_its_formula(graph: Lowering, node: Node) -> Node | int | None:
     size = node.meta["val"]
-    if free_unbacked_symbols(size):
-        return None
+    with suppress(Refusal):
+        return None if free_unbacked_symbols(size) else _size_from(graph, node, size.node.expr)
+    return None
+
+
+def _size_from(graph: Lowering, node: Node, formula: Any) -> Any:
+    """Computes the formula before the node, from the sizes that the node depends on."""
     recorder = Recorder(graph, node)
     for each in with_ancestors(node)[:-1]:
-        if each.op == "placeholder" or each.target is torch.ops.aten.sym_size.int:
+        if each.op == "placeholder" or each.target is aten.sym_size.int:
             recorder.show(each)
-    with suppress(Refusal), graph.gm.graph.inserting_before(node):
-        return recorder._size_node(in_integers(size.node.expr))
-    return None
+    with graph.gm.graph.inserting_before(node):
+        return recorder._size_node(in_integers(formula))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from fractions import Fraction
 from typing import Any
 
@@ -42,3 +43,17 @@ def _as_a_fraction(number: Any) -> Any:
     if kind in ("Mul", "Add") and not any("TrueDiv" in str(each) for each in number.args):
         return number.func(*map(_as_a_fraction, number.args))
     raise Refusal(_ROUNDED)
+
+
+def as_a_quotient(number: Any) -> Any:
+    """A float's formula with whole coefficients, as `3 * n / 5` for `n * 0.6`. None if it has none."""
+    kind = type(number).__name__
+    if number.is_Float:
+        short = Fraction(float(number)).limit_denominator(10**4)
+        return sympy.Rational(short) if math.isclose(short, number, rel_tol=1e-14) else None
+    if kind == "ToFloat" or number.is_integer:
+        return number.args[0] if kind == "ToFloat" else number
+    parts = list(map(as_a_quotient, number.args))
+    if None in parts or kind not in ("Mul", "Add", "IntTrueDiv", "FloatTrueDiv"):
+        return None
+    return sympy.together(number.func(*parts) if kind in ("Mul", "Add") else parts[0] / parts[1])
