@@ -77,6 +77,12 @@ SIZES = {
         [(ones(4, 3),), (ones(2, 3),), (ones(1, 3),)],
         r"x.shape\[0\] >= 2",
     ),
+    "two rows in a branch": (
+        lambda self, x: torch.cond(x.sum() > 0, lambda x: x[:2].sum(), lambda x: x.sum(), (x,)),
+        (AUTO,),
+        [(ones(4),), (ones(3),), (ones(1),)],
+        r"x.shape\[0\] >= 2",
+    ),
     "a multiple": (
         lambda self, x: x * (2 + x.shape[0] % 2),
         ({0: 2 * D},),
@@ -107,6 +113,28 @@ def test_a_slice_that_fits_a_single_row_takes_one():
 
     module = compiled(model := Stateful(step), (ones(4, 3),), dynamic_shapes=(AUTO,))
     assert_same(module(ones(1, 3)), model(ones(1, 3)))
+
+
+@pytest.mark.parametrize(("parts", "example", "other", "refused"), [(2, 8, 4, 5), (3, 13, 7, 8)])
+def test_a_split_into_other_parts_than_export_saw_is_refused(parts, example, other, refused):
+    model = Stateful(lambda self, x: [each * 2 for each in x.tensor_split(parts)])
+    module = compiled(model, (ones(example),), dynamic_shapes=(AUTO,))
+    assert_same(module(torch.arange(float(other))), model(torch.arange(float(other))))
+    with pytest.raises(ValueError, match=rf"x.shape\[0\] % {parts}"):
+        module(ones(refused))
+
+
+ONE_ROW_INSIDE = {
+    "a broadcast": lambda self, x: x.diff(dim=1),
+    "a matmul": lambda self, x: x[:, 1:].transpose(0, 1) @ self.inner[0].weight,
+    "a reshape": lambda self, x: torch.conv1d(x.transpose(1, 2), ones(3, 3, 2)).flatten(1),
+}
+
+
+@pytest.mark.parametrize("name", ONE_ROW_INSIDE)
+def test_a_size_that_only_changes_strides_is_taken(name):
+    model, x = Stateful(ONE_ROW_INSIDE[name]), torch.arange(12.0).reshape(2, 2, 3)
+    assert_same(compiled(model, (ones(2, 8, 3),), dynamic_shapes=({1: Dim.AUTO},))(x), model(x))
 
 
 def test_buffers_on_one_memory_are_refused_if_one_is_written():

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
-from torch.fx import map_arg
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
@@ -23,7 +23,11 @@ aten = torch.ops.aten
 _SIZES = r"\(?args\[\d+\]\.shape\[\d+\](\*args\[\d+\]\.shape\[\d+\])*\)?"
 _AT_LEAST_TWO = re.compile(rf"{_SIZES} (!= [01]|> [01]|>= [12])|[12] <= {_SIZES}")
 """Export takes each size for 2 or more, and may note that, though the graph serves 0 and 1."""
-_LAYOUT_CODE = re.compile(r"torch.(_prims_common|_prims.__init__|_ops\.py|_dynamo.utils)")
+_LAYOUT_CODE = re.compile(
+    r"torch.(_prims_common|_prims.__init__|_dynamo.utils|.*:(infer_size|matmul|_reshape_view_helper\w*)$)"
+)
+_CPP_CODE = re.compile(r"torch._ops\.py")
+"""It tells strides apart by `!=`. Its other guards may decide values, as those of `tensor_split` do."""
 _CUTS = aten.slice.Tensor, aten.narrow.default, aten.select.int
 
 
@@ -67,9 +71,11 @@ def _on_layout(arguments: list[Any]) -> set[str]:
     """The forms of the guards that only chose a tensor's strides. A loaded program no longer tells."""
     mode, forms = detect_fake_mode(arguments), {True: set[str](), False: set[str]()}
     for guard in mode.shape_env.guards if mode and mode.shape_env else ():
-        place = getattr(guard.sloc.framework_loc, "filename", "")
-        is_on_layout = bool(_LAYOUT_CODE.search(place)) and not guard.expr.is_Equality
-        forms[is_on_layout].add(_form(PythonPrinter().doprint(guard.expr)))
+        place = ":".join(getattr(guard.sloc.framework_loc, each, "") for each in ("filename", "name"))
+        is_on_layout = _LAYOUT_CODE.search(place) or (_CPP_CODE.search(place) and guard.expr.func is sympy.Ne)
+        forms[bool(is_on_layout) and not guard.expr.is_Equality].add(
+            _form(PythonPrinter().doprint(guard.expr))
+        )
     return forms[True] - forms[False]
 
 
@@ -103,11 +109,22 @@ def _cuts(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
         for axis, size in enumerate(getattr(value, "shape", ()))
         if isinstance(size, torch.SymInt)
     }
-    for node in (each for each in program.graph.nodes if axes and each.target in _CUTS and each.users):
-        x, *bounds = map_arg(node.args, value_of)
+    for node in _cutting_nodes(program.graph_module) if axes else ():
+        x, bounds = value_of(node.args[0]), map_arg(node.args[1:], value_of)
         symbols = free_symbols([*bounds, x.shape[argument(node, "dim")]])
         if len(symbols) == 1 and (axis := axes.get(*symbols)) and not _fits_size_one(node, *symbols):
             yield f"{axis} >= 2"
+
+
+def _cutting_nodes(gm: GraphModule) -> Iterator[Node]:
+    """Also in bodies, but not in a branch on a size, which may be there to keep a single row away."""
+    for node in gm.graph.nodes:
+        if node.target in _CUTS and node.users:
+            yield node
+        inputs = node.all_input_nodes
+        if not any(isinstance(each.meta.get("val"), torch.SymBool) for each in inputs):
+            for body in (getattr(gm, each.target, None) for each in inputs if each.op == "get_attr"):
+                yield from _cutting_nodes(body) if isinstance(body, GraphModule) else ()
 
 
 def _fits_size_one(node: Any, symbol: Any) -> bool:
