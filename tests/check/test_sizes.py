@@ -150,6 +150,16 @@ def test_a_size_at_which_the_program_is_not_the_model_is_no_evidence():
     assert "(12,) were skipped: the exported program differs" in report.notes[0]
 
 
+def test_a_size_that_the_program_refuses_must_not_give_other_values():
+    def model(x):
+        return [each * 2 for each in x.tensor_split(2)]
+
+    x, shapes = torch.arange(8.0), ({0: Dim.DYNAMIC},)
+    assert "the exported program refuses them" in check(model, x, dynamic_shapes=shapes).notes[0]
+    (failure,) = check(model, x, dynamic_shapes=shapes, stock=True).failures
+    assert "differs from eager where it should raise" in failure.message
+
+
 def test_a_branch_at_size_one_is_a_warning():
     def model(x):
         return x * 2 if x.shape[0] == 1 else x * 3

@@ -41,6 +41,7 @@ _NOTHING_COMPARED = (
     "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
 )
 _EXPORT_DIFFERS = "the exported program differs from the model there"
+_SHOULD_RAISE = "called with {}, the module differs from eager where it should raise"
 WRONG_AT_A_SIZE = "do not call the compiled module with the shapes"
 _NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a GPU refuses an empty axis"
 
@@ -95,8 +96,7 @@ class Trials:
             variations(self._program, self._subject.inputs, first), _MOST_VARIATIONS
         ):
             if report.ok and self._is_silently_wrong(inputs):
-                message = f"called with {words}, the module differs from eager where it should raise"
-                report.failures.append(Failure("run", message))
+                report.failures.append(Failure("run", _SHOULD_RAISE.format(words)))
         tried = [(each.input_shapes, _integers(self._subject.inputs)) for each in report.runs]
         for inputs in sizes.others(lambda inputs: not self._objection(inputs)) if report.ok else ():
             if (call := (shapes_of(inputs), _integers(inputs))) not in tried:
@@ -138,6 +138,10 @@ class Trials:
         if is_wrong and not sizes.is_frozen() and (objection := self._objection(inputs)):
             if objection == _EXPORT_DIFFERS and not is_outside and not isinstance(verdict, Exception):
                 self._warn(inputs, "it takes the branch of the example, and its values differ")
+            elif not is_outside and not sizes.is_below_a_range(inputs) and self._is_silently_wrong(inputs):
+                shapes = f"the shapes {text.shapes(shapes_of(inputs))}, which the exported program refuses"
+                self._report.failures.append(Failure("run", _SHOULD_RAISE.format(shapes)))
+                return None
             return objection
         if sizes.is_below_a_range(inputs) and (words := _failure_of_form(verdict)):
             self._warn(inputs, words)
