@@ -42,7 +42,7 @@ SETTINGS, SIDES = ("static", "dynamic"), ("stock", "trtparity")
 HINTS = {"named": None, "Dim.DYNAMIC": Dim.DYNAMIC, "Dim.AUTO": Dim.AUTO}
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 2e-2
 """Of the largest output. A quantized model gets more, since one code may flip at a tie."""
-CPU_SECONDS = 150
+CPU_SECONDS = 450
 RESULTS = Path(".families")
 
 Result = dict[str, Any]
