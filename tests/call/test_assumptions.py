@@ -128,6 +128,9 @@ ONE_ROW_INSIDE = {
     "a broadcast": lambda self, x: x.diff(dim=1),
     "a matmul": lambda self, x: x[:, 1:].transpose(0, 1) @ self.inner[0].weight,
     "a reshape": lambda self, x: torch.conv1d(x.transpose(1, 2), ones(3, 3, 2)).flatten(1),
+    "one padded block": lambda self, x: (
+        torch.constant_pad_nd(x, (0, 0, 0, (4 - x.shape[1] % 4) % 4)).mT.reshape(2, 3, -1, 4).sum(3)
+    ),
 }
 
 

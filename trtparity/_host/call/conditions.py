@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 from trtparity.graph.nodes import argument, value_of
@@ -27,7 +28,7 @@ _LAYOUT_CODE = re.compile(
     r"torch.(_prims_common|_prims.__init__|_dynamo.utils|.*:(infer_size|matmul|_reshape_view_helper\w*)$)"
 )
 _CPP_CODE = re.compile(r"torch._ops\.py")
-"""It tells strides apart by `!=`. Its other guards may decide values, as those of `tensor_split` do."""
+"""Its guards name no function. Those on a remainder decide values, as in `tensor_split`."""
 _CUTS = aten.slice.Tensor, aten.narrow.default, aten.select.int
 
 
@@ -72,7 +73,8 @@ def _on_layout(arguments: list[Any]) -> set[str]:
     mode, forms = detect_fake_mode(arguments), {True: set[str](), False: set[str]()}
     for guard in mode.shape_env.guards if mode and mode.shape_env else ():
         place = ":".join(getattr(guard.sloc.framework_loc, each, "") for each in ("filename", "name"))
-        is_on_layout = _LAYOUT_CODE.search(place) or (_CPP_CODE.search(place) and guard.expr.func is sympy.Ne)
+        is_on_a_remainder = any(isinstance(side, Mod | PythonMod) for side in guard.expr.args)
+        is_on_layout = _LAYOUT_CODE.search(place) or (_CPP_CODE.search(place) and not is_on_a_remainder)
         forms[bool(is_on_layout) and not guard.expr.is_Equality].add(
             _form(PythonPrinter().doprint(guard.expr))
         )
