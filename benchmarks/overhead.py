@@ -180,6 +180,7 @@ def checking() -> Iterator[list[str]]:
 
 def whole_checks(depths: Sequence[int] = (4, 16, 40)) -> Iterator[list[str]]:
     """Of one exported program: the compile alone, and a check at its four sizes."""
+    torch.manual_seed(0)
     x = torch.randn(1, 16, DECODER_WIDTH, dtype=torch.bfloat16)
     shapes = ({1: torch.export.Dim("tokens", min=1, max=256)},)
     for depth in (1, *depths):

@@ -22,6 +22,7 @@ from trtparity.lowering.decoding.cache_writes import WRITES, update_caches_in_pl
 from trtparity.lowering.decoding.repeated_heads import ATTENTION, group_repeated_heads
 from trtparity.lowering.decoding.single_query import SOFTMAX, attend_to_caches
 from trtparity.lowering.joined_matmuls import is_built_for_several_profiles, join_matmuls
+from trtparity.lowering.late_decompositions import DECOMPOSED_LATE, decompose_late
 from trtparity.lowering.out_dtype import OUT_DTYPE, unwrap_out_dtype
 from trtparity.lowering.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
@@ -109,6 +110,7 @@ PASSES = [
     Pass(Stage.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # First, so that every pass sees the ops of the combine.
     Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
+    Pass(Stage.BEFORE_FOLDING, decompose_late, _calls(*DECOMPOSED_LATE)),
     # Before folding, which then takes what depends only on sizes that prove static.
     Pass(Stage.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
     # Before Torch-TensorRT takes their bias for a causal mask.
@@ -158,6 +160,8 @@ PASSES = [
     Pass(Stage.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
+    # Again, for a `silu` in a frontend or a repair.
+    Pass(Stage.LAST, decompose_late, _calls(aten.silu.default)),
     # After the repairs, which cast the operands of arithmetic.
     Pass(Stage.LAST, cast_before_views, is_a_cast_of_uint8),
     # After the repairs, which turn an index that was read from a tensor into arithmetic.

@@ -21,6 +21,8 @@ FUNCTIONS = {
     "celu": lambda x: functional.celu(x, 2),
     "logsigmoid": functional.logsigmoid,
     "mish": functional.mish,
+    "silu": functional.silu,
+    "glu": lambda x: functional.glu(torch.cat([x.clamp(-50, 50), x])),
 }
 SIZES = torch.cat([torch.logspace(-36.5, 36.5, 74), torch.linspace(0, 1, 257), torch.arange(2.0, 87)])
 X = torch.cat([SIZES, -SIZES, torch.tensor([math.inf, -math.inf, math.nan])])
@@ -49,6 +51,7 @@ def test_they_add_no_kernel_behind_a_matmul():
         lambda x: x.abs().log1p(),
         functional.elu,
         functional.logsigmoid,
+        functional.silu,
     ]
 
     def model(x):
@@ -58,3 +61,23 @@ def test_they_add_no_kernel_behind_a_matmul():
 
     report = trtparity.check(model, (torch.randn(32, 64).half() / 4,))
     assert (report.ok, len(report.kernels)) == (True, len(steps)), str(report)
+
+
+def test_a_gated_layer_with_silu_and_rsqrt_is_judged_as_those_ops():
+    def model(x):
+        return functional.silu(x) * (x * x).mean(-1, keepdim=True).rsqrt()
+
+    report = trtparity.check(model, (torch.linspace(-20, 20, 400).half(),))
+    assert report.ok, str(report)
+    assert {"aten.silu.default", "aten.rsqrt.default"} <= {each.source_op for each in report.nodes}
+
+
+def test_a_repair_may_call_silu():
+    @trtparity.repair(torch.ops.aten.hardsigmoid.default)
+    def by_silu(x):
+        return (x / 6 + 0.5).clamp(0, 1) + functional.silu(x) * 0
+
+    try:
+        trtparity.testing.assert_parity(functional.hardsigmoid, (torch.randn(8).half(),))
+    finally:
+        trtparity.unregister(by_silu)

@@ -78,6 +78,7 @@ WITNESSES = {
     "select_in_float32": Witness(lambda x: torch.where(x > 1, x, -x), HALVES.bfloat16(), fixed_in=(2, 14)),
     "scale_by_a_tensor_in_float32": Witness(lambda x: x.half() / x.sum(), torch.tensor([40000, 40000])),
     "truncate_in_float32": Witness(lambda x: x.trunc(), HALVES.bfloat16()),
+    "gate_in_float32": Witness(lambda x: functional.glu(x) * 4096, torch.tensor([4096.0, -18.0]).half()),
     # transposed_convolution.py
     "convolve_in_two_dimensions": Witness(lambda x: functional.conv_transpose1d(x, x), HALVES[None, None]),
     "convolve_in_float32": Witness(

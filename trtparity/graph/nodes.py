@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +68,11 @@ def schema(node: Node) -> Any:
 def packet(node: Node) -> Any:
     """The node's op without its overload."""
     return getattr(node.target, "overloadpacket", node.target)
+
+
+def maker_of(node: Any) -> Any:
+    """The node itself, or the op with several results of which it picks one."""
+    return node.args[0] if node.target is operator.getitem else node
 
 
 def argument(node: Node, name: str) -> Any:

@@ -15,6 +15,7 @@ from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from trtparity.graph.nodes import is_integral
+from trtparity.lowering.late_decompositions import DECOMPOSED_LATE
 from trtparity.lowering.repairs.attention import sees_a_key
 from trtparity.lowering.repairs.indexing import first_position
 from trtparity.lowering.sizes import is_dynamic, positions
@@ -167,6 +168,7 @@ DECOMPOSITIONS = {
     aten.nll_loss2d_forward.default: torch._decomp.decomposition_table[aten.nll_loss2d_forward.default],
     **{getattr(aten, f"_upsample_nearest_exact{rank}d").vec: _nearest_exact for rank in (1, 2, 3)},
     **{op: functools.partial(_in_the_exported_types, _get_decomp_for_cia(op)) for op in _RECURRENT},
+    **dict.fromkeys(DECOMPOSED_LATE),
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),
     aten.slice_scatter.default: None,  # newer releases keep it whole themselves

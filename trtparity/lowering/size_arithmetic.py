@@ -99,14 +99,23 @@ def round_numbers_once(graph: Lowering) -> None:
 
     As a quotient of whole numbers, which fp32 holds, it is rounded once too.
     """
+    rounded_once = functools.cache(functools.partial(_as_one_division, graph))
     for node in filter(graph.may_rewrite, list(filter(takes_a_rounded_number, graph.gm.graph.nodes))):
         for number in filter(_rounds_on_the_way, node.all_input_nodes):
-            value = number.meta["val"]
-            if not free_unbacked_symbols(value) and (quotient := as_a_quotient(value.node.expr)) is not None:
-                with suppress(Refusal):
-                    parts = [_in_floats(graph, number, each) for each in quotient.as_numer_denom()]
-                    if any(isinstance(each, Node) for each in parts):
-                        node.replace_input_with(number, graph.call(number, operator.truediv, *parts))
+            node.replace_input_with(number, rounded_once(number))
+
+
+def _as_one_division(graph: Lowering, number: Node) -> Node:
+    """The number as it is, if it has no such form."""
+    value = number.meta["val"]
+    if free_unbacked_symbols(value) or (quotient := as_a_quotient(value.node.expr)) is None:
+        return number
+    try:
+        parts = [_in_floats(graph, number, each) for each in quotient.as_numer_denom()]
+    except Refusal:
+        return number
+    is_dynamic = any(isinstance(each, Node) for each in parts)
+    return graph.call(number, operator.truediv, *parts) if is_dynamic else number
 
 
 def _in_floats(graph: Lowering, before: Node, whole: Any) -> Any:

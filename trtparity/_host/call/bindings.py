@@ -6,7 +6,6 @@ Torch-TensorRT's C++ runtime binds no UINT8 or FP8 tensor, and fails on the engi
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -21,7 +20,7 @@ from trtparity._host import capabilities
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
 from trtparity.graph.marks import CARRIED, WRITTEN_BACK
-from trtparity.graph.nodes import dtype_of, is_number
+from trtparity.graph.nodes import dtype_of, is_number, maker_of
 
 aten = torch.ops.aten
 
@@ -145,7 +144,7 @@ def is_engine(node: Node) -> bool:
 
 
 def is_from_an_engine(node: Any) -> bool:
-    return is_engine(node.args[0] if node.target is operator.getitem else node)
+    return is_engine(maker_of(node))
 
 
 def call(op: Any, x: Node, value: Any, *args: Any, **kwargs: Any) -> Node:

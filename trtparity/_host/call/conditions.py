@@ -38,6 +38,12 @@ def conditions_of(program: ExportedProgram, arguments: list[Any]) -> list[str]:
     return list(dict.fromkeys(condition for kind in kinds for condition in kind(program, arguments)))
 
 
+def _dynamic_axes(at: int, value: Any) -> dict[str, Any]:
+    """The formula of each, by its name in a condition."""
+    sizes = enumerate(getattr(value, "shape", ()))
+    return {f"args[{at}].shape[{axis}]": n.node.expr for axis, n in sizes if isinstance(n, torch.SymInt)}
+
+
 def _relations(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
     """Between sizes that share a `Dim`, and the range of each integer."""
     sizes: dict[str, Any] = {}
@@ -47,9 +53,7 @@ def _relations(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
             if bounds := program.range_constraints.get(value.node.expr):
                 ends = (">=", bounds.lower), ("<=", bounds.upper)
                 yield from (f"{name} {sign} {end}" for sign, end in ends if end.is_Integer)
-        for axis, size in enumerate(getattr(value, "shape", ())):
-            if isinstance(size, torch.SymInt):
-                sizes[f"args[{at}].shape[{axis}]"] = size.node.expr
+        sizes |= _dynamic_axes(at, value)
     known: dict[Any, Any] = {}
     for name, size in sorted(sizes.items(), key=lambda each: not each[1].is_Symbol):
         unknown = size.free_symbols - known.keys()
@@ -105,12 +109,7 @@ def _branches(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
 
 def _cuts(program: ExportedProgram, arguments: list[Any]) -> Iterator[str]:
     """Export gives `x[-2:]` two rows whatever `x` has, and an engine would read past a single one."""
-    axes = {
-        size.node.expr: f"args[{at}].shape[{axis}]"
-        for at, value in enumerate(arguments)
-        for axis, size in enumerate(getattr(value, "shape", ()))
-        if isinstance(size, torch.SymInt)
-    }
+    axes = {size: name for at, x in enumerate(arguments) for name, size in _dynamic_axes(at, x).items()}
     for node in _cutting_nodes(program.graph_module) if axes else ():
         x, bounds = value_of(node.args[0]), map_arg(node.args[1:], value_of)
         symbols = free_symbols([*bounds, x.shape[argument(node, "dim")]])

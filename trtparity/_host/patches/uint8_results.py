@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced_throughout
 from trtparity._host.releases import only_on
+from trtparity.graph.nodes import maker_of
 
 
 @only_on(since=(2, 15))
@@ -17,7 +17,7 @@ def allowing_uint8_from(ops: Container[Any]) -> AbstractContextManager[None]:
     stock_test = upstream("dynamo.conversion.converter_utils:makes_uint8_tensor")
 
     def makes_uint8_tensor(node: Any) -> bool:
-        maker = node.args[0] if node.target is operator.getitem else node
+        maker = maker_of(node)
         return getattr(maker, "target", None) not in ops and stock_test(node)
 
     return replaced_throughout("torch_tensorrt", stock_test, makes_uint8_tensor)

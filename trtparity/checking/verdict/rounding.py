@@ -24,21 +24,22 @@ def is_quantization(node: Node) -> bool:
     return has_frontend(node) or getattr(node.target, "namespace", "") == "trtparity"
 
 
-def _uniform(shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """From -1 to 1, in 256 steps. One draw serves eight values, since drawing is the slowest part."""
+def _random_steps(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Odd numbers from -127 to 127. One draw serves eight values, since drawing is the slowest part."""
     draws = torch.empty(shape.numel() // 8 + 1, dtype=torch.int64)
     steps = draws.random_(-(2**63), None, generator=generator).view(torch.int8)
-    return steps[: shape.numel()].reshape(shape).float().add_(0.5).div_(127.5)
+    return steps.bitwise_or_(1)[: shape.numel()].view(shape)
 
 
-def moved(value: Any, share: float, generator: torch.Generator, noise: Any = 0.0) -> Any:
+def moved(value: Any, share: float, generator: torch.Generator, noise: Any = None) -> Any:
     """Moves each float at random, by up to that share of its magnitude plus `noise`."""
     if not precision_of(value):
         return value
     if value.is_complex():
         return torch.view_as_complex(moved(torch.view_as_real(value.resolve_conj()), share, generator))
-    limits = value.abs().float().mul_(share) + noise
-    result = torch.empty_like(value).copy_(value.addcmul(_uniform(value.shape, generator), limits))
+    sizes = value if noise is None else value.abs().float() + noise / share
+    steps = _random_steps(value.shape, generator)
+    result = torch.addcmul(value, steps, sizes, value=share / 127, out=torch.empty_like(value))
     return result if result.sum().isfinite() else result.where(result.isfinite(), value)
 
 

@@ -77,7 +77,7 @@ class Eager:
             each.node: None for node in self._choices if (each := Selection.of(node))
         }
 
-        def moved(value: Any, noise: Any = 0.0) -> Any:
+        def moved(value: Any, noise: Any = None) -> Any:
             if seed is None or not (precision := precision_of(value)):
                 return value
             return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), generator, noise)
@@ -102,7 +102,7 @@ class Eager:
                     self._decided[node] = value.clone()
                 value = torch.empty_like(value).copy_(self._decided.get(node, chosen))
             is_exact = node.target in VIEWS or self._source.constants.is_known(node)
-            return value if is_exact else moved(value, self._losses.get(node, 0.0))
+            return value if is_exact else moved(value, self._losses.get(node))
 
         before = {name: moved(each) for name, each in self._before.items()}
         call = self._source.run([moved(each) for each in self._inputs], before, compute)

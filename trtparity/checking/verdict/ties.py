@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +13,13 @@ from trtparity.checking.verdict.compare import precision_of
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.rounding import is_quantization
 from trtparity.graph.marks import LOSSY, ORIGIN
-from trtparity.graph.nodes import is_step_function
+from trtparity.graph.nodes import is_step_function, maker_of
 from trtparity.report import Exemption
 
 
 def is_open(node: Any, value: Tensor) -> bool:
     """Whether the last bits of a node's inputs can change its value by much more."""
-    maker = _maker(node)
+    maker = maker_of(node)
     if selection := Selection.of(node):
         return selection.is_indices or selection.is_unordered
     jumps = not precision_of(value) or is_step_function(maker) or is_quantization(maker)
@@ -29,12 +28,8 @@ def is_open(node: Any, value: Tensor) -> bool:
 
 def is_decided_by_sizes(node: Node, value: Tensor, source: Source) -> bool:
     """Such a step is no matter of luck: on the other side, it is wrong in every call with those sizes."""
-    is_step = is_open(node, value) and not Selection.of(node) and not is_quantization(_maker(node))
+    is_step = is_open(node, value) and not Selection.of(node) and not is_quantization(maker_of(node))
     return is_step and node not in source.from_data
-
-
-def _maker(node: Any) -> Any:
-    return node.args[0] if node.target is operator.getitem else node
 
 
 @dataclass

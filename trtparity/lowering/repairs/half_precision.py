@@ -63,3 +63,9 @@ def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
 def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
     """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""
     return x.float().trunc().bfloat16()
+
+
+@repair(aten.glu.default, when=lambda node: dtype_of(node) == torch.float16)
+def gate_in_float32(x: Tensor, dim: int = -1) -> Tensor:
+    """Torch-TensorRT rounds the sigmoid to fp16, where it underflows long before the product does."""
+    return aten.glu(x.float(), dim).half()
