@@ -62,3 +62,26 @@ def test_the_advice_under_autocast_leads_to_a_pass():
     ):
         report = check(model, x, **AUTOCAST | followed)
         assert (report.ok, report.first_overflow) == (True, None), str(report)
+
+
+def test_an_underflow_under_autocast_passes_where_the_other_values_dwarf_it():
+    def gated(a, b):
+        return nn.functional.silu(a) * b
+
+    a, b = torch.tensor([-20.0, 1.0]), torch.tensor([30.0, 1.0])
+    report = check(gated, a, b, **AUTOCAST)
+    assert report.ok, str(report)
+    assert not check(gated, a - torch.tensor([0, 20.0]), b * 30, **AUTOCAST).ok
+
+
+def test_an_underflow_under_autocast_that_shows_fails_with_advice_that_works():
+    def normalized(x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-8).rsqrt()
+
+    x = torch.randn(16, 32) * 1e-4
+    (failure,) = check(normalized, x, **AUTOCAST).failures
+    assert "autocast_low_precision_type=torch.bfloat16" in failure.message
+    assert "autocast_excluded_nodes" in failure.message
+    for followed in ({"autocast_low_precision_type": torch.bfloat16}, {"autocast_excluded_nodes": {".*"}}):
+        report = check(normalized, x, **AUTOCAST | followed)
+        assert report.ok, str(report)

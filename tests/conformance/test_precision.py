@@ -15,6 +15,8 @@ FUNCTIONS = {
     "log1p": torch.log1p,
     "softplus": functional.softplus,
     "steep softplus": lambda x: functional.softplus(x, beta=4),
+    "steeper softplus": lambda x: functional.softplus(x * 64, beta=4),
+    "falling softplus": lambda x: functional.softplus(x, beta=-2),
     "elu": functional.elu,
     "scaled elu": lambda x: torch.ops.aten.elu(x, 0.5, 2, 4),
     "selu": functional.selu,

@@ -145,3 +145,13 @@ def test_check_names_a_wrong_node_in_a_branch_in_a_loop():
     assert node.op == "aten.tanh.default"
     assert node.reason == 'in the body of "while_loop"; in the false branch of "cond"'
     assert "test_control_flow.py" in node.line
+
+
+def test_a_note_names_the_branch_that_no_input_took():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    x = torch.ones(3)
+    (note,) = trtparity.check(model, (x,), min_block_size=1).notes
+    assert 'no input took the false branch of "cond"' in note
+    assert trtparity.check(model, (x,), more_inputs=[(-x,)], min_block_size=1).notes == []

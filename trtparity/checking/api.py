@@ -184,6 +184,7 @@ class _Check:
             trials.of_given_inputs(first, more)
             if makes_up_inputs:
                 trials.of_made_up_inputs(sizes, first)
+            trials.note_the_branches_not_taken()
             if not report.ok and sizes.is_frozen():
                 report.failures.append(Failure("compile", _FROZEN))
         if against_float and report.engines:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from trtparity import plugin
 from trtparity.checking.explain import failures, outcomes
@@ -24,6 +25,7 @@ from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.verdict.compare import distance, repeats, widened, worst
 from trtparity.checking.verdict.judging import Verdict, compare_memory, judge
+from trtparity.graph.bodies import COND, ROLES
 from trtparity.report import Failure, Report, Run, text
 
 _WIDEST_SPREAD = 0.1
@@ -40,6 +42,7 @@ _MERGED = (
 _NOTHING_COMPARED = (
     "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
 )
+_NOT_TAKEN = 'no input took the {} of "{}", so it was not compared; pass one that does in more_inputs'
 _EXPORT_DIFFERS = "the exported program differs from the model there"
 _SHOULD_RAISE = "called with {}, the module differs from eager where it should raise"
 WRONG_AT_A_SIZE = "do not call the compiled module with the shapes"
@@ -57,6 +60,7 @@ class Trials:
     ) -> None:
         self._check_body = check_body
         self._report, self._subject, self._program, self._compiled = report, subject, program, compiled
+        self._branches: set[tuple[Node, int]] = set()
 
     def of_given_inputs(self, first: Call, more: list[list[Any]]) -> None:
         report, subject = self._report, self._subject
@@ -89,6 +93,12 @@ class Trials:
                 self._report.notes.append(
                     f"{name} holds no number in eager, so none of its values was compared"
                 )
+
+    def note_the_branches_not_taken(self) -> None:
+        conds = (node for node in self._compiled.source.steps if node.target is COND)
+        for node, (position, role) in itertools.product(conds, ROLES[COND].items()):
+            if self._report.ok and (node, position) not in self._branches:
+                self._report.notes.append(_NOT_TAKEN.format(role, node.name))
 
     def of_made_up_inputs(self, sizes: Sizes, first: Call) -> None:
         report = self._report
@@ -202,6 +212,7 @@ class Trials:
         if isinstance(verdict, Exception):
             report.failures.append(failures.of_run(report, compiled, verdict, text.shapes(shapes)))
             return
+        self._branches |= verdict.branches
         report.runs.append(Run(shapes, verdict.error, verdict.spread))
         report.differences += [replace(each, input_shapes=shapes) for each in verdict.differences]
         named = {(each.node, each.reason) for each in report.exemptions}
@@ -230,7 +241,7 @@ class Trials:
                 Failure("run", _HIDDEN_STATE.format(", ".join(self._subject.changing[:3])))
             )
         elif verdict.export_differs:
-            report.failures.append(failures.of_exported_graph(report, self._program, inputs))
+            report.failures.append(failures.of_exported_graph(report, self._program, inputs, is_autocast))
         if not verdict.differences and _WIDEST_SPREAD < (verdict.spread or 0) < math.inf:
             report.notes.append(
                 f"at {text.shapes(shapes)}, eager's own spread under rounding is {verdict.spread:.0%}, too "

@@ -93,9 +93,8 @@ def log1p(net: Net, x: Tensor) -> Tensor:
 def softplus(net: Net, x: Tensor) -> Tensor:
     """Its `exp` cannot overflow. A repair applies a threshold that is low enough to show."""
     beta = argument(net.node, "beta")
-    x = _scaled(net, x, beta)
-    excess = log1p(net, net.unary("EXP", net.unary("NEG", net.unary("ABS", x))))
-    return _scaled(net, net.binary("SUM", net.binary("MAX", x, 0.0), excess), 1 / beta)
+    excess = log1p(net, net.unary("EXP", net.unary("NEG", net.unary("ABS", _scaled(net, x, beta)))))
+    return net.binary("SUM", net.binary("MAX" if beta > 0 else "MIN", x, 0.0), _scaled(net, excess, 1 / beta))
 
 
 @_in_float32(aten.elu.default)

@@ -40,9 +40,18 @@ def of_export(error: Exception, eager: Call) -> Failure:
     return Failure("export", " ".join([f"torch.export raised {first_line(error)}", *causes[:1]]), line=line)
 
 
-def of_exported_graph(report: Report, program: ExportedProgram, inputs: Sequence[Any]) -> Failure:
+def of_exported_graph(
+    report: Report, program: ExportedProgram, inputs: Sequence[Any], is_autocast: bool
+) -> Failure:
     """Run eagerly, the graph that reached the converters already differs from the model."""
     node = wrongly_decomposed(program, inputs)
+    if node is None and is_autocast:
+        return Failure(
+            "compile",
+            "with the casts that enable_autocast adds, eager itself differs from the model, as where small "
+            "values underflow in float16; pass autocast_low_precision_type=torch.bfloat16, or keep such "
+            "steps in float32 with autocast_excluded_nodes",
+        )
     if node is None:
         return Failure(
             "export",

@@ -52,6 +52,7 @@ class Verdict:
     overflow: Overflow | None = None
     exemptions: list[Exemption] = field(default_factory=list)
     node_errors: dict[str, float] = field(default_factory=dict)
+    branches: set[tuple[Node, int]] = field(default_factory=set)
 
 
 def judge(
@@ -83,7 +84,7 @@ def judge(
     else:
         call = _WholeCall(compiled, inputs, checked, verdict, got, wanted)
         verdict.differences = call.form(evaluated) or call.values(evaluated, is_made_up)
-    verdict.exemptions = list(checked.choices.exemptions.values())
+    verdict.exemptions, verdict.branches = list(checked.choices.exemptions.values()), checked.branches
     return verdict
 
 
@@ -162,7 +163,7 @@ class _WholeCall:
         )
         if not (is_settled or (is_made_up and all(_is_typical(mine[name], eagers[name]) for name in eagers))):
             eager = Eager(compiled.source, self.inputs, wanted.before, self._returned_indices(wanted))
-            if differences := eager.hold(eagers).differences:
+            if differences := eager.hold(eagers, _underflow(compiled.settings)).differences:
                 self.verdict.export_differs = True
                 return [replace(each, got=each.wanted, wanted=each.got) for each in differences]
             if not all(_is_close(name, mine[name], eagers[name]) for name in eagers):
@@ -214,6 +215,13 @@ def _autocast(eager: Any, own: Any) -> Any:
         return eager
     limit = min(torch.finfo(dtype).max, torch.finfo(eager.dtype).max)
     return eager.clamp(-limit, limit).where(eager.isfinite(), eager).to(dtype)
+
+
+def _underflow(settings: Any) -> float:
+    """Below this, autocast to fp16 loses digits that the model itself keeps."""
+    is_autocast = getattr(settings, "enable_autocast", False)
+    is_fp16 = is_autocast and settings.autocast_low_precision_type == torch.float16
+    return torch.finfo(torch.float16).tiny if is_fp16 else 0.0
 
 
 def _is_cast_to_integers(node: Node) -> bool:

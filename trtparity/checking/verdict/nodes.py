@@ -30,7 +30,7 @@ from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.overflow import Overflow, find_overflow
 from trtparity.checking.verdict.shadow import Segment, Shadow
 from trtparity.checking.verdict.ties import Choices, is_open
-from trtparity.graph.bodies import ROLES
+from trtparity.graph.bodies import COND, ROLES
 from trtparity.graph.marks import EQUALS, LOSSY, RECIPE
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, Recipe
@@ -56,6 +56,8 @@ class NodeByNode:
         self.choices = Choices()
         self.replayed = False
         """Whether the run went on with eager's codes at a tie."""
+        self.branches: set[tuple[Node, int]] = set()
+        """Those that ran: the model's `cond`, and the position of the branch among its arguments."""
         self._compiled, self._inputs, self._source = compiled, inputs, compiled.source
         self._shadow = Shadow(self._source, inputs, before)
         self._before = before
@@ -174,6 +176,8 @@ class NodeByNode:
         if any(user.target is operator.getitem for user in own.users):
             self._last_tuple = own, value
         self._calls[own] = args, kwargs
+        if own.target is COND:
+            self.branches.add((own, 1 if args[0] else 2))
         self._follow(own, value)
         return value
 

@@ -120,11 +120,12 @@ class Eager:
             _finite_distance(widened(got), widened(own)) for got, own in pairs if got.shape == own.shape
         )
 
-    def hold(self, got: Results) -> Held:
+    def hold(self, got: Results, underflow: float = 0.0) -> Held:
+        """A value may also be off by `underflow`, if that is within the tolerance of its result's mean."""
         wanted = self._run()
         got = got | self._preferred
         waiting = {
-            name: _Result(name, got[name], wanted[name])
+            name: _Result(name, got[name], wanted[name], underflow)
             for name in got
             if name in wanted and got[name].shape == wanted[name].shape
         }
@@ -147,9 +148,12 @@ class Eager:
 class _Result:
     """One that is beyond the tolerance, until eager's reruns account for that."""
 
-    def __init__(self, name: str, got: Tensor, wanted: Tensor) -> None:
+    def __init__(self, name: str, got: Tensor, wanted: Tensor, underflow: float) -> None:
         self._name, self._got, self._wanted = name, got, wanted
         self.wrong, self.spread = beyond_tolerance(got, wanted), 0.0
+        if underflow and (precision := precision_of(wanted)):
+            mean = widened(wanted).abs().nan_to_num(0, 0, 0).mean()
+            self.wrong &= gap(widened(got), widened(wanted)) > tolerated(mean, precision).clamp(max=underflow)
 
     def allow_for(self, rerun: Tensor | None) -> None:
         if rerun is None or rerun.shape != self._wanted.shape:
