@@ -110,7 +110,9 @@ PASSES = [
     Pass(Stage.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # First, so that every pass sees the ops of the combine.
     Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
-    Pass(Stage.BEFORE_FOLDING, decompose_late, _calls(*DECOMPOSED_LATE)),
+    Pass(
+        Stage.BEFORE_FOLDING, functools.partial(decompose_late, before_repairs=True), _calls(*DECOMPOSED_LATE)
+    ),
     # Before folding, which then takes what depends only on sizes that prove static.
     Pass(Stage.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
     # Before Torch-TensorRT takes their bias for a causal mask.
@@ -160,8 +162,8 @@ PASSES = [
     Pass(Stage.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
-    # Again, for a `silu` in a frontend or a repair.
-    Pass(Stage.LAST, decompose_late, _calls(aten.silu.default)),
+    # Again, for those that a frontend or a repair has made or left.
+    Pass(Stage.LAST, decompose_late, _calls(*DECOMPOSED_LATE)),
     # After the repairs, which cast the operands of arithmetic.
     Pass(Stage.LAST, cast_before_views, is_a_cast_of_uint8),
     # After the repairs, which turn an index that was read from a tensor into arithmetic.

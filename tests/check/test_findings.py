@@ -17,6 +17,10 @@ from trtparity.testing import assert_parity
 aten = torch.ops.aten
 
 
+def as_exp(ctx, target, args, kwargs, name):
+    return trtparity.Net(ctx, name).unary("EXP", args[0])
+
+
 def tanh_times(factor_for):
     def convert(ctx, target, args, kwargs, name):
         net = trtparity.Net(ctx, name)
@@ -230,6 +234,29 @@ def test_a_model_that_does_not_export_is_a_finding():
     path, line = failure.line.rsplit(":", 1)
     assert (failure.stage, "x.sum() > 0" in linecache.getline(path, int(line))) == ("export", True)
     assert "at test_findings.py:" in str(report)
+
+
+def test_an_example_of_size_1_on_a_dynamic_axis_is_named():
+    (failure,) = check(torch.nn.ReLU(), torch.ones(1, 3), dynamic_shapes=({0: Dim.DYNAMIC},)).failures
+    assert "shape[0]. Give an example of size 2 or more" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("model", "op"), [(torch.nn.SiLU(), aten.sigmoid.default), (torch.rsqrt, aten.sqrt.default)], ids=str
+)
+def test_the_wrong_part_of_an_op_is_blamed(register, model, op):
+    register(trtparity.converter(op), as_exp)
+    assert check(model, torch.rand(8).half() + 1).first_divergence.op == str(op)
+
+
+@pytest.mark.parametrize("op", [aten.silu.default, aten.rsqrt.default], ids=str)
+def test_an_op_that_is_decomposed_late_reaches_the_users_own_function(register, op):
+    x = torch.rand(8) + 1
+    register(trtparity.repair(op, when=lambda node: node.meta["val"].dim() == 1), lambda x: x.exp())
+    assert check(lambda x: op(x), x).first_divergence.op == "aten.exp.default"
+    assert_parity(lambda x: op(x), (x[None],))
+    register(trtparity.converter(op), as_exp)
+    assert check(lambda x: op(x), x[None]).first_divergence.op == str(op)
 
 
 def test_a_wrong_decomposition_is_named():

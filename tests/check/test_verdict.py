@@ -80,6 +80,37 @@ def test_a_tie_in_a_step_function_is_no_excuse(register):
     assert check(torch.round, torch.tensor([0.2, 2.5, 3.5])).differences[0].index == [1]
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 40000), (torch.half, 700), (torch.bfloat16, 90)])
+def test_a_step_too_far_is_found_where_it_is_within_the_tolerance(register, dtype, size):
+    x = (size + torch.arange(3) + 0.5).to(dtype)
+    assert check(lambda x: x.floor().long(), x)
+    register(trtparity.converter(aten.floor.default), unary_times("CEIL", 1.0))
+    assert check(lambda x: x.floor().long(), x).first_divergence.name == "floor"
+
+
+def test_a_quotient_that_stock_floors_a_step_too_high_is_found():
+    x = torch.tensor([4000.0, 5000.0, 6000.0])
+    assert check(lambda x: x // 0.1, x)
+    assert check(lambda x: x // 0.1, x, stock=True).first_divergence.op.startswith("aten.floor_divide")
+
+
+@pytest.mark.parametrize(
+    ("x", "settings"),
+    [
+        (
+            torch.tensor([291.0, 299]),
+            {"enable_autocast": True, "autocast_low_precision_type": torch.bfloat16},
+        ),
+        (torch.tensor([1.7e9 + 1, 1.7e9 + 31], dtype=torch.float64), {"truncate_double": True}),
+    ],
+    ids=["autocast", "truncate_double"],
+)
+def test_integers_that_a_narrower_type_changes_are_named(x, settings):
+    report = check(lambda x: (x * 1.5).floor().long(), x, **settings)
+    assert report.ok
+    assert [each.count for each in report.exemptions] == [2]
+
+
 def test_a_step_that_only_the_sizes_decide_is_no_tie(register):
     def positions(x):
         return torch.arange(x.shape[0], dtype=torch.float32).square().sqrt()

@@ -77,6 +77,9 @@ WITNESSES = {
     "scale_in_float32": Witness(lambda x: x / 1e5, torch.tensor([60000.0, 30000.0]).half()),
     "select_in_float32": Witness(lambda x: torch.where(x > 1, x, -x), HALVES.bfloat16(), fixed_in=(2, 14)),
     "scale_by_a_tensor_in_float32": Witness(lambda x: x.half() / x.sum(), torch.tensor([40000, 40000])),
+    "scale_a_product_in_float32": Witness(
+        lambda x: torch.addmm(x, x, x, alpha=0.125), torch.full((2, 2), 200.0).half()
+    ),
     "truncate_in_float32": Witness(lambda x: x.trunc(), HALVES.bfloat16()),
     "gate_in_float32": Witness(lambda x: functional.glu(x) * 4096, torch.tensor([4096.0, -18.0]).half()),
     # transposed_convolution.py

@@ -17,6 +17,7 @@ from torch.fx import Node
 from trtparity import plugin
 from trtparity.checking.explain import failures, outcomes
 from trtparity.checking.explain.bodies import wrong_node_inside
+from trtparity.checking.explain.parts import wrong_part
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject, first_line
 from trtparity.checking.inputs.variations import variations
@@ -220,7 +221,8 @@ class Trials:
         if len(report.runs) == 1 or verdict.differences:
             report.nodes = [replace(each, error=verdict.node_errors.get(each.name)) for each in report.nodes]
         if verdict.first_divergence is not None:
-            report.first_divergence = outcomes.blamed(verdict.first_divergence, compiled, report.nodes)
+            wrong = wrong_part(verdict.first_divergence, compiled, inputs)
+            report.first_divergence = outcomes.blamed(wrong, compiled, report.nodes)
         if report.first_divergence and verdict.call_with_bodies:
             report.first_divergence = wrong_node_inside(
                 report.first_divergence,

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity.graph.nodes import dtype_of
+from trtparity import registry
+from trtparity.graph.nodes import dtype_of, packet
 from trtparity.lowering.context import Lowering
 
 aten = torch.ops.aten
@@ -33,6 +34,10 @@ def _rsqrt(call: Any, x: Node) -> Any:
 DECOMPOSED_LATE: dict[Any, Any] = {aten.silu.default: _silu, aten.rsqrt.default: _rsqrt}
 
 
-def decompose_late(graph: Lowering) -> None:
+def decompose_late(graph: Lowering, *, before_repairs: bool = False) -> None:
+    """An op that the user has a converter or a repair for is left to that."""
     for node in filter(graph.may_rewrite, graph.nodes(*DECOMPOSED_LATE)):
-        graph.replace(node, DECOMPOSED_LATE[node.target](functools.partial(graph.call, node), *node.args))
+        has_repair = any(registry.repairs.get(str(op)) for op in (node.target, packet(node)))
+        if node.target not in registry.converters and not (before_repairs and has_repair):
+            call = functools.partial(graph.call, node)
+            graph.replace(node, DECOMPOSED_LATE[node.target](call, *node.args))

@@ -163,11 +163,15 @@ class _WholeCall:
         )
         if not (is_settled or (is_made_up and all(_is_typical(mine[name], eagers[name]) for name in eagers))):
             eager = Eager(compiled.source, self.inputs, wanted.before, self._returned_indices(wanted))
-            if differences := eager.hold(eagers, _underflow(compiled.settings)).differences:
+            exported = eager.hold(eagers, _underflow(compiled.settings))
+            if exported.differences:
                 self.verdict.export_differs = True
-                return [replace(each, got=each.wanted, wanted=each.got) for each in differences]
+                return [replace(each, got=each.wanted, wanted=each.got) for each in exported.differences]
             if not all(_is_close(name, mine[name], eagers[name]) for name in eagers):
                 held = Eager(compiled.source, self.inputs, got.before, choices.values).hold(mine)
+                # What the exported graph rounds otherwise, as under autocast, shows in the outputs too.
+                spread = exported.spread if held.spread is None else held.spread
+                held = held._replace(spread=spread, rounded={**exported.rounded, **held.rounded})
                 if differences := self._noted(held):
                     return differences
         if compiled.runs_engines:

@@ -29,7 +29,7 @@ from trtparity.checking.verdict.floats import compare_floats, compare_within, is
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.overflow import Overflow, find_overflow
 from trtparity.checking.verdict.shadow import Segment, Shadow
-from trtparity.checking.verdict.ties import Choices, is_open
+from trtparity.checking.verdict.ties import Choices, is_open, is_whole_step
 from trtparity.graph.bodies import COND, ROLES
 from trtparity.graph.marks import EQUALS, LOSSY, RECIPE
 from trtparity.graph.views import behind_views
@@ -220,6 +220,10 @@ class NodeByNode:
             got = got.float() - known if isinstance(known, Tensor) else got
             if loss.is_total:
                 return compare_within(where, loss.reason, got, wanted, segment.exact(), bound)
+        is_whole = segment.computed == [maker] and is_whole_step(maker, wanted)
+        if is_whole and not loss and not segment.unrounded and wanted.dtype != torch.float64:
+            got, wanted = widened(got), widened(wanted)
+            return locate(where, "whole numbers must match exactly", got, wanted, ~same(got, wanted))
         if precision_of(wanted) and (loss or not is_cast_or_copy(segment, wanted)):
             if is_near_eager(got, wanted, segment, bound):
                 return None

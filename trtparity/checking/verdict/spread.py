@@ -26,7 +26,7 @@ from trtparity.checking.verdict.compare import (
     worst,
 )
 from trtparity.checking.verdict.indices import Selection
-from trtparity.checking.verdict.ties import is_decided_by_sizes
+from trtparity.checking.verdict.ties import is_decided_by_sizes, is_whole_step
 from trtparity.graph.nodes import is_pointwise
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
@@ -92,7 +92,7 @@ class Eager:
                 selects_from[node] = args[0]
             if (chosen := self._choices.get(node)) is not None and chosen.numel() == value.numel():
                 chosen = chosen.reshape(value.shape)
-                if seed is None and (flipped := beyond_tolerance(chosen, value)).any():
+                if seed is None and (flipped := _flipped(node, chosen, value)).any():
                     self._ties[node] = flipped
                 if node in self._ties and (selection := Selection.of(node)) and selection.is_indices:
                     name, x = f'the values that "{selection.node.name}" selects', selects_from[selection.node]
@@ -186,6 +186,10 @@ class _Result:
         rule = f"error {error:.2g} is over {MOST_SPREADS:g} x eager's spread {self.spread:.2g}"
         difference = compare_values(self._name, self._got, self._wanted)
         return difference and replace(difference, rule=rule)
+
+
+def _flipped(node: Node, chosen: Tensor, own: Tensor) -> Tensor:
+    return ~same(widened(chosen), widened(own)) if is_whole_step(node, own) else beyond_tolerance(chosen, own)
 
 
 def _with_rounded_numbers(node: Node, args: Any) -> Any:

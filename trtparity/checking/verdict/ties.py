@@ -26,6 +26,11 @@ def is_open(node: Any, value: Tensor) -> bool:
     return jumps and any(precision_of(each.meta.get("val")) for each in maker.all_input_nodes)
 
 
+def is_whole_step(node: Node, value: Tensor) -> bool:
+    """A step function's whole numbers are integers in all but their type, so they have no tolerance."""
+    return is_step_function(node) and value.is_floating_point() and not value.frac().nan_to_num().any()
+
+
 def is_decided_by_sizes(node: Node, value: Tensor, source: Source) -> bool:
     """Such a step is no matter of luck: on the other side, it is wrong in every call with those sizes."""
     is_step = is_open(node, value) and not Selection.of(node) and not is_quantization(maker_of(node))

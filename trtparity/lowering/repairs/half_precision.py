@@ -59,6 +59,17 @@ def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     return operands.call_in(torch.float32, node, args, {}).half()
 
 
+def _scales_a_term(node: Node) -> bool:
+    is_scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) not in (0, 1)
+    return is_scaled and dtype_of(node) == torch.float16
+
+
+@node_repair(aten.addmm, when=_scales_a_term)
+def scale_a_product_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT rounds the product to fp16 before `alpha` scales it, and there it may overflow."""
+    return operands.call_in(torch.float32, node, args, kwargs).half()
+
+
 @node_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
 def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
     """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""
