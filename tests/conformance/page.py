@@ -28,6 +28,7 @@ through the real builder, and compares what the CPU evaluator makes of each netw
 A case is **one engine** if all its nodes convert. **In part** and **in PyTorch** are right too, and each
 node that stays there has a row in [the table of known refusals](../tests/conformance/refusals.py).
 **Crashes** counts an exception in the compile or the run, and **aborts** the end of the process.
+The two totals differ since each side leaves out the cases that it folds to a constant.
 
 ## The cases
 
@@ -57,6 +58,7 @@ REPAIRS = """\
 ## Repaired faults
 
 Each input fails on stock, or stays in PyTorch there, and a test holds it. A `*` marks a dynamic first axis.
+Names in capitals are small constants of [the tests](../tests/conformance/witnesses.py).
 
 {table}
 

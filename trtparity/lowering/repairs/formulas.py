@@ -117,7 +117,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
 
 @node_repair(*_FORMULAS, scope="unconverted")
 def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT has no converter for it, but has them for its parts."""
+    """Torch-TensorRT has no converter for these ops, but has them for their parts."""
     args = pytree.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALVES else x, args)
     result = _FORMULAS[node.target](*args, **kwargs)
     if isinstance(result, Tensor):

@@ -21,7 +21,7 @@ _LONGEST_TOP_K = 3840
 
 @node_repair(aten.max.dim, aten.min.dim, scope="unconverted")
 def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """Torch-TensorRT converts it only where the indices go unused."""
+    """Torch-TensorRT converts `max` and `min` along an axis only where the indices go unused."""
     numbers = x.int() if x.dtype == torch.bool else x
     if packet(node) is aten.max:
         return numbers.amax(dim, keepdim).to(x.dtype), numbers.argmax(dim, keepdim)

@@ -138,7 +138,7 @@ def _smoothed_rows(x: Tensor, length: Any, reach: int, aligns_corners: bool, fac
 def resize_with_antialiasing(
     node: Node, x: Tensor, sizes: list[Any], aligns_corners: bool, *factors: float | None
 ) -> Tensor:
-    """Torch-TensorRT has no converter for it, though it is the default of torchvision's `Resize`."""
+    """Torch-TensorRT has no converter for antialiasing, which is the default of torchvision's `Resize`."""
     reach, x = 1 if packet(node) is aten._upsample_bilinear2d_aa else 2, x.float()
     for length, factor in zip(sizes, (*factors, None, None), strict=False):
         x = _smoothed_rows(x, length, reach, aligns_corners, factor).mT
