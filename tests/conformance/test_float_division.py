@@ -35,8 +35,9 @@ def operands(count=20000):
     return torch.cat([divisors * quotients, divisors * quotients.round()]), divisors.repeat(2)
 
 
-def test_tensors_of_any_size_take_one_kernel():
-    assert len(assert_exact(divide, *operands()).plan.kernels) == 1
+@pytest.mark.parametrize("op", [torch.remainder, torch.fmod, torch.floor_divide], ids=lambda op: op.__name__)
+def test_tensors_of_any_size_take_one_kernel(op):
+    assert len(assert_exact(lambda a, b: op(a, b), *operands()).plan.kernels) == 1
 
 
 def test_remainders_need_no_exact_division(monkeypatch):

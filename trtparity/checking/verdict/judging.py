@@ -224,7 +224,7 @@ def _autocast(eager: Any, own: Any) -> Any:
 def _underflow(settings: Any) -> float:
     """Below this, autocast to fp16 loses digits that the model itself keeps."""
     is_autocast = getattr(settings, "enable_autocast", False)
-    is_fp16 = is_autocast and settings.autocast_low_precision_type == torch.float16
+    is_fp16 = is_autocast and getattr(settings, "autocast_low_precision_type", None) == torch.float16
     return torch.finfo(torch.float16).tiny if is_fp16 else 0.0
 
 
