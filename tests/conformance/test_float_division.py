@@ -46,6 +46,13 @@ def test_remainders_need_no_exact_division(monkeypatch):
     assert_exact(lambda a, b: a.fmod(b), *operands())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_floors_by_a_power_of_two_at_the_ends_of_the_range(dtype):
+    limits = torch.finfo(dtype)
+    values = torch.tensor([0, 7.5, limits.tiny * limits.eps, limits.max, math.inf, math.nan], dtype=dtype)
+    assert_exact(lambda x: [x // each for each in (4, -2, 0.5, 1)], torch.cat([values, -values]))
+
+
 def test_zeros_infinities_and_the_ends_of_the_range():
     values = torch.tensor([0, 1, 0.1, 2.5, math.inf, math.nan])
     a, b = (each.flatten() for each in torch.meshgrid(*[torch.cat([values, -values])] * 2, indexing="ij"))

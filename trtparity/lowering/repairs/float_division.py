@@ -76,14 +76,14 @@ def _type_of_the_divisor(node: Node, divisor: Any) -> torch.dtype | None:
 
 def _floors_floats(node: Node) -> bool:
     floors = packet(node) is aten.floor_divide or str(node.kwargs.get("rounding_mode")) == "floor"
-    return floors and dtype_of(node) in _FLOATS and not _is_power_of_two(node.args[1])
+    return floors and dtype_of(node) in _FLOATS
 
 
 @node_repair(aten.floor_divide, aten.div, when=_floors_floats)
 def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
     """TensorRT floors the rounded quotient, which may have reached the next whole number."""
     a, b = _in_float32(x, dtype_of(node)), _in_float32(divisor, _type_of_the_divisor(node, divisor))
-    rest = _fmod(a, b, False)
+    rest = _fmod(a, b, _is_power_of_two(divisor))
     nearly_whole = (a - rest) / b - _is_opposite(rest, b).float()
     whole = nearly_whole.floor()
     whole = whole + (nearly_whole - whole > 0.5).float()
