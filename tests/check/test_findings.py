@@ -242,7 +242,9 @@ def test_an_example_of_size_1_on_a_dynamic_axis_is_named():
 
 
 @pytest.mark.parametrize(
-    ("model", "op"), [(torch.nn.SiLU(), aten.sigmoid.default), (torch.rsqrt, aten.sqrt.default)], ids=str
+    ("model", "op"),
+    [(torch.nn.SiLU(), aten.sigmoid.default), (torch.rsqrt, aten.sqrt.default)],
+    ids=["silu", "rsqrt"],
 )
 def test_the_wrong_part_of_an_op_is_blamed(register, model, op):
     register(trtparity.converter(op), as_exp)
