@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 _CONTAINERS = (dict, list, set, deque)
 
 
-def _has_state(value: Any) -> bool:
+def has_state(value: Any) -> bool:
     """Modules, and objects such as a configuration or a cache; not loggers, locks or PyTorch's graphs."""
     if isinstance(value, torch.nn.Module | types.SimpleNamespace):
         return True
@@ -37,7 +37,7 @@ def _reachable(roots: Iterable[Any]) -> list[Any]:
         if isinstance(value, (*_CONTAINERS, tuple)):
             found[id(value)] = value
             waiting += value.values() if isinstance(value, dict) else value
-        elif _has_state(value):
+        elif has_state(value):
             found[id(value)] = value
             waiting.append(vars(value))
     return list(found.values())

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import io
 import itertools
 import sys
-import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from trtparity.checking.inputs.borrowing import borrowed
+from trtparity.checking.inputs.functions import Function, state_behind
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.running import devices
 from trtparity.checking.running.calls import Call, calls, copies
@@ -42,32 +39,6 @@ def first_line(error: BaseException) -> str:
 def _require_values(weights: Iterable[torch.Tensor]) -> None:
     if any(each.is_meta for each in weights):
         raise InputError("the model's weights are on the meta device, and have no values; load them first")
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function  # export then sees the function's own signature
-        if inspect.isbuiltin(function):  # such as torch.sin, which has none
-            self.forward = lambda *args: function(*args)
-        elif inspect.isfunction(function):  # export records source lines only in frames called "forward"
-            code = function.__code__.replace(co_name="forward")
-            twin = types.FunctionType(
-                code, function.__globals__, None, function.__defaults__, function.__closure__
-            )
-            twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
-            self.forward = twin
-
-
-def _state_behind(function: Any) -> list[Any]:
-    candidates = [getattr(function, "__self__", None)]
-    if isinstance(function, functools.partial):
-        candidates += [function.func, *function.args, *function.keywords.values()]
-    elif inspect.isfunction(function):
-        names = inspect.getclosurevars(function)
-        candidates += [*names.nonlocals.values(), *names.globals.values()]
-    kinds = (torch.nn.Module, torch.Tensor, np.ndarray)
-    return [each for each in pytree.tree_leaves(candidates) if isinstance(each, kinds)]
 
 
 def _device_of(roots: Sequence[torch.nn.Module]) -> torch.device | None:
@@ -128,12 +99,12 @@ class Subject:
                 f"cannot check a {type(model).__name__}; pass a module, a function or an ExportedProgram"
             )
         is_module = isinstance(model, torch.nn.Module)
-        self._module = model if is_module else _Function(model)
-        self._state = [model] if is_module else _state_behind(model)
+        self._module = model if is_module else Function(model, len(args), kwargs or ())
+        self._state = [model] if is_module else state_behind(model)
         self._stateful = [each for each in self._state if isinstance(each, torch.nn.Module)]
         _require_values(each for root in self._stateful for each in root.parameters())
         self.device = self.device or _device_of(self._stateful)
-        self._dynamic_shapes = dynamic_shapes
+        self._dynamic_shapes = dynamic_shapes if is_module else self._module.flat(dynamic_shapes)
         # A graph takes keyword arguments in the order of its export.
         self._names = (
             self._program.call_spec.in_spec.child(1).context if self._program else list(kwargs or ())
