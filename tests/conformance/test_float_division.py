@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import trtparity
 from tests.support import build
+from trtparity._host import releases
 from trtparity.reference.layers import pointwise
 
 STEPS = torch.arange(-3000, 3000) * 0.1
@@ -38,6 +39,11 @@ def operands(count=20000):
 @pytest.mark.parametrize("op", [torch.remainder, torch.fmod, torch.floor_divide], ids=lambda op: op.__name__)
 def test_tensors_of_any_size_take_one_kernel(op):
     assert len(assert_exact(lambda a, b: op(a, b), *operands()).plan.kernels) == 1
+
+
+@pytest.mark.skipif(not releases.is_before(2, 15), reason="2.15 plans two kernels for the three together")
+def test_all_three_share_one_kernel():
+    assert len(assert_exact(divide, *operands()).plan.kernels) == 1
 
 
 def test_remainders_need_no_exact_division(monkeypatch):
