@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,31 +17,39 @@ from trtparity.checking.inputs.borrowing import has_state
 _STATE = (torch.nn.Module, torch.Tensor, np.ndarray)
 
 
+def _named_forward(function: types.FunctionType) -> Callable[..., Any]:
+    """Export records source lines only in frames called "forward"."""
+    code = function.__code__.replace(co_name="forward")
+    twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
+    return twin
+
+
+def _with_parameters(function: Callable[..., Any], names: Iterable[str]) -> Callable[..., Any]:
+    """For one such as torch.sin, which has neither code nor a signature for export to read."""
+    forward: Any = lambda *args, **kwargs: function(*args, **kwargs)  # noqa: E731
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    forward.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    return cast("Callable[..., Any]", forward)
+
+
 class Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any], positional: int, keywords: Iterable[str]) -> None:
         super().__init__()
         self._unnamed = 0
         call = function.__call__  # type: ignore[operator]
-        if inspect.ismethod(call) and not inspect.getfullargspec(call).varargs:
-            function = call
         inner = function.func if isinstance(function, functools.partial) else function
-        if inspect.isfunction(function):  # export records source lines only in frames called "forward"
-            code = function.__code__.replace(co_name="forward")
-            twin = types.FunctionType(
-                code, function.__globals__, None, function.__defaults__, function.__closure__
-            )
-            twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
-            self.forward = twin
+        if inspect.ismethod(call) and not inspect.getfullargspec(call).varargs:
+            self.forward = call
+        elif inspect.isfunction(function):
+            self.forward = _named_forward(function)
         elif inspect.isfunction(inner) or inspect.ismethod(inner):
             self.forward = function  # export then sees the function's own signature
-        else:  # such as torch.sin, which has neither code nor a signature for export to read
-            forward: Any = lambda *args, **kwargs: function(*args, **kwargs)  # noqa: E731
+        else:
             names = [*(f"args_{index}" for index in range(positional)), *keywords]
-            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-            forward.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-            self.forward, self._unnamed = forward, positional
+            self.forward, self._unnamed = _with_parameters(function, names), positional
 
-    def flat(self, dynamic_shapes: Any) -> Any:
+    def per_argument(self, dynamic_shapes: Any) -> Any:
         """Where the arguments have no names, their shapes may also come as one tuple, as for `*args`."""
         match dynamic_shapes:
             case [tuple(shapes)] | {"args": tuple(shapes)} if 0 < self._unnamed == len(shapes):

@@ -104,7 +104,7 @@ class Subject:
         self._stateful = [each for each in self._state if isinstance(each, torch.nn.Module)]
         _require_values(each for root in self._stateful for each in root.parameters())
         self.device = self.device or _device_of(self._stateful)
-        self._dynamic_shapes = dynamic_shapes if is_module else self._module.flat(dynamic_shapes)
+        self._dynamic_shapes = dynamic_shapes if is_module else self._module.per_argument(dynamic_shapes)
         # A graph takes keyword arguments in the order of its export.
         self._names = (
             self._program.call_spec.in_spec.child(1).context if self._program else list(kwargs or ())

@@ -61,11 +61,14 @@ def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     return operands.call_in(torch.float32, node, args, {}).half()
 
 
+def _has_quantized_factor(node: Node) -> bool:
+    return any(behind_views(each)[0].target is DEQUANTIZE for each in factors(node))
+
+
 def _scales_a_term(node: Node) -> bool:
     """A cast would take a quantized factor off its kernel."""
     is_scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) not in (0, 1)
-    is_quantized = any(behind_views(each)[0].target is DEQUANTIZE for each in factors(node))
-    return is_scaled and dtype_of(node) == torch.float16 and not is_quantized
+    return is_scaled and dtype_of(node) == torch.float16 and not _has_quantized_factor(node)
 
 
 @node_repair(aten.addmm, when=_scales_a_term)
