@@ -131,3 +131,13 @@ def test_a_spread_that_hides_everything_is_named():
 
     report = check(model, torch.randn(4096))
     assert (report.ok, "too wide to tell right from wrong" in report.notes[0]) == (True, True)
+    assert (report.compared, "matches" in str(report)) == ("nodes", False)
+
+
+def test_an_error_of_the_check_itself_is_no_refusal(monkeypatch):
+    def broken(*_):
+        raise ZeroDivisionError
+
+    assert check(lambda x, unused: x.sin(), X, 2, stock=True)
+    monkeypatch.setattr("trtparity.checking.trials.distance", broken)
+    assert "ZeroDivisionError" in check(lambda x, unused: x.sin(), X, 2, stock=True).failures[0].message

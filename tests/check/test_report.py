@@ -85,7 +85,7 @@ def test_json_round_trip_with_non_finite_values(register):
     )
     report = trtparity.check(lambda x: x.relu(), (torch.tensor([-1.0, 1.0]),), min_block_size=1)
     fields = json.loads(report.to_json(), parse_constant=pytest.fail)
-    assert (fields["format_version"], fields["ok"], fields["differences"][0]["got"]) == (3, False, "nan")
+    assert (fields["format_version"], fields["ok"], fields["differences"][0]["got"]) == (4, False, "nan")
     assert str(trtparity.Report.from_json(report.to_json())) == str(report)
 
 
@@ -101,7 +101,15 @@ def test_version_2_opens():
     report = trtparity.Report.from_json((Path(__file__).parent / "report_v2.json").read_text())
     assert (report.ok, report.gpu, report.first_overflow, len(report.runs)) == (True, "12.0", None, 3)
     assert (report.kernels[0].partition, report.exemptions[0].op) == ("_run_on_acc_0", "aten.cumprod.default")
-    assert "OK: matches" in report.to_html()
+    assert (report.compared, "OK: matches" in report.to_html()) == ("outputs", True)
+
+
+def test_version_3_opens_and_no_longer_says_that_reordered_outputs_match():
+    report = trtparity.Report.from_json((Path(__file__).parent / "report_v3.json").read_text())
+    assert (report.ok, report.compared, report.runs[0].error > 0.3) == (True, "nodes", True)
+    assert json.loads(report.to_json())["compared"] == "nodes"
+    for shown in (str(report), report.to_html()):
+        assert ("OK node by node" in shown, "matches eager" in shown) == (True, False)
 
 
 def test_the_callers_model_program_and_inputs_are_untouched():

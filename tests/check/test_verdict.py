@@ -149,7 +149,7 @@ def test_dynamic_axes_vary_apart(register):
 
 def test_a_check_that_compared_nothing_is_not_ok():
     report = check(lambda x: x.sin() + 1, torch.full((4,), math.nan))
-    assert not report
+    assert (report.ok, report.compared) == (False, "nothing")
     assert "nothing was compared" in report.failures[0].message
     assert not check(lambda x: x.sin() > 0, torch.full((4,), math.nan))
     assert not check(lambda x: x.log(), -torch.ones(4))
@@ -191,6 +191,7 @@ def test_near_ties_pass_and_are_named(select):
     report = assert_parity(lambda x: select(model(x)), (torch.randn(256, 32).bfloat16(),))
     assert report.runs[0].error > 0
     assert "tie" in reasons(report)
+    assert report.runs[0].error < 0.1 or (report.compared, "matches" in str(report)) == ("nodes", False)
 
 
 @pytest.mark.parametrize("indices", [[[1, 0]], [[1, 1]], [[1, 7]]], ids=["third", "repeated", "outside"])
@@ -336,6 +337,20 @@ def test_a_copy_that_is_one_bit_off_is_found(register):
 
     register(trtparity.converter(aten.cat.default), joined)
     assert check(lambda x: torch.cat([x, -x]), torch.randn(8)).first_divergence.name == "cat"
+
+
+def test_a_verdict_does_not_depend_on_the_checks_before_it(register):
+    def put(x, at, new, accumulate=False):
+        return x.index_put((at,), new, accumulate)
+
+    def then_scaled(x, indices, new, accumulate=False):
+        is_hit = (torch.arange(len(x))[:, None] == indices[0]).to(x.dtype)
+        return (x * (accumulate or 1 - is_hit.sum(1, keepdim=True)) + is_hit @ new) * (1 + 2**-7)
+
+    args = torch.randn(8, 4).bfloat16(), torch.tensor([1, 5]), torch.randn(2, 4).bfloat16()
+    register(trtparity.repair(aten.index_put.default), then_scaled)
+    assert check(lambda *args: put(*args, accumulate=True), *args)  # a sum, and within its rounding
+    assert "must be exact" in check(put, *args).differences[0].rule
 
 
 def test_a_result_that_is_more_precise_than_eagers_is_no_fault_of_its_reader(register):

@@ -57,7 +57,7 @@ def test_a_log_in_other_words_makes_the_plan_unknown(monkeypatch):
 def test_the_plan_is_saved_with_the_report():
     w = weight("int8", groups=4)
     report = assert_parity(lambda x: x @ w().T, (torch.randn(2, 128).half(),))
-    assert json.loads(report.to_json())["format_version"] == 3
+    assert json.loads(report.to_json())["format_version"] == 4
     assert report.kernels
     assert report.warnings
     assert trtparity.Report.from_json(report.to_json()) == report

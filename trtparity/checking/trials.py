@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,14 +20,15 @@ from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject, first_line
 from trtparity.checking.inputs.variations import variations
 from trtparity.checking.running import progress
-from trtparity.checking.running.calls import Call
+from trtparity.checking.running.calls import Call, is_from_the_call
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.verdict.compare import distance, repeats, widened, worst
 from trtparity.checking.verdict.judging import Verdict, compare_memory, judge
 from trtparity.graph.bodies import COND, ROLES
+from trtparity.reference import UnknownLayerError
 from trtparity.report import Failure, Report, Run, text
+from trtparity.report.findings import WIDEST_SPREAD
 
-_WIDEST_SPREAD = 0.1
 _MOST_VARIATIONS = 8
 _RANDOM = "two eager runs on the same inputs differ; call .eval(), and pass random values and state as inputs"
 _HIDDEN_STATE = (
@@ -79,14 +78,18 @@ class Trials:
             report.failures.append(Failure("export", _MERGED.format(merged)))
         elif merged:
             report.warnings.append(_MERGED.format(merged))
-        if report.ok and not report.first_overflow:
+        if report.ok:
             self._say_what_was_not_compared(first)
         for inputs in more:
             if report.ok:
                 self._record(inputs, self._judged(inputs, subject.eager(inputs, self._compiled.source.state)))
 
     def _say_what_was_not_compared(self, wanted: Call) -> None:
-        if _is_all_nan(self._subject.inputs) or _is_all_nan(wanted.outputs) or not wanted.outputs:
+        is_blank = _is_all_nan(self._subject.inputs) or _is_all_nan(wanted.outputs) or not wanted.outputs
+        if is_blank and self._report.first_overflow:
+            self._report.compared = "nodes"
+        elif is_blank:
+            self._report.compared = "nothing"
             self._report.failures.append(Failure("run", _NOTHING_COMPARED))
             return
         for name, each in Call(wanted.outputs, []).results().items():
@@ -122,15 +125,18 @@ class Trials:
         ]
 
     def _is_silently_wrong(self, inputs: list[Any]) -> bool:
-        with suppress(Exception):  # either side may refuse the call
-            (got,), (wanted,) = (
-                self._compiled.calls(inputs, self._subject.structure, 1),
-                self._subject.eager(inputs),
-            )
+        """Either side may refuse the call. Any other error is a failure of the check itself."""
+        try:
+            (got,) = self._compiled.calls(inputs, self._subject.structure, 1)
+            (wanted,) = self._subject.eager(inputs)
             forms = [[getattr(each, "shape", each) for each in call.outputs] for call in (got, wanted)]
             error = worst(map(distance, got.outputs + got.inputs, wanted.outputs + wanted.inputs))
-            return forms[0] != forms[1] or not error <= max(4 * self._report.runs[0].error, 1e-4)
-        return False
+        except Exception as raised:
+            if not _is_refusal(raised):
+                self._record(inputs, raised)
+            return False
+        usual_error = min(WIDEST_SPREAD, self._report.runs[0].error)
+        return forms[0] != forms[1] or not error <= max(4 * usual_error, 1e-4)
 
     def _try_resized(self, inputs: list[Any], sizes: Sizes) -> str | None:
         """Says why the inputs are no evidence, if they are not."""
@@ -144,7 +150,7 @@ class Trials:
         )
         if is_outside and self._compiled.runs_engines:
             return _NO_EMPTY_INPUTS
-        verdict = self._judged(inputs, wanted, is_made_up=True)
+        verdict = self._judged(inputs, wanted)
         is_wrong = isinstance(verdict, Exception) or verdict.differences
         if is_wrong and not sizes.is_frozen() and (objection := self._objection(inputs)):
             if objection == _EXPORT_DIFFERS and not is_outside and not isinstance(verdict, Exception):
@@ -185,7 +191,7 @@ class Trials:
         agrees = forms[0] == forms[1] and worst(map(distance, exported.outputs, wanted.outputs)) <= 1e-2
         return None if agrees or repeats(exported, wanted) else _EXPORT_DIFFERS
 
-    def _judged(self, inputs: list[Any], wanted: list[Call], is_made_up: bool = False) -> Verdict | Exception:
+    def _judged(self, inputs: list[Any], wanted: list[Call]) -> Verdict | Exception:
         compiled = self._compiled
         progress.stage(f"comparing at {text.shapes(shapes_of(inputs))}")
         try:
@@ -193,7 +199,7 @@ class Trials:
                 got = compiled.calls(inputs, self._subject.structure, len(wanted))
             except Exception as error:
                 return judge(compiled, inputs, error, wanted[0])
-            verdict = judge(compiled, inputs, got[0], wanted[0], is_made_up=is_made_up)
+            verdict = judge(compiled, inputs, got[0], wanted[0])
             if verdict.differences or len(got) == 1:
                 return verdict
             second = replace(verdict, differences=compare_memory(got[1], wanted[1]))
@@ -244,11 +250,28 @@ class Trials:
             )
         elif verdict.export_differs:
             report.failures.append(failures.of_exported_graph(report, self._program, inputs, is_autocast))
-        if not verdict.differences and _WIDEST_SPREAD < (verdict.spread or 0) < math.inf:
-            report.notes.append(
-                f"at {text.shapes(shapes)}, eager's own spread under rounding is {verdict.spread:.0%}, too "
-                "wide to tell right from wrong end to end; only each node was held to eager there"
-            )
+        if not verdict.differences and report.runs[-1].hides_outputs:
+            report.compared = "nodes"
+            report.notes.append(_why_hidden(report.runs[-1]))
+        elif report.compared == "nothing":
+            report.compared = "outputs"
+
+
+def _why_hidden(run: Run) -> str:
+    if (run.spread or 0) > WIDEST_SPREAD:
+        cause = f"eager's own spread under rounding is {run.spread:.0%}, too wide"
+    else:
+        cause = f"the differences that are allowed give an error of {run.error:.2g}, too large"
+    return (
+        f"at {text.shapes(run.input_shapes)}, {cause} to tell right from wrong end to end; only each node "
+        "was held to eager there"
+    )
+
+
+def _is_refusal(error: Exception) -> bool:
+    """What the model or the compiled module raised. A layer that the evaluator lacks is no refusal."""
+    cause = error.__cause__ if isinstance(error, InputError) and error.__cause__ else error
+    return is_from_the_call(cause) and not isinstance(cause, UnknownLayerError)
 
 
 def _integers(inputs: Sequence[Any]) -> list[int]:

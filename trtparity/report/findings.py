@@ -11,6 +11,8 @@ REPAIRED = "repaired by"
 """How the reason of a node starts that a repair made."""
 OFFSETS_CANCEL = "a second matmul takes out the weight's zero points, and these inputs cancel in the two"
 """The reason of a first divergence that no converter is at fault for."""
+WIDEST_SPREAD = 0.1
+"""Outputs that rounding alone moves by more than this share cannot tell right from wrong."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,11 @@ class Run:
     spread: float | None = None
     """The same for eager against itself under rounding noise; measured only where the error needs it."""
 
+    @property
+    def hides_outputs(self) -> bool:
+        """Whether a run without a difference still says nothing of its outputs."""
+        return not self.error <= WIDEST_SPREAD or (self.spread or 0) > WIDEST_SPREAD
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -175,6 +182,8 @@ class Findings:
     float_multiply_adds: dict[str, int] = field(default_factory=dict)
     float_engine_bytes: int | None = None
     profiles: list[Profile] = field(default_factory=list)
+    compared: Literal["outputs", "nodes", "nothing"] = "nothing"
+    """What was held to eager. It is "nodes" if, in any run, rounding or an overflow hid the outputs."""
 
     def __bool__(self) -> bool:
         return self.ok

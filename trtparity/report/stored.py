@@ -14,8 +14,8 @@ from trtparity.report.findings import (
     Findings,
 )
 
-FORMAT_VERSION = 3
-"""Each version only adds fields, whose defaults stand for "unknown" in an older file."""
+FORMAT_VERSION = 4
+"""Each version only adds fields, which an older file gets from its other fields, or as "unknown"."""
 _ALWAYS_STORED = (
     *("ok", "runner", "engines", "engine_bytes", "nodes", "layers", "first_divergence", "differences"),
     *("failures", "runs", "constants", "versions"),
@@ -44,7 +44,11 @@ def fields_in(text: str) -> dict[str, Any]:
     if missing := [name for name in _ALWAYS_STORED if name not in fields]:
         raise ValueError(f"this report lacks {', '.join(missing)}; {_WAY_OUT}")
     del fields["format_version"], fields["ok"]
-    return vars(_read(Findings, fields, "report"))
+    report = _read(Findings, fields, "report")
+    if "compared" not in fields and report.runs:  # before version 4
+        is_hidden = report.ok and any(each.hides_outputs for each in report.runs)
+        report.compared = "nodes" if is_hidden else "outputs"
+    return vars(report)
 
 
 def _read(kind: Any, value: Any, where: str) -> Any:

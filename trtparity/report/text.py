@@ -25,6 +25,11 @@ _WIDTH = 110
 _MOST_GROUPS = 4
 _MOST_CHARACTERS = 420
 _RUNNERS = {"engine": "TensorRT engines on the GPU", "reference": "the CPU evaluator (no GPU kernel ran)"}
+_PASSES = {
+    "outputs": "OK: matches eager PyTorch",
+    "nodes": "OK node by node: the outputs could not be compared with eager PyTorch's",
+    "nothing": "NOT CHECKED: built, but nothing was compared with eager PyTorch",
+}
 
 Row = TypeVar("Row")
 
@@ -86,7 +91,7 @@ def shapes(input_shapes: Sequence[Sequence[int]]) -> str:
 
 def headline(report: Findings) -> str:
     if report.ok:
-        return "OK: matches eager PyTorch"
+        return _PASSES[report.compared]
     if report.failures or report.differences:
         return "FAILED" if report.failures else "DIFFERS from eager PyTorch"
     return "NOT CHECKED: no engine was built"

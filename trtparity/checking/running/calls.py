@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,15 @@ def copies(inputs: Sequence[Any], device: torch.device | None) -> list[Any]:
     return [copied(each) if isinstance(each, Tensor) else each for each in inputs]
 
 
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def is_from_the_call(error: BaseException) -> bool:
+    """Whether the function that `calls` called raised it, and not the code around that call."""
+    return any(frame.f_code is _call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def calls(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -73,7 +83,7 @@ def calls(
             given = copy.deepcopy([each.detach() if isinstance(each, Tensor) else each for each in inputs])
         args, kwargs = pytree.tree_unflatten(given, structure)
         with torch.no_grad():
-            outputs, nesting = pytree.tree_flatten(function(*args, **kwargs))
+            outputs, nesting = pytree.tree_flatten(_call(function, args, kwargs))
         owners = {_memory(each): "an output of the call before" for each in earlier}
         owners |= {_memory(each): f"input {index}" for index, each in enumerate(given)}
         owners |= {_memory(each): f"self.{name}" for name, each in state().items()}

@@ -6,7 +6,7 @@ rounding of its terms, so it may also be off by what it moves when its inputs mo
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -40,12 +40,11 @@ _NEARBY, _NEARBY_RERUNS = 0.02, 12
 _FLOAT64_NOISE = torch.finfo(torch.float64).eps
 _MOST_SHARED_ERROR = 1e-3
 """As a share of the largest value. A larger error of eager's is a jump at a tie, and no rounding."""
-
-_known_to_round: set[Any] = set()
+_PROBE_SIZE = 256
 
 
 def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
-    """A copy is a node that, fed random numbers, returns no others."""
+    """A copy is a node that returns no numbers but its operands': in eager, and when fed random ones."""
     steps, tensors = segment.computed, [x for x in segment.given.values() if isinstance(x, Tensor)]
     if len(steps) != 1:
         return not steps
@@ -53,21 +52,34 @@ def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
         return tensors[0].is_complex() == wanted.is_complex() and identical(
             tensors[0].to(wanted.dtype), wanted
         )
-    if layer_kind(steps[0]) or steps[0].target in _known_to_round:
+    node, floats = steps[0], _floats_of(segment)
+    if layer_kind(node) or not floats:
         return False
-    generator, floats = torch.Generator().manual_seed(0), _floats_of(segment)
-    fed = {node: torch.randn(x.shape, dtype=torch.float64, generator=generator) for node, x in floats.items()}
-    numbers = torch.tensor(
-        [0, *(each for each in steps[0].args if type(each) in (int, float))], dtype=torch.float64
-    )
+    numbers = torch.tensor([0, *(x for x in node.args if type(x) in (int, float))], dtype=torch.float64)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float64).uniform_(-4, 4, generator=generator)
+
     with suppress(RuntimeError, IndexError, TypeError):
-        if (
-            fed
-            and torch.isin(segment.exact(fed), torch.cat([numbers, *map(torch.flatten, fed.values())])).all()
-        ):
-            return True
-    _known_to_round.add(steps[0].target)
+        if is_pointwise(node) and all(map(dtype_of, node.all_input_nodes)):  # so its shape does not matter
+            fed = {each: random([_PROBE_SIZE]) for each in node.all_input_nodes}
+            fed = {each: x if dtype_of(each).is_floating_point else x > 0 for each, x in fed.items()}
+            result = segment._replace(steps=[node]).exact(fed)
+        else:
+            fed = {each: random(x.shape) for each, x in floats.items()}
+            result = segment.exact(fed)
+        operands = [x.to(wanted.dtype) for x in (numbers, *floats.values())]
+        return _has_only(result, [numbers, *fed.values()]) and _has_only(wanted, operands)
     return False
+
+
+def _has_only(result: Tensor, sources: list[Tensor]) -> bool:
+    values, *others = (widened(each).flatten() for each in (result, *sources))
+    if not any(same(x, values[0]).any() for x in others):  # most nodes, which are spared the sort
+        return False
+    known = torch.cat(others)
+    return bool((torch.isin(values, known) | (values.isnan() & known.isnan().any())).all())
 
 
 def _rounding(segment: Segment) -> list[Node]:

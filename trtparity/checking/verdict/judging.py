@@ -27,7 +27,6 @@ from trtparity.checking.verdict.compare import (
     precision_of,
     repeats,
     tolerated,
-    typical,
     widened,
     worst,
 )
@@ -55,14 +54,7 @@ class Verdict:
     branches: set[tuple[Node, int]] = field(default_factory=set)
 
 
-def judge(
-    compiled: Compiled,
-    inputs: Sequence[Any],
-    got: Call | Exception,
-    wanted: Call,
-    *,
-    is_made_up: bool = False,
-) -> Verdict:
+def judge(compiled: Compiled, inputs: Sequence[Any], got: Call | Exception, wanted: Call) -> Verdict:
     """`got` may be what the module raised. It is raised again, unless a node is found that caused it."""
     checked = NodeByNode(compiled, inputs, got.before if isinstance(got, Call) else {})
     evaluated = checked.run()
@@ -83,7 +75,7 @@ def judge(
         verdict.differences = list(filter(None, [checked.difference, _worst_result(got, wanted)]))
     else:
         call = _WholeCall(compiled, inputs, checked, verdict, got, wanted)
-        verdict.differences = call.form(evaluated) or call.values(evaluated, is_made_up)
+        verdict.differences = call.form(evaluated) or call.values(evaluated)
     verdict.exemptions, verdict.branches = list(checked.choices.exemptions.values()), checked.branches
     return verdict
 
@@ -152,16 +144,15 @@ class _WholeCall:
                 return [difference]
         return compare_memory(got, wanted)
 
-    def values(self, evaluated: Call, is_made_up: bool) -> list[Difference]:
+    def values(self, evaluated: Call) -> list[Difference]:
         """The evaluator's run shows the choice at each tie, and eager repeats them. A GPU's does not."""
         compiled, choices, got, wanted = self.compiled, self.checked.choices, self.got, self.wanted
         on_evaluator = evaluated if self.checked.replayed or compiled.runs_engines else got
         mine, eagers = on_evaluator.results(), wanted.results()
-        # At a size that was made up, results that agree beside their neighbours need no more runs.
         is_settled = repeats(
             on_evaluator._replace(state={n: on_evaluator.state[n] for n in wanted.state}), wanted
         )
-        if not (is_settled or (is_made_up and all(_is_typical(mine[name], eagers[name]) for name in eagers))):
+        if not is_settled:
             eager = Eager(compiled.source, self.inputs, wanted.before, self._returned_indices(wanted))
             exported = eager.hold(eagers, _underflow(compiled.settings))
             if exported.differences:
@@ -230,15 +221,6 @@ def _underflow(settings: Any) -> float:
 
 def _is_cast_to_integers(node: Node) -> bool:
     return node.target is torch.ops.aten._to_copy.default and dtype_of(node) in (torch.int32, torch.int64)
-
-
-def _is_typical(got: Tensor, wanted: Tensor) -> bool:
-    if (precision := precision_of(wanted)) is None:
-        return not beyond_tolerance(got, wanted).any()
-    got, wanted = widened(got), widened(wanted)
-    return not wanted.numel() or bool(
-        (gap(got, wanted) <= tolerated(wanted.abs() + typical(wanted), precision)).all()
-    )
 
 
 def _is_close(name: str, got: Tensor, wanted: Tensor) -> bool:
