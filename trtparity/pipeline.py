@@ -14,6 +14,8 @@ from trtparity._host import host_api
 from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
+from trtparity.lowering.assertions.flags import gives_flags, may_raise, state_assertions, trim_flags
+from trtparity.lowering.assertions.indices import keep_writes_inside, writes_to_indices
 from trtparity.lowering.attention_kernels import call_the_public_attention, is_an_attention_kernel
 from trtparity.lowering.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.context import Lowering, Options
@@ -108,6 +110,8 @@ def _has_narrow_weight(node: Node) -> bool:
 PASSES = [
     # The boundary makes inputs of the buffers that are written, and an input is no constant.
     Pass(Stage.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    # While each index is the model's own. The boundary then makes an output of each assertion.
+    Pass(Stage.FIRST, state_assertions, may_raise),
     # First, so that every pass sees the ops of the combine.
     Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
     Pass(
@@ -162,6 +166,8 @@ PASSES = [
     Pass(Stage.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     Pass(Stage.LAST, apply_repairs, needs_repair),
+    # After the repairs, which make scatters of other writes.
+    Pass(Stage.LAST, keep_writes_inside, writes_to_indices),
     # Again, for those that a frontend or a repair has made or left.
     Pass(Stage.LAST, decompose_late, _calls(*DECOMPOSED_LATE)),
     # After the repairs, which cast the operands of arithmetic.
@@ -182,6 +188,7 @@ PASSES = [
     # After the last pass that adds nodes. The rules ask the converters, whose checks read the recipes.
     *(Pass(Stage.LAST, rule.apply, rule.needed_for) for rule in RULES if not rule.is_early),
     # By now it is known which nodes stay in PyTorch.
+    Pass(Stage.LAST, trim_flags, gives_flags, in_bodies=False),
     Pass(Stage.LAST, compute_sizes_beside_their_users, takes_a_computed_number),
 ]
 

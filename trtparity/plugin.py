@@ -35,6 +35,7 @@ from trtparity._host.patches.engine_cache import keying_engines_by
 from trtparity._host.patches.expanded_operands import broadcasting_beside
 from trtparity._host.patches.float32_sums import summing_in_float32
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
+from trtparity._host.patches.kept_assertions import keeping_assertions
 from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
@@ -47,6 +48,7 @@ from trtparity.converters.cache_key import describe
 from trtparity.fallback import Fallback
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.graph.marks import HELD_BACK
+from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE_IN_DYNAMO
 from trtparity.lowering.context import Options
 from trtparity.lowering.decompositions import DECOMPOSITIONS, decompose_attention
 from trtparity.lowering.repairs.attention import ATTENTION
@@ -214,6 +216,7 @@ def _install(options: Options) -> ExitStack:
         taking_dynamic_shapes(),
         *(converting(op, _choose_converter) for op in owned),
         selecting_what_is_written(),
+        keeping_assertions(KEEPING_EAGERS_RANGE_IN_DYNAMO),
         decomposing(DECOMPOSITIONS),
         decomposing_through(ATTENTION, decompose_attention),
         autocasting_only_floats(has_frontend),

@@ -10,7 +10,7 @@ from torch.nn import functional
 import trtparity
 from benchmarks import caches
 from benchmarks.caches import Layer, one_token
-from tests.call.plain import Stateful, assert_called_alike, compiled
+from tests.call.plain import Stateful, assert_called_alike, compiled, state_of
 from trtparity._host import releases
 from trtparity.testing import assert_parity
 
@@ -135,6 +135,12 @@ COPIED = {
         TWO,
         "consecutive",
     ),
+    "a mask of rows": (
+        lambda cache, at, new: cache.__setitem__((torch.tensor([False, True]), slice(None), at), new[:, :, 0]),
+        torch.tensor([3, 5]),
+        NEW,
+        "consecutive",
+    ),
     "a step": (lambda cache, at, new: put(cache, slice(0, 4, 2), new), torch.tensor([0]), TWO, "consecutive"),
     "another axis": (
         lambda cache, at, new: cache.index_copy_(1, at, cache[:, :1] * 2),
@@ -178,6 +184,35 @@ def test_any_other_write_is_right_and_warns_of_its_cost(name, caplog):
         f"the write to cache is not in place, and moves {4 * CACHE.nbytes / 1e6:.3g} MB a call" in caplog.text
     )
     assert cause in caplog.text
+
+
+def test_a_run_from_the_end_that_a_size_moves_past_it():
+    def step(self, cache, new, x):
+        put(cache, torch.tensor([-3, -2]) + x.shape[0], new)
+
+    model, args = Stateful(step), (CACHE, TWO, torch.ones(2))
+    module = compiled(model, args, dynamic_shapes=(None, None, {0: Dim("size", max=4)}))
+    assert_called_alike(module, model, args, calls=1)
+
+
+@pytest.mark.parametrize("entry", ["dynamo.compile", "torch.compile"])
+@torch.no_grad()
+def test_a_position_past_the_cache_raises(entry):
+    def step(self, keys, values, new):
+        at = self.inner.calls + torch.arange(new.shape[2])
+        self.inner.calls += new.shape[2]
+        return keys.index_copy_(2, at, new).amax(2) + values.index_copy_(2, at, -new).amax(2)
+
+    model, args = Stateful(step), (CACHE.clone(), CACHE.clone(), TWO)
+    shapes = (None, None, {2: Dim("tokens", max=32)}) if entry == "dynamo.compile" else None
+    module = compiled(model, args, entry=entry, dynamic_shapes=shapes)
+    assert_called_alike(module, model, args, calls=8)
+    for new in (TWO, TWO.repeat(1, 1, 10, 1)) if shapes else (TWO,):
+        with pytest.raises(RuntimeError, match="index_copy is out of range; it must be from 0 to 15"):
+            module(*args[:2], new)
+    assert state_of(module)["inner.calls"] == 16
+    if shapes:
+        assert (len(module._run_on_acc_0.aliased_io), module.code.count("_assert_async.msg(")) == (2, 1)
 
 
 def test_the_report_repeats_that_warning():

@@ -13,6 +13,7 @@ RELEASED = {
     "quantize_mx4": "Tensor x, int group, int mode",
     "dequantize_mx4": "Tensor packed, int group",
     "write_cache": "Tensor cache, Tensor new, Tensor starts",
+    "in_range": "Tensor index, SymInt size, bool from_the_end",
     "attend": "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths, float scale",
 }
 

@@ -15,6 +15,7 @@ from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from trtparity.graph.nodes import is_integral
+from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE
 from trtparity.lowering.late_decompositions import DECOMPOSED_LATE
 from trtparity.lowering.repairs.attention import sees_a_key
 from trtparity.lowering.repairs.indexing import first_position
@@ -58,11 +59,6 @@ def _complex(real: Tensor, imaginary: Tensor) -> Any:
     if str(real.shape) == str(imaginary.shape):
         return NotImplemented
     return torch.complex(*torch.broadcast_tensors(real, imaginary))
-
-
-def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
-    """PyTorch's does not cast the value."""
-    return torch._decomp.decomposition_table[aten.index_fill.int_Tensor](x, dim, index, value.to(x.dtype))
 
 
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
@@ -158,7 +154,6 @@ def decompose_attention(
 DECOMPOSITIONS = {
     aten.col2im.default: _fold,
     aten.complex.default: _complex,
-    aten.index_fill.int_Tensor: _index_fill,
     aten.instance_norm.default: _instance_norm,
     aten.linspace.default: _linspace,
     aten.select_scatter.default: _select_scatter,
@@ -168,6 +163,7 @@ DECOMPOSITIONS = {
     aten.nll_loss2d_forward.default: torch._decomp.decomposition_table[aten.nll_loss2d_forward.default],
     **{getattr(aten, f"_upsample_nearest_exact{rank}d").vec: _nearest_exact for rank in (1, 2, 3)},
     **{op: functools.partial(_in_the_exported_types, _get_decomp_for_cia(op)) for op in _RECURRENT},
+    **KEEPING_EAGERS_RANGE,
     **dict.fromkeys(DECOMPOSED_LATE),
     # These stay whole, for a stand-in.
     **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),

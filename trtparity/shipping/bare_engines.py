@@ -99,6 +99,8 @@ def notes(compiled: Compiled) -> Iterator[str]:
     if conditions := compiled.signature.conditions:
         named = (re.sub(r"args\[(\d+)\]", lambda at: call.inputs[int(at[1])].name, x) for x in conditions)
         yield f"the engine does not test that {textwrap.shorten('; '.join(named), 200)}"
+    for message in compiled.signature.untested:
+        yield f'the engine runs on, and writes only inside its tensors, where eager raises "{message}"'
     if call.aliases:
         yield "the engine updates caches in place: bind each with its alias to one memory, kept between calls"
     if any(node.users for node in call.copied):

@@ -14,6 +14,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.call.assigned_buffers import with_old_values_apart
+from trtparity._host.call.results import without_assertions
 from trtparity._host.call.signature import outputs_of, read_early, read_program
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
@@ -36,6 +38,7 @@ def reading_programs() -> AbstractContextManager[None]:
     stock_lowering = upstream("dynamo.lowering.passes._aten_lowering_pass:pre_export_lowering")
 
     def pre_export_lowering(program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        program = with_old_values_apart(program)
         read_early.set(read_program(program))
         _forget_ranges_of_expressions(program)
         return stock_lowering(program, *args, **kwargs)
@@ -71,6 +74,7 @@ def keeping_the_call_of_bare_engines() -> AbstractContextManager[None]:
 
     def interpret(gm: GraphModule, inputs: Sequence[Any], *rest: Any, **options: Any) -> Any:
         signature = gm.meta.pop(SIGNATURE)
+        signature.drop_assertions(gm.graph)
         results, writes = signature.outputs(gm.graph)
         names = {
             at: at if isinstance(at, str) else node.name for at, node in signature.inputs(gm.graph).items()
@@ -114,7 +118,8 @@ def keeping_the_call_in_cuda_graphs() -> AbstractContextManager[None]:
             logger.warning("the model %s, which one CUDA graph would lose; each engine gets its own", reason)
             upstream("runtime._cudagraphs:set_cudagraphs_mode")(True)
             return module
-        wrapper = stock_module(module)
+        with without_assertions(module):  # it warms up on made-up inputs
+            wrapper = stock_module(module)
         if is_split and (nesting := getattr(module, "_out_spec", None)):  # it would return a list
             wrapper.register_forward_hook(lambda _, __, result: nesting.unflatten(pytree.tree_leaves(result)))
         return wrapper

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.export.unflatten import _assign_attr, _AttrKind
 from torch.fx import GraphModule, Node, map_arg
 
 from trtparity._host.call import bindings
-from trtparity._host.call.signature import Place, Signature, outputs_of
+from trtparity._host.call.signature import ASSERTIONS, Place, Signature, outputs_of
 from trtparity.graph.constants import base_of, with_ancestors
 from trtparity.graph.marks import AT_BOUNDARY, OUTPUT_NAME, WRITTEN_BACK
 from trtparity.graph.nodes import is_number, value_of
@@ -27,6 +28,18 @@ def _needs_no_engine(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 
 
+def _is_arithmetic(node: Node) -> bool:
+    return node.op == "call_function" and is_number(node) and node.target is not operator.getitem
+
+
+def _with_its_arithmetic(flag: Any) -> list[Node]:
+    """A flag that is a Python number is computed in `forward`, from the tensors that it is about."""
+    if not isinstance(flag, Node):
+        return []
+    inputs = flag.all_input_nodes if _is_arithmetic(flag) else []
+    return [*(node for each in inputs for node in _with_its_arithmetic(each)), flag]
+
+
 def attribute(module: GraphModule, name: str, tensor: torch.Tensor, like: Node) -> Node:
     """Stores a tensor in the module, and reads it at the graph's insertion point."""
     kind = _AttrKind.PARAMETER if isinstance(tensor, torch.nn.Parameter) else _AttrKind.BUFFER
@@ -34,6 +47,20 @@ def attribute(module: GraphModule, name: str, tensor: torch.Tensor, like: Node) 
     node = module.graph.get_attr(name)
     node.meta = dict(like.meta)
     return node
+
+
+@contextmanager
+def without_assertions(module: Any) -> Iterator[None]:
+    """One that fails on CUDA ends the process's use of the GPU."""
+    nodes = module.graph.nodes if isinstance(module, GraphModule) else ()
+    with ExitStack() as stack:
+        if assertions := [node for node in nodes if node.target in ASSERTIONS]:
+            stack.callback(module.recompile)
+            for node in assertions:
+                stack.callback(setattr, node, "target", node.target)
+                node.target = operator.is_  # which takes the same arguments, and does nothing
+            module.recompile()
+        yield
 
 
 class Results:
@@ -44,19 +71,24 @@ class Results:
         self._results, self._writes = signature.outputs(gm.graph)
         self._pairs = {outputs_of(gm.graph)[index] for index in gm.meta.pop("complex_output_indices", ())}
         made = [each for index, each in enumerate(self._results) if index not in signature.returned]
-        nodes = [each for each in dict.fromkeys([*made, *self._writes.values()]) if isinstance(each, Node)]
+        self._flags = signature.flags(gm.graph)
+        tests = [each for flag, _ in self._flags for each in _with_its_arithmetic(flag)]
+        arithmetic = [node for node in tests if _is_arithmetic(node)]
+        given = [*made, *self._writes.values(), *(node for node in tests if not _is_arithmetic(node))]
+        nodes = [each for each in dict.fromkeys(given) if isinstance(each, Node)]
         names = [
             (node, f"output{index}") for index, node in enumerate(self._results) if isinstance(node, Node)
         ]
         for node, name in [
             *names,
             *((x, f"updated_{self._inputs[place].name}") for place, x in self._writes.items()),
+            *((node, f"asserted{index}") for index, node in enumerate(tests)),
         ]:
             node.meta.setdefault(OUTPUT_NAME, name)
         self._bases = {node: base_of(node) for node in nodes}
         self._computed = [node for node in nodes if not _needs_no_engine(node)]
         others = (each for node in nodes if _needs_no_engine(node) for each in with_ancestors(node))
-        self._arguments = {node: node.args for node in others if node.op != "placeholder"}
+        self._arguments = {node: node.args for node in (*others, *arithmetic) if node.op != "placeholder"}
         with unset_fake_temporarily():
             reads = (node for node in self._arguments if node.op == "get_attr")
             self._constants = {node: operator.attrgetter(str(node.target))(gm).detach() for node in reads}
@@ -74,6 +106,11 @@ class Results:
         self._from_engines = {x for x in self._computed if bindings.is_from_an_engine(self._values[x])}
         with graph.inserting_before(graph.output_node()):
             self._add_what_needs_no_engine(module)
+            # Before the writes, so that a call that fails leaves the state as it was.
+            for flag, message in self._flags:
+                is_tensor = isinstance(flag, Node) and not is_number(flag)
+                assertion = aten._assert_async.msg if is_tensor else aten._assert_scalar.default
+                graph.call_function(assertion, (self._values.get(flag, flag), message)).meta["val"] = None
             results = self._read_results(targets)
             # Every new value is read before the first write, since it may be a view of another's target.
             for place, value in [(place, self._read_new(node)) for place, node in self._writes.items()]:

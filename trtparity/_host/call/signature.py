@@ -16,6 +16,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.utils import _pytree as pytree
 
+from trtparity._host.call import bindings
+from trtparity._host.call.assigned_buffers import assignments
 from trtparity._host.call.conditions import conditions_of
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
@@ -26,6 +28,10 @@ aten = torch.ops.aten
 logger = logging.getLogger("trtparity")
 
 _APART = "export with a separate tensor for each, as in x.clone()"
+
+ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default)
+_LONGEST_MESSAGE = 250
+"""In bytes. CUDA's assertion takes no longer one."""
 
 Place = int | str
 """The index of a flat argument, or the name of a buffer or parameter."""
@@ -40,7 +46,11 @@ class Signature:
     conditions: list[str] = field(default_factory=list)
     """What export assumed of the sizes and the integer arguments."""
     written: list[Place] = field(default_factory=list)
-    """The graph's last outputs are the new values of these."""
+    """After the model's results, the graph gives the new values of these."""
+    assertions: list[str] = field(default_factory=list)
+    """The messages of the graph's last outputs, which are flags that must be true."""
+    untested: list[str] = field(default_factory=list)
+    """The messages of the assertions that an engine with no code around it leaves out."""
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     """Copies of the written buffers and parameters, which are the graph's last inputs."""
     arguments: list[Any] = field(default_factory=list)
@@ -58,8 +68,20 @@ class Signature:
     def outputs(self, graph: Graph) -> tuple[list[Any], dict[Place, Any]]:
         """The model's results, and the new value of each place that it writes."""
         outputs = outputs_of(graph)
-        count = len(outputs) - len(self.written)
-        return outputs[:count], dict(zip(self.written, outputs[count:], strict=True))
+        count = len(outputs) - len(self.written) - len(self.assertions)
+        return outputs[:count], dict(zip(self.written, outputs[count:], strict=False))
+
+    def flags(self, graph: Graph) -> list[tuple[Any, str]]:
+        """What each assertion tests, and its message."""
+        outputs = outputs_of(graph)
+        return list(zip(outputs[len(outputs) - len(self.assertions) :], self.assertions, strict=True))
+
+    def drop_assertions(self, graph: Graph) -> None:
+        """For an engine with no code around it, whose caller knows nothing of further outputs."""
+        outputs = outputs_of(graph)
+        graph.output_node().args = (tuple(outputs[: len(outputs) - len(self.assertions)]),)
+        self.untested, self.assertions = list(dict.fromkeys(self.assertions)), []
+        graph.eliminate_dead_code()
 
 
 read_early: ContextVar[Signature | None] = ContextVar("read_early", default=None)
@@ -84,13 +106,6 @@ def read_program(program: ExportedProgram) -> Signature:
     arguments = [node for node in graph.find_nodes(op="placeholder") if node not in state]
     outputs = zip(outputs_of(program.graph), program.graph_signature.output_specs, strict=True)
     for index, result in enumerate(node for node, spec in outputs if spec.kind.name == "USER_OUTPUT"):
-        if result in state and any(
-            x.target is aten.copy_.default and x.args[0] is result for x in result.users
-        ):
-            raise ValueError(
-                f"the model returns the old {state[result]} and assigns a new tensor to it, and torch.export "
-                "makes it return the new one; return a clone of the old one"
-            )
         while isinstance(result, Node) and any(x in result.args[:1] for x in written_nodes([result])):
             result = result.args[0]
         if result in state or result in arguments:
@@ -113,9 +128,9 @@ def read_program(program: ExportedProgram) -> Signature:
 
 
 def _require_lasting_forms(graph: Graph, state: Mapping[Node, str]) -> None:
-    """Export writes an assignment as a copy into the old tensor, and only its name tells the two apart."""
-    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        if write.name.startswith("copy__default") and write.args[0] in state:
+    """Export writes an assignment as a copy into the old tensor."""
+    for write in assignments(graph):
+        if write.args[0] in state:
             old, new = (f"{x.dtype} {list(x.shape)}" for x in map(value_of, write.args[:2]))
             if old != new:
                 raise ValueError(
@@ -142,8 +157,15 @@ def _merging(*arguments: Node) -> str:
     return f"one tensor was the example of {' and '.join(node.name for node in sorted(arguments))}"
 
 
+def message_of(assertion: Node) -> str:
+    return str(assertion.args[1]).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
+
+
 def take_signature(gm: GraphModule) -> None:
-    """Makes the written state an input, and each new value an output. `gm.meta` keeps the signature."""
+    """Makes the written state an input, and each new value and each assertion an output.
+
+    `gm.meta` keeps the signature.
+    """
     graph, signature = gm.graph, read_early.get() or Signature()
     read_early.set(None)
     gm.meta[SIGNATURE] = signature
@@ -161,7 +183,14 @@ def take_signature(gm: GraphModule) -> None:
         # The write casts anyway, and a batch norm's statistics do not have the dtype that it declares.
         is_cast = value.target is aten._to_copy.default and value.args[0].target is operator.getitem
         new_values.append(value.args[0] if is_cast and not value.users else value)
-    graph.output_node().args = ((*outputs_of(gm.graph), *new_values),)
+    flags = []
+    for assertion in [node for node in graph.nodes if node.target in ASSERTIONS]:
+        flags.append(assertion.args[0])
+        signature.assertions.append(message_of(assertion))
+        graph.erase_node(assertion)
+    graph.output_node().args = ((*outputs_of(gm.graph), *new_values, *flags),)
+    if flags and bindings.is_for_tensorrts_own_runtime():
+        signature.drop_assertions(graph)
     _lift_state(gm, signature)
 
     inputs, (results, writes) = signature.inputs(gm.graph), signature.outputs(gm.graph)
@@ -171,7 +200,7 @@ def take_signature(gm: GraphModule) -> None:
         cause = _merging(arguments[index], arguments[read])
         logger.warning("%s, so torch.export merged them, and they must stay equal; %s", cause, _APART)
     signature.returned = {index: place for index, place in signature.returned.items() if place in inputs}
-    if signature.written:
+    if signature.written or signature.assertions:
         graph.set_codegen(CodeGen())  # the model's own knows neither the new inputs nor the new outputs
     gm.recompile()
 

@@ -1,4 +1,18 @@
-"""A write of consecutive positions to an input becomes TensorRT's cache update, which copies nothing."""
+"""A write of consecutive positions to an input becomes TensorRT's cache update, which copies nothing.
+
+The layer writes the same number of positions in every row, from that row's start on, into the input's own
+memory. That keeps eager's values if:
+
+1. The cache is written back, and this write is the only change to it.
+2. Nothing reads its old values, which are gone by then.
+3. It is (batch, heads, positions, size), and the write fills every row, head and size, and adds to nothing.
+4. Each position is one past the one before. Where -1 is the last position, it is not followed by 0.
+5. There is at least one position.
+6. The new rows are cast and broadcast as eager's write would. `_write_in_place` does that.
+
+Any other write stays a scatter. For a position outside of the cache the compiled module raises,
+and the converter moves the write inside.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +30,9 @@ from trtparity.graph.constants import base_of
 from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK, warn
 from trtparity.graph.nodes import argument, dtype_name, dtype_of, has_shape, usual_count, value_of
 from trtparity.graph.views import RESHAPES
+from trtparity.lowering.assertions.bounds import Bounds
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
+from trtparity.lowering.repairs.indexing import first_position, from_the_start
 from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal
 
@@ -25,6 +40,7 @@ aten = torch.ops.aten
 
 WRITES = (aten.index_copy.default, aten.index_put.default, aten.slice_scatter.default, aten.scatter.src)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_POSITIONS = (torch.int32, torch.int64)
 _LAYOUT = (
     "it is not along axis 2 of a whole tensor of (batch, heads, positions, size), in which only the batch is "
     "dynamic; give each layer's keys and values such a tensor, and write to all of its rows"
@@ -96,6 +112,8 @@ def _write_in_place(graph: Lowering, cache: Node, write: Node) -> None:
     if len(shape) != 4 or is_dynamic(*shape[1:]):
         raise Refusal(_LAYOUT)
     prepare, args = _update(graph, write)
+    if statically_known_true(value_of(args[0]).numel() == 0):
+        raise Refusal("it writes nothing")
     if graph.constants.is_foldable(args[0]):
         raise Refusal("TensorRT's cache layer takes no constant as the new rows; compute them from an input")
     readers = (user for user in cache.users if user.users or user.op == "output")  # so no assertion
@@ -144,10 +162,10 @@ def _indexed_update(graph: Lowering, write: Any) -> Update:
     if len(indices) != 3 or indices[1] is not None or indices[2] is None or argument(write, "accumulate"):
         raise Refusal(_LAYOUT)
     (rows, _, index), (batch, heads, length, size) = indices, value_of(write).shape
-    if dtype_of(index) not in (torch.int32, torch.int64):
+    if any(dtype_of(each) not in _POSITIONS for each in indices if each is not None):  # a mask
         raise Refusal(_NOT_CONSECUTIVE)
     count = value_of(index).numel()
-    if rows is None and value_of(index).dim() == 1 and _is_run(graph, index, may_wrap=True):
+    if rows is None and value_of(index).dim() == 1 and _is_run(graph, index) and _has_one_sign(graph, index):
 
         def for_all_rows(cache: Tensor, new: Tensor, index: Tensor) -> Any:
             return new.expand(batch, heads, count, size), from_the_start(index[:1], length)
@@ -167,30 +185,30 @@ def _is_single(value: Any) -> bool:
     return not dtype_of(value) or statically_known_true(value_of(value).numel() == 1)
 
 
-def _is_run(graph: Lowering, index: Any, *, may_wrap: bool = False) -> bool:
-    """Whether each position is one past the one before. With `may_wrap`, -1 is not followed by 0."""
+def _has_one_sign(graph: Lowering, index: Node) -> bool:
+    bounds = Bounds(graph)
+    low, high = bounds.of(index)
+    return _is_single(index) or bounds.is_at_most(0, low) or bounds.is_at_most(high, -1)
+
+
+def _is_run(graph: Lowering, index: Any) -> bool:
+    """Whether each position is one past the one before."""
     if _is_single(index):
         return True
-    if graph.constants.is_foldable(index):
-        positions = graph.constants.value(index).flatten()
-        return bool((positions.diff() == 1).all() and (positions.min() >= 0 or positions.max() < 0))
-    if dtype_of(index) not in (torch.int32, torch.int64):
+    if dtype_of(index) not in _POSITIONS:
         return False
+    if graph.constants.is_foldable(index):
+        return bool((graph.constants.value(index).flatten().diff() == 1).all())
     if index.target is aten.arange.start_step:
-        return argument(index, "step") == 1 and (
-            not may_wrap or statically_known_true(number_of(index, "start") >= 0)
-        )
+        return argument(index, "step") == 1
     if index.target is aten.add.Tensor and not index.kwargs:
         run, offset = sorted(index.args, key=_is_single)
-        is_forward = not dtype_of(offset) and statically_known_true(
-            getattr(offset, "meta", {}).get("val", offset) >= 0
-        )
-        return _is_single(offset) and (is_forward or not may_wrap) and _is_run(graph, run, may_wrap=may_wrap)
+        return _is_single(offset) and _is_run(graph, run)
     is_part = (
         index.target is aten.slice.Tensor and argument(index, "step") == 1 and value_of(index).dim() == 1
     )
     keeps_the_order = is_part or index.target in (*RESHAPES, aten._to_copy.default)
-    return keeps_the_order and _is_run(graph, index.args[0], may_wrap=may_wrap)
+    return keeps_the_order and _is_run(graph, index.args[0])
 
 
 def _counts_the_rows(graph: Lowering, rows: Any, batch: Any) -> bool:

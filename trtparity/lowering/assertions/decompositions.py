@@ -1,0 +1,54 @@
+"""Ops whose decompositions take other indices than eager does. They are gone before any pass runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtparity.graph.range_op import IN_RANGE
+from trtparity.lowering.assertions.indices import length_along, out_of_range
+from trtparity.lowering.repairs.indexing import from_the_start
+
+aten = torch.ops.aten
+
+
+def _assert_in_range(op: str, index: Tensor, size: Any) -> None:
+    aten._assert_async.msg(IN_RANGE(index, size, False), out_of_range(op, size))
+
+
+def _one_hot(index: Tensor, num_classes: Any = -1) -> Tensor:
+    """PyTorch's gives a row of zeros for a class that there is not."""
+    if isinstance(num_classes, int) and num_classes == -1:
+        num_classes = index.max().item() + 1
+    _assert_in_range("one_hot", index, num_classes)
+    return (index.unsqueeze(-1) == torch.arange(num_classes, device=index.device)).long()
+
+
+def _index_add(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's counts a negative index from the end."""
+    _assert_in_range("index_add", index, length_along(dim, x))
+    return torch._decomp.decomposition_table[aten.index_add.default](x, dim, index, *args, **kwargs)
+
+
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """PyTorch's does not cast the value, and ends in an op that refuses a negative index."""
+    value = value.to(x.dtype) if isinstance(value, Tensor) else value
+    decompose = torch._decomp.decomposition_table[aten.index_fill.int_Tensor]
+    return decompose(x, dim, from_the_start(index, length_along(dim, x)), value)
+
+
+def _assert_with_a_message(flag: Tensor) -> None:
+    """FX takes the other overload for dead code."""
+    aten._assert_async.msg(flag, "an assertion of the model's failed")
+
+
+KEEPING_EAGERS_RANGE = {
+    aten.one_hot.default: _one_hot,
+    aten._assert_async.default: _assert_with_a_message,
+    aten.index_add.default: _index_add,
+    aten.index_fill.int_Tensor: _index_fill,
+    aten.index_fill.int_Scalar: _index_fill,
+}
+KEEPING_EAGERS_RANGE_IN_DYNAMO = {torch.nn.functional.one_hot: _one_hot}

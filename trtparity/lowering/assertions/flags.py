@@ -1,0 +1,233 @@
+"""Each assertion becomes a flag: one value that the engine computes, and that the compiled module asserts."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from trtparity._host.call.signature import ASSERTIONS, message_of, outputs_of
+from trtparity.graph.bodies import COND, ROLES, holders
+from trtparity.graph.constants import with_ancestors
+from trtparity.graph.copying import copy_graph
+from trtparity.graph.marks import SIGNATURE, TESTED_FOR
+from trtparity.graph.nodes import dtype_of, is_number, maker_of, size_range, value_of
+from trtparity.graph.range_op import IN_RANGE
+from trtparity.lowering.assertions.bounds import Bounds
+from trtparity.lowering.assertions.indices import assert_indices, takes_indices
+from trtparity.lowering.context import Lowering
+from trtparity.lowering.read_numbers import READ, as_tensor
+from trtparity.registry import Refusal
+
+aten = torch.ops.aten
+
+
+def may_raise(node: Node) -> bool:
+    return node.target in (*ASSERTIONS, *ROLES) or takes_indices(node)
+
+
+def state_assertions(graph: Lowering) -> None:
+    """Leaves an assertion node in this graph for all that eager would raise on, in it and in its bodies."""
+    _drop_idle_tests(graph)
+    assert_indices(graph)
+    for node in graph.nodes(aten._assert_scalar.default):
+        _assert_without_a_wait(graph, node)
+    for node in filter(graph.may_rewrite, graph.nodes(*ROLES)):
+        _raise_outside_of_bodies(graph, node)
+
+
+def _drop_idle_tests(graph: Lowering) -> None:
+    """A decomposition cannot see where its indices come from."""
+    bounds = Bounds(graph)
+    for node in graph.nodes(aten._assert_async.msg):
+        test: Any = node.args[0]
+        if test.target is IN_RANGE:
+            index, size, from_the_end = test.args
+            size = value_of(size) if isinstance(size, Node) else size
+            if size_range(value_of(index).numel())[1] == 0 or bounds.fits(index, size, from_the_end):
+                graph.gm.graph.erase_node(node)
+
+
+def _assert_without_a_wait(graph: Lowering, node: Any) -> None:
+    """A test of sizes needs no wait as it is."""
+    condition, message = node.args
+    if condition is True or (isinstance(condition, Node) and _is_exports_own(condition)):
+        graph.gm.graph.erase_node(node)
+    elif isinstance(condition, Node) and _reads_a_tensor(condition):
+        with contextlib.suppress(Refusal):
+            node.target, node.args = aten._assert_async.msg, (as_tensor(graph, node, condition), message)
+
+
+def _reads_a_tensor(number: Node) -> bool:
+    return number.target is READ or any(map(_reads_a_tensor, filter(is_number, number.all_input_nodes)))
+
+
+def _is_exports_own(condition: Any) -> bool:
+    """It asserts that a size is not negative, and that `nonzero` finds no more than there is."""
+    size, limit = (*condition.args, None, None)[:2]
+    if getattr(size, "target", None) is not aten.sym_size.int or not isinstance(limit, int):
+        return False
+    if condition.target is operator.ge:
+        return limit <= 0
+    source = maker_of(size.args[0])
+    if condition.target is not operator.le or source.target not in _SELECTIONS:
+        return False
+    most = size_range(value_of(source.args[0]).numel())[1]
+    return most is not None and most <= limit
+
+
+_SELECTIONS = (aten.nonzero.default, aten.masked_select.default, aten.index.Tensor)
+
+
+def _attribute(graph: Lowering, holder: Node) -> GraphModule:
+    body: GraphModule = operator.attrgetter(str(holder.target))(graph.gm)
+    return body
+
+
+def _take_flags(body: Lowering) -> list[tuple[Node, str]]:
+    """Erases the body's assertions. Gives the flag of each as a 0-d bool, with its message."""
+    state_assertions(body)
+    output, flags = body.gm.graph.output_node(), []
+    for node in body.nodes(*ASSERTIONS):
+        flag = as_tensor(body, output, node.args[0])
+        flags.append((body.emit(output, lambda x: x.reshape(()).bool(), flag), message_of(node)))
+        body.gm.graph.erase_node(node)
+    return flags
+
+
+def _raise_outside_of_bodies(graph: Lowering, node: Any) -> None:
+    """The node gets copies of its bodies, which hand their flags out as further results."""
+    originals = [_attribute(graph, holder) for holder in holders(node)]
+    if not any(may_raise(each) for body in originals for each in body.graph.nodes):
+        return
+    copies = [GraphModule(each, copy_graph(each.graph)) for each in originals]
+    first, second = (Lowering(each, graph.options, graph.settings) for each in copies)
+    with contextlib.suppress(Refusal), first, second:
+        flags = _take_flags(first), _take_flags(second)
+        if not any(flags):
+            return
+        hand_out = _hand_out_of_branches if node.target is COND else _hand_out_of_loop
+        hand_out(graph, node, first, second, *flags)
+        for index, (holder, body) in enumerate(zip(holders(node), copies, strict=True)):
+            graph.gm.add_module(name := f"{node.name}_asserting{index}", body)
+            with graph.gm.graph.inserting_before(node):
+                node.replace_input_with(holder, graph.gm.graph.get_attr(name))
+    for body in copies:
+        body.recompile()
+
+
+def _true(graph: Lowering, before: Node) -> Node:
+    flag: Node = graph.emit(before, torch.tensor, True)
+    return flag
+
+
+def _return_also(body: Lowering, flags: list[Node]) -> None:
+    body.gm.graph.output_node().args = ((*outputs_of(body.gm.graph), *flags),)
+
+
+def _assert_further_results(graph: Lowering, node: Node, flags: list[tuple[Node, str]]) -> None:
+    count, after = len(node.meta["val"]), node.next
+    node.meta["val"] = (*node.meta["val"], *(value_of(_true(graph, node)) for _ in flags))
+    for index, (_, message) in enumerate(flags, count):
+        _assert(graph, after, graph.call(after, operator.getitem, node, index), message)
+
+
+def _assert(graph: Lowering, before: Node, flag: Node, message: str) -> None:
+    with graph.gm.graph.inserting_before(before):
+        graph.gm.graph.call_function(aten._assert_async.msg, (flag, message))
+
+
+def _hand_out_of_branches(
+    graph: Lowering, node: Node, if_true: Lowering, if_false: Lowering, *flags: list[tuple[Node, str]]
+) -> None:
+    """Each branch gives True for the flags of the other."""
+    for branch in (if_true, if_false):
+        output = branch.gm.graph.output_node()
+        every = (flag for own in flags for flag, _ in own)
+        _return_also(branch, [x if x.graph is branch.gm.graph else _true(branch, output) for x in every])
+    _assert_further_results(graph, node, [*flags[0], *flags[1]])
+
+
+def _hand_out_of_loop(
+    graph: Lowering,
+    node: Any,
+    condition: Lowering,
+    body: Lowering,
+    of_condition: list[tuple[Node, str]],
+    of_body: list[tuple[Node, str]],
+) -> None:
+    """The loop carries its body's flags, and ends at the first that fails, or it might never end.
+
+    A condition gives one value only, so its flags are computed again from the loop's last state.
+    """
+    count, after = len(node.args[2]), node.next
+    inputs = condition.gm.graph.find_nodes(op="placeholder")
+    if of_condition:
+        last = [graph.call(after, operator.getitem, node, index) for index in range(count)]
+        twins = dict(zip(inputs, [*last, *node.args[3]], strict=True))
+        for flag, message in of_condition:
+            _assert(graph, after, _repeat(graph, after, condition, flag, twins), message)
+    starts = [_true(graph, node) for _ in of_body]
+    carried = _add_inputs(condition, count, starts)
+    _add_inputs(body, count, starts)
+    _return_also(body, [flag for flag, _ in of_body])
+    node.update_arg(2, (*node.args[2], *starts))
+    _assert_further_results(graph, node, of_body)
+    output = condition.gm.graph.output_node()
+    goes_on = as_tensor(condition, output, *pytree.tree_leaves(output.args))
+    for flag in (*carried, *(flag for flag, _ in of_condition)):
+        goes_on = condition.emit(output, Tensor.logical_and, goes_on, flag)
+    output.args = pytree.tree_map(lambda _: goes_on, output.args)
+
+
+def _add_inputs(body: Lowering, position: int, likes: list[Node]) -> list[Node]:
+    added = []
+    with body.gm.graph.inserting_before(list(body.gm.graph.nodes)[position]):
+        for like in likes:
+            added.append(flag := body.gm.graph.placeholder("flag"))
+            flag.target, flag.meta["val"] = flag.name, value_of(like)
+    return added
+
+
+def _repeat(graph: Lowering, before: Node, body: Lowering, root: Node, twins: dict[Node, Any]) -> Node:
+    """Computes a node of `body` in `graph`. `twins` has the nodes that stand for the body's inputs."""
+    for node in (each for each in with_ancestors(root) if each not in twins):
+        with graph.gm.graph.inserting_before(before):
+            twins[node] = graph.gm.graph.node_copy(node, twins.__getitem__)
+        if node.op == "get_attr":
+            twins[node].target = f"{before.name}_{twins[node].name}"
+            setattr(graph.gm, twins[node].target, _attribute(body, node))
+    repeated: Node = twins[root]
+    return repeated
+
+
+def trim_flags(graph: Lowering) -> None:
+    """Each flag costs a kernel launch. One is left for each message, and none where PyTorch raises anyway."""
+    nodes, signature = graph.gm.graph, graph.gm.meta[SIGNATURE]
+    by_name, outputs = {node.name: node for node in nodes.nodes}, outputs_of(nodes)
+    kept: dict[Any, tuple[Node, str]] = {}
+    for flag, message in signature.flags(nodes):
+        if graph.constants.is_foldable(flag) and graph.constants.value(flag):
+            continue
+        tested = [by_name.get(name) for name in flag.meta.get(TESTED_FOR, ())]
+        if tested and all(x is not None and takes_indices(x) and not graph.converts(x) for x in tested):
+            continue
+        may_join = dtype_of(flag) == torch.bool and graph.converts(flag)
+        key = message if may_join else flag
+        if key in kept and kept[key][0] is not flag:
+            pair = kept[key][0], flag
+            flag = graph.call(max(pair).next, aten.logical_and.default, *pair)
+        kept[key] = flag, message
+    others = outputs[: len(outputs) - len(signature.assertions)]
+    nodes.output_node().args = ((*others, *(flag for flag, _ in kept.values())),)
+    signature.assertions = [message for _, message in kept.values()]
+
+
+def gives_flags(node: Node) -> bool:
+    module: Any = node.graph.owning_module
+    return node.op == "output" and SIGNATURE in module.meta and bool(module.meta[SIGNATURE].assertions)
