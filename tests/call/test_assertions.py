@@ -122,6 +122,7 @@ def asserting(self, x, count):
     torch._assert_async(x[0, 1])
     rows = count.item()
     torch._check(rows * 2 <= 6, lambda: "too large")
+    torch._check((x < 99).all().item(), lambda: "too large")
     self.a += 1
     return x * count + self.a
 
@@ -130,8 +131,9 @@ def asserting(self, x, count):
 def test_the_models_own_assertions(entry):
     model = Stateful(asserting)
     module = compiled(model, (X, ZERO), entry=entry)
-    calls = (X, ZERO), (X - 0.5, ZERO), (X * 0, ZERO), (X, ZERO + 4), (X, ZERO + 3)
-    assert [assert_raises_alike(module, model, *each) for each in calls] == [False, True, True, True, False]
+    for args in ((X - 0.5, ZERO), (X * 0, ZERO), (X, ZERO + 4), (X * 99, ZERO)):
+        assert assert_raises_alike(module, model, *args)
+    assert not assert_raises_alike(module, model, X, ZERO + 3)
     assert_same(state_of(module)["a"], model.a)
     if entry != "torch.compile":
         assert engines(module) == ["_run_on_acc_0"]

@@ -154,15 +154,6 @@ def test_buffers_on_one_memory_are_refused_if_one_is_written():
         host().dynamo.compile(program, arg_inputs=[x], min_block_size=1)
 
 
-def test_the_old_value_of_a_replaced_buffer_is_refused():
-    def step(self, x):
-        old, self.a = self.a, x * 2
-        return x + 1, old
-
-    with pytest.raises(ValueError, match="returns the old a"):
-        compiled(Stateful(step), (ones(3),))
-
-
 def split_at_a_flat_batch(dim):
     program = export(lambda x: x.flatten().sin().cos(), (ones(3, 4),), ({0: dim},))
     with trtparity.enabled(), without_gpu() as partitions:

@@ -331,3 +331,14 @@ def test_complex_arguments_and_state():
     model, z = Stateful(step), torch.complex(X[0], Y[0])
     model.register_buffer("turn", torch.complex(Y[1], X[1]))
     assert_called_alike(compiled(model, (z, X)), model, (z, X))
+
+
+@pytest.mark.parametrize("entry", ["dynamo.compile", "compile"])
+def test_the_old_tensor_of_a_replaced_buffer_keeps_its_values(entry):
+    def step(self, x):
+        old, part = self.a.add_(1), self.b[1:]
+        self.a, self.b = self.b.view(3), old * x[0]
+        return old, part, old.unbind()[1], self.a + self.b
+
+    module = compiled(model := Stateful(step), (X,), entry=entry)
+    assert_called_alike(module, model, (X,), calls=1)

@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from torch.nn.functional import one_hot
 
 import trtparity
 from tests.call.plain import Stateful, assert_called_alike, assert_same, compiled
@@ -29,6 +30,18 @@ def test_a_saved_module_still_writes(name, retrace, tmp_path):
     with torch.no_grad():
         for _ in range(3):
             assert_same((loaded(ours), ours), (model(eagers), eagers))
+
+
+@pytest.mark.parametrize("retrace", [True, False])
+def test_a_saved_module_still_asserts(retrace, tmp_path):
+    args = X, torch.tensor([1])
+    module = compiled(model := Stateful(lambda self, x, at: one_hot(at, 2)[0] + x.T), args, **IN_PYTORCH)
+    with trtparity.enabled(), without_gpu():
+        host().save(module, str(tmp_path / "model.ep"), arg_inputs=args, retrace=retrace)
+    loaded = torch.export.load(tmp_path / "model.ep").module()
+    assert_same(loaded(*args), model(*args))
+    with pytest.raises(RuntimeError, match="an index of one_hot is out of range"):
+        loaded(X, torch.tensor([2]))
 
 
 def test_its_own_exporter_takes_what_is_no_tensor():

@@ -136,7 +136,9 @@ COPIED = {
         "consecutive",
     ),
     "a mask of rows": (
-        lambda cache, at, new: cache.__setitem__((torch.tensor([False, True]), slice(None), at), new[:, :, 0]),
+        lambda cache, at, new: cache.__setitem__(
+            (torch.tensor([False, True]), slice(None), at), new[:, :, 0]
+        ),
         torch.tensor([3, 5]),
         NEW,
         "consecutive",

@@ -16,6 +16,8 @@ from tests.call.plain import Stateful, assert_called_alike, assert_same
 from tests.call.test_call import CASES, X
 from tests.support import export
 from trtparity._host import offline, programs, releases
+from trtparity.checking.running.compiled import Compiled
+from trtparity.shipping import bare_engines
 from trtparity.shipping.programs import read_note, read_program
 
 pytestmark = pytest.mark.skipif(releases.is_before(2, 14), reason="older releases save only loaded engines")
@@ -86,6 +88,45 @@ def test_dynamic_shapes_sizes_and_frozen_values(saved):
         module(x, 4, 2)
     with pytest.raises(ValueError, match="rows is 9"):
         module(x, 3, 9)
+
+
+def test_the_program_raises_where_eager_does(saved):
+    def step(self, x, at, count):
+        torch._check(count.item() < 4)
+        found = x[x > 1]
+        torch._check(found.shape[0] <= 4)
+        torch._assert_async(x[0, 0] == 0, "x starts with 0")
+        self.a += 1
+        return x.index_select(0, at) + self.a + found.sum()
+
+    args = X, torch.tensor([1, 0]), torch.tensor(3)
+    _, module = saved(model := Stateful(step), args)
+    for place, wrong, cause in [
+        (0, X - 1, "x starts with 0"),
+        (0, X * 2, "<= 4"),
+        (1, torch.tensor([2, 0]), "an index of index_select is out of range"),
+        (2, torch.tensor(4), "assertion failed"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            module(*args[:place], wrong, *args[place + 1 :])
+    assert_called_alike(module, model, args)
+
+
+def test_a_bare_engine_has_no_flags_and_writes_only_inside_its_tensors():
+    def step(cache, new, at, x):
+        torch._assert_async(x[0, 0] == 0, "x starts with 0")
+        cache.index_copy_(2, at, new)
+        return cache.sum(2), x.index_put((at,), x[:1] * 2), x.scatter(1, at[None], -1.0)
+
+    cache, new = torch.zeros(1, 2, 4, 8), torch.ones(1, 2, 1, 8)
+    args = cache, new, torch.tensor([1]), X
+    report = trtparity.check(step, args, _compiled=(built := Compiled(to_ship=True)), min_block_size=1)
+    names = [each.name for each in bare_engines.bindings(built) if each.role == "output"]
+    assert (report.ok, names) == (True, ["output0", "output1", "output2", "updated_cache"])
+    assert sum("where eager raises" in each for each in bare_engines.notes(built)) == 4
+    for at, place in ((4, 3), (-9, 0), (2**32 + 1, 3)):  # the evaluator raises on a write outside
+        built.module(written := cache.clone(), new, torch.tensor([at]), X + 1)
+        assert_same(written, cache.index_copy(2, torch.tensor([place]), new))
 
 
 def test_a_detector_with_its_post_processing(saved):

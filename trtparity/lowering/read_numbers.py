@@ -24,6 +24,12 @@ _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBo
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
 _OTHERS = (operator.truediv, operator.pow, operator.and_, operator.or_)
+_ON_TENSORS: dict[Any, Any] = {
+    torch.sym_ite: torch.where,
+    torch.sym_not: torch.logical_not,
+    torch.sym_max: torch.maximum,
+    torch.sym_min: torch.minimum,
+}
 
 
 def _is_read(number: Any) -> bool:
@@ -42,6 +48,9 @@ def as_tensor(graph: Rewriter, before: Node, number: Any) -> Any:
         return graph.emit(before, lambda size: torch.zeros((), dtype=dtype) + size, number)
     if number.target is torch.sym_float:
         return graph.emit(before, Tensor.float, as_tensor(graph, before, number.args[0]))
+    if number.target in _ON_TENSORS:
+        operands = (number_as_node(graph, before, each) for each in number.args)
+        return graph.emit(before, _ON_TENSORS[number.target], *operands)
     if number.target in (*_COMPARISONS, *_ARITHMETIC, *_OTHERS):
         return graph.emit(before, number.target, *(as_tensor(graph, before, each) for each in number.args))
     raise Refusal(f"an engine cannot compute {number.name} from a number; compute it on tensors")

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from trtparity._host.call.assigned_buffers import with_old_values_apart
 from trtparity.checking.inputs.borrowing import borrowed
 from trtparity.checking.inputs.functions import Function, state_behind
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
@@ -89,7 +90,7 @@ class Subject:
                     "an ExportedProgram already has its dynamic shapes; leave out dynamic_shapes"
                 )
             _require_values(model.state_dict.values())
-            self._program = copy_program(model)
+            self._program = with_old_values_apart(copy_program(model))
             self.device = gpu_of(model.graph_module) or CPU
             if self.device != CPU and not torch.cuda.is_available():
                 self._program, self.device = move_to_device_pass(self._program, "cpu"), CPU

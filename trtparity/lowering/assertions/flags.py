@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from typing import Any
 
@@ -25,6 +26,9 @@ from trtparity.lowering.read_numbers import READ, as_tensor
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten
+
+_SELECTIONS = (aten.nonzero.default, aten.masked_select.default)
+"""They find no more elements than there are."""
 
 
 def may_raise(node: Node) -> bool:
@@ -68,20 +72,21 @@ def _reads_a_tensor(number: Node) -> bool:
 
 
 def _is_exports_own(condition: Any) -> bool:
-    """It asserts that a size is not negative, and that `nonzero` finds no more than there is."""
-    size, limit = (*condition.args, None, None)[:2]
-    if getattr(size, "target", None) is not aten.sym_size.int or not isinstance(limit, int):
+    """Export asserts the range that a number has anyway, such as that a size is not negative."""
+    if condition.target not in (operator.ge, operator.le) or not isinstance(condition.args[1], int):
         return False
-    if condition.target is operator.ge:
-        return limit <= 0
-    source = maker_of(size.args[0])
-    if condition.target is not operator.le or source.target not in _SELECTIONS:
-        return False
-    most = size_range(value_of(source.args[0]).numel())[1]
-    return most is not None and most <= limit
+    number, limit = condition.args
+    return all(condition.target(end, limit) for end in _natural_range(number))
 
 
-_SELECTIONS = (aten.nonzero.default, aten.masked_select.default, aten.index.Tensor)
+def _natural_range(number: Any) -> tuple[float, float]:
+    if number.target is torch.sym_ite and number.args[1:] == (1, 0):  # a bool
+        return 0, 1
+    if number.target is not aten.sym_size.int:
+        return -math.inf, math.inf
+    source = maker_of(number.args[0])
+    most = size_range(value_of(source.args[0]).numel())[1] if source.target in _SELECTIONS else None
+    return 0, math.inf if most is None else most
 
 
 def _attribute(graph: Lowering, holder: Node) -> GraphModule:

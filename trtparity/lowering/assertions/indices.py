@@ -132,10 +132,14 @@ def assert_indices(graph: Lowering) -> None:
                     tests[key] = _test(graph, node, each._replace(indices=as_tensor(graph, node, index)))
                 except Refusal:  # a number that only PyTorch can compute, so the op stays there and raises
                     continue
-                message = out_of_range(packet(node).__name__.strip("_"), size, each.from_the_end)
+                message = out_of_range(_name(node), size, each.from_the_end)
                 with graph.gm.graph.inserting_before(node):
                     graph.gm.graph.call_function(aten._assert_async.msg, (tests[key], message))
             tests[key].meta.setdefault(TESTED_FOR, []).append(node.name)
+
+
+def _name(node: Node) -> str:
+    return "embedding_bag" if packet(node) in _BAGS else str(packet(node).__name__)
 
 
 def _test(graph: Lowering, node: Node, indexing: Indexing) -> Node:
