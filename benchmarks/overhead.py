@@ -14,12 +14,13 @@ import torch.ao.quantization.fx._decomposed
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import trtparity
-from benchmarks import decoder, models
+from benchmarks import caches, decoder, models
 from benchmarks.measure import Cost, compile_program, cost, hardware, print_table, quiet, step
 from trtparity import pipeline
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
 from trtparity.checking import api, trials
+from trtparity.lowering.assertions.flags import state_assertions
 from trtparity.testing import without_gpu
 
 DECODER_WIDTH = 384
@@ -213,18 +214,22 @@ class Keyed(torch.nn.Module):
 
 
 def call_microseconds(model: torch.nn.Module, args: Any, plugin: bool) -> float:
+    compiled = compile_program(models.export(model, args), args, plugin=plugin, min_block_size=1)
+    return microseconds(compiled.module, args)
+
+
+def microseconds(module: torch.nn.Module, args: Any) -> float:
     """Of the code around the engine, which is replaced by its first results."""
 
     def keep_results(engine: Any, _: Any, results: Any) -> None:
         engine.forward = lambda *_: results
 
-    module = compile_program(models.export(model, args), args, plugin=plugin, min_block_size=1).module
     for _, engine in module.named_children():
         engine.register_forward_hook(keep_results)
     module(*args)
     for _, engine in module.named_children():
         engine._forward_hooks.clear()
-    return min(timeit.repeat(lambda: module(*args), number=1000, repeat=7)) * 1e3
+    return min(timeit.repeat(lambda: module(*args), timer=time.process_time, number=1000, repeat=7)) * 1e3
 
 
 def calls() -> Iterator[list[str]]:
@@ -239,10 +244,43 @@ def calls() -> Iterator[list[str]]:
             yield [name, *(f"{call_microseconds(Keyed(counts), args, each):.1f}" for each in (False, True))]
 
 
+class Lookup(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(1000, 256), torch.nn.Linear(256, 256)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.table(ids))
+
+
+def assertions() -> Iterator[list[str]]:
+    """Each model with and without its tests of indices. Both keep their writes inside their tensors."""
+    layer, token = caches.Layer(), (torch.tensor([[3]]), None, torch.tensor([4095]))
+    untested = [each for each in pipeline.PASSES if each.run is not state_assertions]
+    for name, (model, args) in {
+        "An embedding of 128 ids": (Lookup(), (torch.arange(128),)),
+        "A token in a decoder layer with a cache": (layer, caches.one_token(layer, 1, 4096)[0]),
+        "A token in transformers' Llama": (caches.from_transformers(1, 4096), token),
+    }.items():
+        with step(f"Testing the indices of {name.lower()}"), torch.no_grad():
+            program = torch.export.export(model, args, strict=True)
+            with replaced(pipeline, "PASSES", untested):
+                without = compile_program(program, args, plugin=True, min_block_size=1)
+            tested = compile_program(program, args, plugin=True, min_block_size=1)
+            pairs = [
+                [f"{microseconds(each.module, args):.0f}", len(each.kernels), f"{each.bytes_moved:,}"]
+                for each in (without, tested)
+            ]
+        flags = tested.module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg)
+        yield [name, str(len(flags)), *(f"{a} to {b}" for a, b in zip(*pairs, strict=True))]
+
+
 def main() -> None:
     quiet()
     print(hardware())
     print_table("A call, without its engine", ["The call has", "Stock µs", "trtparity µs"], calls())
+    header = ["Model", "Assertions", "Call µs", "Kernels", "Bytes moved"]
+    print_table("The tests of indices", header, assertions())
     print_table(
         "Our passes on float models", ["Model", "Compile s", "Our passes ms", "Share"], float_models()
     )

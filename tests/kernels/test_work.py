@@ -24,9 +24,10 @@ def int4(model, **options):
 
 def test_a_gather_counts_the_rows_that_it_reads():
     table, ids = Embedding(1000, 64), torch.tensor([3, 5])
-    assert assert_parity(table, (ids,)).bytes_moved == ids.nbytes + 2 * (2 * 64 * 4)
+    given = ids.nbytes + 1  # and the flag that says whether they are in range
+    assert assert_parity(table, (ids,)).bytes_moved == given + 2 * (2 * 64 * 4)
     narrow = int4(table, filter_fn=lambda *_: True)
-    assert assert_parity(narrow, (ids,)).bytes_moved == ids.nbytes + 2 * (32 + 2 * 4) + 2 * 64 * 4
+    assert assert_parity(narrow, (ids,)).bytes_moved == given + 2 * (32 + 2 * 4) + 2 * 64 * 4
 
 
 def test_a_scatter_counts_its_rows_and_its_copies():

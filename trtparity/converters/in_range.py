@@ -15,7 +15,6 @@ from trtparity.registry import converter
 @converter(IN_RANGE)
 def convert_in_range(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Tensor:
     net, (index, size, from_the_end) = Net(ctx, name), args
-    net.report("emulated", "the compiled module raises unless these indices are in range")
     index = net.reshape(net.tensor(index, torch.int64), [-1])
     size = net.scalar(size, torch.int64, 1) if isinstance(size, int) else net.tensor(size, torch.int64)
     size = net.reshape(size, [1])

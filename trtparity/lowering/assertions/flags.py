@@ -85,6 +85,8 @@ def _natural_range(number: Any) -> tuple[float, float]:
     if number.target is not aten.sym_size.int:
         return -math.inf, math.inf
     source = maker_of(number.args[0])
+    if getattr(source.target, "namespace", "aten") != "aten":
+        return 2, math.inf  # an op such as `nms` declares that least, and may yet find nothing
     most = size_range(value_of(source.args[0]).numel())[1] if source.target in _SELECTIONS else None
     return 0, math.inf if most is None else most
 
