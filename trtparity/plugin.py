@@ -40,6 +40,7 @@ from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
 from trtparity._host.patches.result_types import typing_results
+from trtparity._host.patches.tf32_default import choosing_tf32
 from trtparity._host.patches.uint8_results import allowing_uint8_from
 from trtparity._host.patches.written_unbinds import selecting_what_is_written
 from trtparity._version import __version__
@@ -53,6 +54,7 @@ from trtparity.lowering.context import Options
 from trtparity.lowering.decompositions import DECOMPOSITIONS, decompose_attention
 from trtparity.lowering.repairs.attention import ATTENTION
 from trtparity.lowering.replacing import has_frontend
+from trtparity.lowering.tf32 import allows_tf32
 from trtparity.pipeline import Stage
 from trtparity.quant import DEQUANTIZE
 
@@ -225,6 +227,7 @@ def _install(options: Options) -> ExitStack:
             _lowering(Stage.BEFORE_FOLDING, options), before="constant_fold", in_bodies=True
         ),
         host_api.lowering_with(_lowering(Stage.LAST, options), in_bodies=True),
+        choosing_tf32(allows_tf32),
         allowing_uint8_from(owned),
         constants_beside(owned),
         kept_in_pytorch(lambda node: HELD_BACK in node.meta),

@@ -48,6 +48,11 @@ def layer_kind(node: Node) -> str | None:
     return op.kind if (op := _op(node)) else None
 
 
+def is_layer_op(name: str) -> bool:
+    """For a name such as "aten.addmm"."""
+    return name.replace(".", "::") in _OPS
+
+
 def is_convolution(node: Node) -> bool:
     return layer_kind(node) == "convolution"
 
