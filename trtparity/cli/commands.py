@@ -234,6 +234,11 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
             report = save(program, args, output, **arguments) if output else check(program, args, **arguments)
         except BuildError as error:
             report = error.report
+        if not options.inputs and files.has_blank_examples(program):
+            report.notes.append(
+                "the program's example inputs are all zeros, so its float inputs were drawn from 0 to 1; "
+                "pass --inputs to check it on real data"
+            )
         if page:
             page.write(report.to_html().encode())
     written = f"\nWrote {printable(str(output))}" if output and report.ok else ""

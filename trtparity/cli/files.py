@@ -159,12 +159,30 @@ def _read_inputs(path: Path) -> Any:
         raise InputError(f"{path} holds no plain tensors ({type(error).__name__}); {_SAVE_INPUTS}") from error
 
 
+def has_blank_examples(program: ExportedProgram) -> bool:
+    """`ptq` leaves zeros in place of the user's data."""
+    tensors = [each for each in pytree.tree_leaves(program.example_inputs) if torch.is_tensor(each)]
+    return bool(tensors) and not any(each.bool().any() for each in tensors)
+
+
+def _drawn_like(examples: Any) -> Any:
+    """Zeros would hide most faults. Integers and masks stay, since only the user knows their valid values."""
+    generator, drawn = torch.Generator().manual_seed(0), dict[int, torch.Tensor]()
+
+    def draw(x: torch.Tensor) -> torch.Tensor:
+        if x.is_floating_point() and id(x) not in drawn:
+            drawn[id(x)] = torch.empty_like(x).copy_(torch.rand(x.shape, generator=generator))
+        return drawn.get(id(x), x)
+
+    return pytree.tree_map_only(torch.Tensor, draw, examples)
+
+
 def load_inputs(program: ExportedProgram, path: Path | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The program's positional and keyword arguments: from `path`, or else its saved examples."""
     if path is None:
         if not program.example_inputs:
             raise InputError("the program was saved without example inputs; pass --inputs")
-        return program.example_inputs
+        return _drawn_like(program.example_inputs) if has_blank_examples(program) else program.example_inputs
     loaded = _read_inputs(path)
     structure = program.call_spec.in_spec
     args, kwargs = pytree.tree_unflatten([None] * structure.num_leaves, structure)

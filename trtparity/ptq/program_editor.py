@@ -22,6 +22,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Tenso
 from torch.fx import GraphModule, Node
 from torch.fx._pytree import tree_flatten_spec
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
 
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
@@ -128,7 +129,7 @@ class ProgramEditor:
             range_constraints=dict(self._program.range_constraints),
             # The signatures of submodules name nodes, which may be gone.
             module_call_graph=[copy.deepcopy(root), *(ModuleCallEntry(child.fqn) for child in children)],
-            example_inputs=self._program.example_inputs,
+            example_inputs=_as_zeros(self._program.example_inputs),
             constants=constants,
             verifiers=self._program.verifiers,
         )
@@ -187,6 +188,12 @@ class ProgramEditor:
             if isinstance(node, Node):
                 spec.arg = dataclasses.replace(spec.arg, name=node.name)
         return ExportGraphSignature(inputs, outputs)
+
+
+def _as_zeros(examples: Any) -> Any:
+    """They are the user's data, and are saved with the program. A tensor that is there twice stays one."""
+    zeros: dict[int, torch.Tensor] = {}
+    return tree_map_only(torch.Tensor, lambda x: zeros.setdefault(id(x), torch.zeros_like(x)), examples)
 
 
 def _copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
