@@ -68,9 +68,6 @@ Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fal
 
 ## Known limits
 
-- `%` and `fmod` of floats are exact for quotients below 2**55. Past that they may be any number, or NaN.
-- `argmax`, `argmin`, `topk` and `sort` take a NaN for the extreme, as eager does, only if TensorRT's
-  top-k layer orders it above every number. TensorRT does not say.
 - Scatters that accumulate, searches and integer matrix products compare or multiply all pairs. Large ones
   are refused.
 """

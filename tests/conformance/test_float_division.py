@@ -46,6 +46,21 @@ def test_all_three_share_one_kernel():
     assert len(assert_exact(divide, *operands()).plan.kernels) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_remainders_of_any_two_floats(dtype):
+    """In float64: where the quotient overflows, eager's vectorized kernel alone gives NaN."""
+
+    def model(a, b):
+        return a.fmod(b), *(a.fmod(torch.tensor(each, dtype=dtype).item()) for each in (0.1, 0.25))
+
+    bits = torch.randint(256, (2, 8000 * dtype.itemsize), generator=torch.Generator().manual_seed(0))
+    a, b = bits.to(torch.uint8).view(dtype)
+    a[:500] = torch.finfo(dtype).max
+    module, _ = build(model, (a, b))
+    wanted = [each.to(dtype) for each in model(a.double(), b.double())]
+    torch.testing.assert_close(list(module(a, b)), wanted, rtol=0, atol=0, equal_nan=True)
+
+
 def test_remainders_need_no_exact_division(monkeypatch):
     """A GPU may multiply by the reciprocal."""
     monkeypatch.setitem(pointwise.BINARY, "DIV", lambda a, b: a * b.reciprocal())

@@ -88,7 +88,7 @@ def test_stock_draws_random_numbers_once():
 
 
 RIGHT_ON_STOCK = {
-    "floats": (lambda x: torch.where(x > 1, x * 0.1, x / 3).tanh().sum(0, keepdim=True), HALVES.half()),
+    "floats": (lambda x: torch.where(x > 1, x * 0.125, x / 3).tanh().sum(0, keepdim=True), HALVES.half()),
     "masks": (lambda x: (x * HALVES, x + 1, x > 2.0, (x > 1) * 0.5, (x > 1).sum(), x.amax()), ODD),
     "int32": (lambda x: (x.sin(), x / x, torch.where(x > 1, x, x + 1)), ODD.int()),
     "int8": (lambda x: (x + x, x.relu(), torch.cat([x, x]), x[1:], x.amax(), x * HALVES), BYTES),

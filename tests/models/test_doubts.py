@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional
 
 import trtparity
@@ -12,6 +13,7 @@ from tests.kernels.layers import weight
 from tests.models.comparing import assert_one_engine
 from tests.support import build, layers
 from trtparity._host import capabilities, targets
+from trtparity.reference import registry
 from trtparity.reference.layers import pointwise
 from trtparity.testing import assert_parity
 
@@ -99,3 +101,19 @@ def test_no_matmul_reads_int8_weights_on_turing():
     report = assert_parity(lambda x: functional.linear(x, stored()), (torch.randn(4, 128).half(),), gpu="7.5")
     assert [layer.reads for layer in report.layers] == [["float16", "float16"]]
     assert "no kernel for INT8 weights" in report.warnings[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_nan_ranks_highest_wherever_the_top_k_layer_puts_it(monkeypatch, dtype):
+    def model(x):
+        sorts = (*x.sort(), *x.sort(stable=True, descending=True), *x.topk(2), *x.topk(2, largest=False))
+        return *sorts, *x[0].sort(), *x.max(1), x.argmax(1), x.argmin(1), x[0].argmax()
+
+    top_k = registry.FUNCTIONS["TOPK"]
+    monkeypatch.setitem(
+        registry.FUNCTIONS, "TOPK", lambda layer, x, *k: top_k(layer, x.where(x == x, 0.5), *k)
+    )
+    largest = torch.finfo(dtype).max
+    x = torch.tensor([[1, largest, math.inf, math.nan, -math.inf, 0], [-largest, largest, 2, math.inf, 3, 1]])
+    assert_one_engine(model, (x.to(dtype),), exact=True)
+    assert_one_engine(lambda x: x.sort(), (x.to(dtype),), exact=True, dynamic_shapes=({1: Dim("n", max=9)},))

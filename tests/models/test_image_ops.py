@@ -82,6 +82,20 @@ def test_a_cubic_filter_shifts_an_axis_that_keeps_its_size():
     assert_one_engine(model, *images((1, 2, 10, 30)), tolerance=1e-4)
 
 
+def test_an_axis_that_keeps_or_doubles_its_size_under_another_factor():
+    def model(x):
+        inputs = {"nearest": (x[0], x, x[None]), "bilinear": (x,)}
+        return [
+            functional.interpolate(each, scale_factor=factor, mode=mode)
+            for mode, ranks in inputs.items()
+            for each in ranks
+            for factor in (1.125, 2.125)
+        ]
+
+    calls = [(torch.randn(1, 2, 3, width),) for width in (6, 2, 7, 8, 20)]
+    assert_one_engine(model, *calls, tolerance=1e-5, dynamic_shapes=({3: Dim.AUTO},))
+
+
 def test_the_usual_resizing_keeps_its_layer():
     def model(x):
         return [functional.interpolate(x, scale_factor=each) for each in (2, 3, 0.5)]

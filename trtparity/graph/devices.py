@@ -13,6 +13,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
+from trtparity.graph.marks import ON_CUDA
+
 CPU = torch.device("cpu")
 
 
@@ -79,6 +81,8 @@ def as_if_on_the_cpu(gm: GraphModule, *, offloaded: bool = False) -> Iterator[No
     for node in gm.graph.nodes:
         devices = [each for each in (*node.args, *node.kwargs.values()) if isinstance(each, torch.device)]
         value = node.meta.get("val")
+        if getattr(value, "is_cuda", False):
+            node.meta[ON_CUDA] = True
         _move(node, CPU)
         before[node] = next(iter(devices), gpu), value, node.meta.get("val")
     yield

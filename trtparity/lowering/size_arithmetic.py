@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,16 +17,19 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import host_api
 from trtparity.graph.constants import with_ancestors
+from trtparity.graph.marks import hold_back
 from trtparity.graph.nodes import dtype_of, is_integral, is_pointwise
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.rewriting import Recorder
-from trtparity.lowering.size_formulas import as_a_quotient, in_integers
+from trtparity.lowering.size_formulas import as_a_quotient, in_integers, may_cancel
+from trtparity.lowering.size_tables import from_a_table
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten
 
 _FILLS = aten.full.default, aten.full_like.default, aten.scalar_tensor.default
 _ROUNDED_ONCE = "ToFloat", "IntTrueDiv"
+_MONOTONIC = torch.sym_min, torch.sym_max, operator.neg
 _AS_POWERS = {"sym_float": 1.0, "_sym_sqrt": 0.5}
 
 
@@ -97,25 +101,58 @@ def _rounds_on_the_way(number: Node) -> bool:
 def round_numbers_once(graph: Lowering) -> None:
     """Python computes `25 * 0.6` in float64, and eager rounds that to 15. In fp32 it is 15.000001.
 
-    As a quotient of whole numbers, which fp32 holds, it is rounded once too.
+    A table holds Python's very results. Sizes with too many values for one get a quotient of whole
+    numbers, which is rounded once too. Where there is none, and fp32 would cancel, Python computes it.
     """
-    rounded_once = functools.cache(functools.partial(_as_one_division, graph))
+    tabled = functools.cache(functools.partial(from_a_table, graph))
     for node in filter(graph.may_rewrite, list(filter(takes_a_rounded_number, graph.gm.graph.nodes))):
-        for number in filter(_rounds_on_the_way, node.all_input_nodes):
-            node.replace_input_with(number, rounded_once(number))
+        numbers = list(filter(_rounds_on_the_way, node.all_input_nodes))
+        numbers = [each for each in numbers if not free_unbacked_symbols(each.meta["val"])]
+        if numbers and all(map(tabled, numbers)) and _takes_tensors(graph, node, tabled):
+            continue
+        for number in numbers:
+            node.replace_input_with(number, _rounded_once(graph, number))
 
 
-def _as_one_division(graph: Lowering, number: Node) -> Node:
-    """The number as it is, if it has no such form."""
-    value = number.meta["val"]
-    if free_unbacked_symbols(value) or (quotient := as_a_quotient(value.node.expr)) is None:
-        return number
+def _takes_tensors(graph: Lowering, node: Node, tabled: Callable[[Node], Node | None]) -> bool:
+    """Gives the node 0-d tensors for its numbers, unless its op has no such form."""
+
+    def as_tensor(each: Node) -> Node:
+        return (_rounds_on_the_way(each) and tabled(each)) or each
+
     try:
-        parts = [_in_floats(graph, number, each) for each in quotient.as_numer_denom()]
-    except Refusal:
+        args, kwargs = map_arg((node.args, node.kwargs), as_tensor)
+        graph.replace(node, graph.emit(node, _with_tensors, node.target, dtype_of(node), args, kwargs))
+    except (Refusal, RuntimeError):
+        return False
+    return True
+
+
+def _with_tensors(op: Any, dtype: torch.dtype, args: Any, kwargs: Any) -> torch.Tensor:
+    if op is aten.scalar_tensor.default:
+        return args[0].to(dtype)
+    if op in _FILLS:
+        return args[1].to(dtype).expand(getattr(args[0], "shape", args[0])).clone()
+    if op.overloadpacket is aten.clamp:  # its bounds are two numbers or two tensors
+        zero = torch.zeros((), dtype=torch.float32)
+        args = [args[0], *(None if each is None else zero + each for each in args[1:])]
+    return op.overloadpacket(*args, **kwargs).to(dtype)
+
+
+def _rounded_once(graph: Lowering, number: Node) -> Node:
+    if number.target in _MONOTONIC:  # rounding first or last gives the same
+        for each in filter(_rounds_on_the_way, number.all_input_nodes):
+            number.replace_input_with(each, _rounded_once(graph, each))
         return number
-    is_dynamic = any(isinstance(each, Node) for each in parts)
-    return graph.call(number, operator.truediv, *parts) if is_dynamic else number
+    formula = number.meta["val"].node.expr
+    if (quotient := as_a_quotient(formula)) is not None:
+        with suppress(Refusal):
+            parts = [_in_floats(graph, number, each) for each in quotient.as_numer_denom()]
+            if any(isinstance(each, Node) for each in parts):
+                return graph.call(number, operator.truediv, *parts)
+    if may_cancel(formula):
+        hold_back(number, "fp32 would lose its digits; to stay in the engine, give its Dim a smaller max")
+    return number
 
 
 def _in_floats(graph: Lowering, before: Node, whole: Any) -> Any:

@@ -57,3 +57,14 @@ def as_a_quotient(number: Any) -> Any:
     if None in parts or kind not in ("Mul", "Add", "IntTrueDiv", "FloatTrueDiv"):
         return None
     return sympy.together(number.func(*parts) if kind in ("Mul", "Add") else parts[0] / parts[1])
+
+
+def may_cancel(number: Any) -> bool:
+    """Whether fp32 may get more than its last bits wrong."""
+    kind = type(number).__name__
+    if number.is_Number or number.is_integer or kind in ("ToFloat", "IntTrueDiv"):
+        return False
+    if kind == "Add" and not all(each.is_nonnegative for each in number.args):
+        return True
+    steps = ("Add", "Mul", "Min", "Max", "FloatTrueDiv", "FloatPow", "Pow", "OpaqueUnaryFn_sqrt")
+    return kind not in steps or any(map(may_cancel, number.args))

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.nodes import dtype_of, is_integral, packet
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
 _FLOATS = (torch.float32, *HALVES)
-_PLACES = [2.0**bits for bits in (44, 33, 22, 11, 0)]
-"""Of the quotient's digits. A digit of 11 bits times half of a float32's 24 is exact."""
+_DIGIT_BITS = 11
+"""Of each digit of a quotient. Its product with half of a float32's 24 bits is exact."""
+_FLOORED_BITS = 55
+"""Beside a quotient with more bits, the remainder is lost in rounding."""
 
 
 def _is_power_of_two(divisor: Any) -> bool:
@@ -32,21 +34,49 @@ def _in_float32(operand: Any, rounded_to: torch.dtype | None) -> Tensor:
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     """Veltkamp's split into two numbers of 12 bits. Its product is exact, so an FMA changes nothing."""
     spread = x * 4096 + x
-    high = torch.where(x < 1e34, spread - (spread - x), x)
+    high = spread - (spread - x)
     return high, x - high
 
 
-def _fmod(x: Tensor, divisor: Tensor, is_power_of_two: bool) -> Tensor:
-    """By long division, which is exact for quotients below 2**55. A digit may be one too large or small."""
+def _quotient_bits(dtype: Any, divisor: Any) -> int:
+    """How many the largest quotient has before its point."""
+    limits = torch.finfo(dtype)
+    least = limits.tiny * limits.eps
+    if isinstance(divisor, int | float) and math.isfinite(divisor):
+        least = max(least, abs(divisor) / 2)  # it is yet to be rounded
+    elif isinstance(divisor, torch.SymInt) or (isinstance(divisor, Tensor) and is_integral(divisor.dtype)):
+        least = 1
+    return max(math.ceil(math.log2(limits.max / least)), 1)
+
+
+def _times_power_of_two(x: Tensor, exponent: int) -> Tensor:
+    """In factors that float32 holds."""
+    while exponent:
+        step = min(exponent, 126)
+        x, exponent = x * 2.0**step, exponent - step
+    return x
+
+
+def _fmod(x: Tensor, divisor: Tensor, is_power_of_two: bool, quotient_bits: int) -> Tensor:
     if is_power_of_two:
-        return x - (x / divisor).trunc() * divisor
-    rest, divisor = x.abs(), divisor.abs()
+        quotient = x / divisor
+        return torch.where(quotient.isinf(), x * 0, x - quotient.trunc() * divisor)
+    # Both are scaled where the split would overflow, and `x` is halved where a digit's product might.
+    scale = torch.where(divisor.abs() < 1e34, 1.0, 2.0**-16)
+    rest, unit = x.abs() * scale, divisor.abs() * scale
+    parts = 1 + (rest > 1e38).float()
+    rest = _long_division(rest / parts, unit, quotient_bits) * parts
+    rest = rest - unit * (rest >= unit).float()
+    return torch.where(x.abs() < divisor.abs(), x, rest / scale * x.sign())
+
+
+def _long_division(rest: Tensor, divisor: Tensor, quotient_bits: int) -> Tensor:
+    """The exact remainder of two positive numbers. A digit may be one too large or small."""
     high, low = _halves(divisor)
-    for place in _PLACES:
-        multiple = (rest / divisor * (1 / place)).trunc() * place
-        rest = rest - multiple * high - multiple * low
-    rest = rest + divisor * ((rest < 0).float() - (rest >= divisor).float())
-    return torch.where(x.abs() < divisor, x, rest * x.sign())
+    for place in reversed(range(0, quotient_bits, _DIGIT_BITS)):
+        digit = (rest / _times_power_of_two(divisor, place)).trunc()  # 0 where that product overflows
+        rest = rest - _times_power_of_two(digit * high, place) - _times_power_of_two(digit * low, place)
+    return rest + divisor * ((rest < 0).float() - (rest >= divisor).float())
 
 
 def _is_opposite(rest: Tensor, divisor: Tensor) -> Tensor:
@@ -57,7 +87,7 @@ def _is_opposite(rest: Tensor, divisor: Tensor) -> Tensor:
 def take_exact_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
     """Torch-TensorRT rounds the quotient and its product with the divisor."""
     a, b = (_in_float32(each, dtype_of(node)) for each in (x, divisor))
-    rest = _fmod(a, b, _is_power_of_two(divisor))
+    rest = _fmod(a, b, _is_power_of_two(divisor), _quotient_bits(dtype_of(node), divisor))
     if packet(node) is aten.remainder:
         rest = torch.where(_is_opposite(rest, b), rest + b, rest)
     return rest.to(dtype_of(node))
@@ -83,7 +113,7 @@ def _floors_floats(node: Node) -> bool:
 def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
     """TensorRT floors the rounded quotient, which may have reached the next whole number."""
     a, b = _in_float32(x, dtype_of(node)), _in_float32(divisor, _type_of_the_divisor(node, divisor))
-    rest = _fmod(a, b, _is_power_of_two(divisor))
+    rest = _fmod(a, b, _is_power_of_two(divisor), _FLOORED_BITS)
     nearly_whole = (a - rest) / b - _is_opposite(rest, b).float()
     whole = nearly_whole.floor()
     whole = whole + (nearly_whole - whole > 0.5).float()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from trtparity.graph.marks import ON_CUDA
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.repairs.ordering import compare_all
 from trtparity.lowering.sizes import positions
@@ -136,3 +137,16 @@ def find_the_quadrant(node: Node, y: Tensor, x: Tensor) -> Tensor:
     angle = torch.where(rise == run, rise.sign(), rise / run).atan()
     angle = torch.where(_is_negative(x), math.pi - angle, angle)
     return torch.where(_is_negative(y), -angle, angle).to(dtype_of(node))
+
+
+def _takes_a_root(node: Node) -> bool:
+    """Eager's fp16 kernel for the CPU has no such shortcut."""
+    has_a_shortcut = dtype_of(node) != torch.float16 or ON_CUDA in node.meta
+    return node.args[1] in (0.5, -0.5) and has_a_shortcut
+
+
+@node_repair(aten.pow.Tensor_Scalar, when=_takes_a_root)
+def take_a_square_root(node: Node, x: Tensor, exponent: float) -> Tensor:
+    """Eager takes a square root for these exponents, which differs from a power at -0 and -inf."""
+    root = x.float().sqrt()
+    return (root if exponent > 0 else root.reciprocal()).to(dtype_of(node))

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from trtparity._host import releases
 from trtparity.graph.layers import factors
-from trtparity.graph.marks import REWRITTEN
+from trtparity.graph.marks import ON_CUDA
 from trtparity.graph.nodes import dtype_of, is_number, packet, value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering import operands
@@ -23,24 +23,38 @@ aten = torch.ops.aten
 _WIDER = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
-def _loses_a_number(node: Node) -> bool:
-    dtype = dtype_of(node)
-    if dtype is None or dtype not in HALVES or node.kwargs:
-        return False
-    if not operands.numbers(node):  # a dynamic size may be any number
-        return any(map(is_number, node.all_input_nodes))
-    number = operands.numbers(node)[0]
-    # The divisions of a frontend compute scales, in which one bit changes codes.
-    allowed = 0.0 if REWRITTEN in node.meta and packet(node) is aten.div else torch.finfo(dtype).eps
+def _is_rounded(number: Any, dtype: torch.dtype) -> bool:
+    if isinstance(number, Node):  # a dynamic size may be any number
+        return is_number(number)
     with unset_fake_temporarily():
-        rounded = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
-    return abs(rounded - number) > allowed * abs(number)
+        wide = torch.tensor(number, dtype=torch.float64, device="cpu").float()
+        return bool(wide.to(dtype).float() != wide)
 
 
-@node_repair(aten.mul, aten.div, when=_loses_a_number)
-def scale_in_float32(node: Node, /, *args: Any) -> Tensor:
+def _loses_a_number(node: Node) -> bool:
+    """Eager multiplies and divides by a number in fp32. It adds one in fp32 on CUDA, but not on the CPU."""
+    dtype = dtype_of(node)
+    if dtype is None or dtype not in HALVES or node.kwargs.get("rounding_mode"):
+        return False
+    if packet(node) in (aten.add, aten.sub) and ON_CUDA not in node.meta:
+        return False
+    return any(_is_rounded(each, dtype) for each in (*operands.operands(node), node.kwargs.get("alpha", 1)))
+
+
+@node_repair(aten.mul, aten.div, aten.add, aten.sub, when=_loses_a_number)
+def scale_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     """Torch-TensorRT rounds a number to its tensor's 16-bit type first, which eager does not."""
-    return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
+    is_shared = any(len(each.users) > 1 for each in operands.tensors(node))
+
+    def widened(x: Any) -> Any:
+        if isinstance(x, int | float):  # one of another rank is expanded, and stored at the result's size
+            return torch.full([1] * value_of(node).dim(), x, dtype=torch.float32)
+        if not isinstance(x, Tensor):
+            return x
+        # The builder ends a matmul's kernel at a result that both a cast and another layer read.
+        return -(-x).float() if is_shared and x.dtype in HALVES else x.float()
+
+    return packet(node)(*map(widened, args), **kwargs).to(dtype_of(node))
 
 
 @repair(aten.where.self, when=lambda node: dtype_of(node) == torch.bfloat16 and releases.is_before(2, 14))
@@ -51,14 +65,14 @@ def select_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Ten
 
 def scales_by_a_wider_0d_tensor(node: Node) -> bool:
     other = node.args[1]
-    is_wider = dtype_of(other) in _WIDER and not value_of(other).dim()
-    return dtype_of(node) == torch.float16 and is_wider and not node.kwargs
+    is_wider = dtype_of(other) in (*_WIDER, *HALVES) and dtype_of(other) != dtype_of(node)
+    return dtype_of(node) in HALVES and is_wider and not value_of(other).dim() and not node.kwargs
 
 
 @node_repair(aten.mul.Tensor, aten.div.Tensor, when=scales_by_a_wider_0d_tensor)
 def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
-    """Torch-TensorRT rounds a 0-d tensor to fp16 first, where it may overflow."""
-    return operands.call_in(torch.float32, node, args, {}).half()
+    """Torch-TensorRT rounds a 0-d tensor to 16 bits first, where it loses digits or overflows."""
+    return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
 
 
 def _has_quantized_factor(node: Node) -> bool:

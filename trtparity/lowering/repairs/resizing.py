@@ -52,19 +52,36 @@ def _may_take_another_neighbour(old: Any, new: Any, factor: float | None) -> boo
     return bool((np.floor(places * step) != np.floor(exact)).any())
 
 
-def _shifts_an_axis_that_keeps_its_size(old: Any, new: Any, factor: float | None) -> bool:
-    """Eager's cubic filter does. Its other modes copy such an axis."""
-    return factor not in (None, 1) and statically_known_true(old == new)
+def _shortcuts(node: Node) -> tuple[int, ...]:
+    """Eager ignores the factor where an axis grows by exactly one of these.
+
+    Its kernels for nearest resizing disagree there, by device, size and memory format. In one and three
+    dimensions these are the rules for contiguous tensors, and in two those for small images on the CPU.
+    """
+    if packet(node) is aten.upsample_nearest2d:
+        return (1, 2)
+    return (1,) if packet(node) in _LINEAR else ()
+
+
+def _may_grow_by(times: int, old: Any, factor: float | None) -> bool:
+    """Though the factor is another. TensorRT's layer copies an axis that keeps its size."""
+    sizes = _possible(old)
+    return factor not in (None, times) and bool((np.floor(sizes * factor) == sizes * times).any())
 
 
 def _needs_gathering(node: Node) -> bool:
     shape = value_of(node).shape
     if node.args[1] is not None and is_dynamic(*shape[:2]) and is_dynamic(*shape[2:]):
         return True
-    tests = [_may_miss_the_size]
-    tests += [_may_take_another_neighbour] * (packet(node) in _NEAREST)
-    tests += [_shifts_an_axis_that_keeps_its_size] * (packet(node) is aten.upsample_bicubic2d)
-    return any(test(*axis) for test in tests for axis in _axes(node))
+    for old, new, factor in _axes(node):
+        if _may_miss_the_size(old, new, factor):
+            return True
+        if packet(node) in _NEAREST and _may_take_another_neighbour(old, new, factor):
+            return True
+        # The layer's only shortcut is 1, so it is right where that is eager's too.
+        if any(_may_grow_by(times, old, factor) for times in {1} ^ set(_shortcuts(node))):
+            return True
+    return False
 
 
 def _near(x: Tensor, slope: float = _CUBIC) -> Tensor:
@@ -95,6 +112,9 @@ def _resized(node: Node, x: Tensor, axis: int, length: Any, factor: float | None
 
     steps, aligns_corners = positions(x, axis, length).float(), node.args[2] is True
     step = _step(x.shape[axis], length, aligns_corners, factor)
+    for times in _shortcuts(node):
+        grows_so = torch.zeros([1, 1], dtype=torch.int64) + length == x.shape[axis] * times
+        step = torch.where(grows_so, 1 / times, step)
     if packet(node) in _NEAREST:
         return taken(steps * step)
     at = steps * step if aligns_corners else (steps + 0.5) * step - 0.5
@@ -109,7 +129,8 @@ def _resized(node: Node, x: Tensor, axis: int, length: Any, factor: float | None
 def resize_by_gathering(node: Node, x: Tensor, /, *_: Any) -> Tensor:
     """TensorRT rounds sizes and positions otherwise, and gets a dynamic size only with a static batch."""
     for axis, (old, new, factor) in enumerate(_axes(node), 2):
-        if packet(node) is aten.upsample_bicubic2d or not statically_known_true(old == new):
+        ignores_the_factor = 1 in _shortcuts(node) or factor in (None, 1)
+        if not (ignores_the_factor and statically_known_true(old == new)):
             x = _resized(node, x, axis, new, factor)
     return x.to(value_of(node).dtype)
 
