@@ -1,7 +1,10 @@
 """Whatever can be called can be checked."""
 
+import dataclasses
 import functools
 import operator
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,3 +54,54 @@ def test_a_module_inside_a_plain_object_stays_as_it_was(wrap):
     trtparity.check(wrap(Pipeline(norm)), (torch.randn(4, 3),), min_block_size=1)
     assert norm.num_batches_tracked == 0
     assert not norm.running_mean.any()
+
+
+SCALE, STATISTICS = torch.ones(3), {"variance": torch.ones(3)}
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    held: object
+
+
+def rescale(x):
+    global SCALE
+    SCALE = SCALE * 2
+    return x * SCALE
+
+
+def test_whatever_a_callable_reaches_stays_as_it_was(monkeypatch):
+    norms = [torch.nn.BatchNorm1d(3) for _ in range(7)]
+    outer, slotted = SimpleNamespace(inner=SimpleNamespace(norm=norms[0])), Slotted([(norms[1],)])
+    cached = functools.cache(lambda norm=norms[2]: norm)
+    weak, mean, scale, calls = weakref.ref(norms[3]), torch.zeros(3), SCALE, 0
+    monkeypatch.setattr(operator, "held_by_a_library", norms[4], raising=False)
+
+    class Owner:
+        norm, total = norms[5], torch.zeros(3)
+
+        def step(self, x):
+            self.total.data.add_(1)
+            return self.norm.forward(x)
+
+    def model(x, last=norms[6]):
+        nonlocal calls
+        calls += 1
+        for norm in (
+            outer.inner.norm,
+            slotted.held[0][0],
+            cached(),
+            weak(),
+            operator.held_by_a_library,
+            last,
+        ):
+            x = norm(x)
+        x = torch.nn.functional.batch_norm(x, mean, STATISTICS["variance"], training=True)
+        return rescale(Owner().step(x + 1))
+
+    trtparity.check(model, (torch.randn(4, 3),), min_block_size=1)
+    assert [(int(each.num_batches_tracked), bool(each.running_mean.any())) for each in norms] == [
+        (0, False)
+    ] * 7
+    assert (calls, SCALE is scale, bool(mean.any()), bool(Owner.total.any())) == (0, True, False, False)
+    assert STATISTICS["variance"].eq(1).all()

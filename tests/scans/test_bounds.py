@@ -76,6 +76,55 @@ def test_wrong_values_are_found(op, x, got):
     assert not admits(op, torch.tensor(x), torch.tensor(got))
 
 
+def in_several_orders(step, x):
+    """In sequence, as a tree, and in blocks with a running carry."""
+    tree = x.numpy().copy()
+    for reach in 2 ** np.arange(len(x).bit_length()):
+        tree[reach:] = step(tree[:-reach], tree[reach:])
+    yield from (step.accumulate(x.numpy()), tree)
+    for width in (2, 3, 96):
+        blocks = step.accumulate(x.numpy().reshape(-1, width), axis=1)
+        blocks[1:] = step(step.accumulate(blocks[:-1, -1])[:, None], blocks[1:])
+        yield blocks.flatten()
+
+
+LONG = 96 * 512
+LONG_ROWS = {
+    "normal_terms": (SUM, np.add, lambda: torch.randn(LONG)),
+    "positive_terms": (SUM, np.add, lambda: torch.rand(LONG)),
+    "equal_terms": (SUM, np.add, lambda: torch.full([LONG], 0.1)),
+    "normal_factors": (PRODUCT, np.multiply, lambda: 1 + torch.randn(LONG) / 100),
+    "factors_near_1": (PRODUCT, np.multiply, lambda: 1 + torch.randn(LONG) / 10_000),
+    "equal_factors": (PRODUCT, np.multiply, lambda: torch.full([LONG], 0.9993)),
+}
+
+
+@pytest.mark.parametrize(("op", "step", "row"), LONG_ROWS.values(), ids=list(LONG_ROWS))
+def test_a_long_row_is_admitted_in_any_order_and_50_times_that_error_is_not(op, step, row):
+    torch.manual_seed(0)
+    x = row()
+    exact, results = op(x.double(), 0), list(map(torch.from_numpy, in_several_orders(step, x)))
+    assert all(admits(op, x, each) for each in results)
+    size = exact.abs() if op is PRODUCT else 1
+    seen = max(((each - exact) / size).abs().max() for each in results)
+    assert (SCAN_LOSSES[op].bound((x, 0), {}, x) / size).max() < 50 * seen
+
+
+@pytest.mark.parametrize("op", [SUM, PRODUCT, LOG], ids=str)
+def test_one_value_just_past_its_bound_is_found(op):
+    x = 1 + torch.randn(1000) / 100
+    exact, bound = op(x.double(), 0), SCAN_LOSSES[op].bound((x, 0), {}, x)
+    assert admits(op, x, (exact + 0.99 * bound).float())
+    assert difference_of(
+        op, x, exact.index_add(0, torch.tensor([700]), 1.1 * bound[700:701]).float()
+    ).index == [700]
+
+
+def test_sums_that_fp32_holds_exactly_have_no_error():
+    x = torch.ones(131_072)
+    assert not admits(SUM, x, x.cumsum(0).index_fill(0, torch.tensor(131_071), 131_072 + 2**-6))
+
+
 def test_an_fp16_accumulator_is_found():
     x = (1 + torch.randn(200) / 50).half()
     for op, step in ((SUM, np.add), (PRODUCT, np.multiply), (LOG, np.logaddexp)):

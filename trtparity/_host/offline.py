@@ -55,6 +55,7 @@ class Partition(torch.nn.Module):
         self.aliased_io: dict[str, tuple[str, str]] = {}
         """As on an engine: the outputs, such as a KV cache, that lie in an input's memory."""
         self._tensors: dict[Node, Any] = {}
+        self._tensors_in_bodies: dict[Node, Any] = {}
         self._loaded: Engine | None = None
 
     def build(self, source: GraphModule, inputs: Sequence[Any], settings: Any, keep: bool = False) -> None:
@@ -143,6 +144,13 @@ class Partition(torch.nn.Module):
                 self.constants[node] = result
             return result
 
+        def note_in_a_body(node: Node, result: Any) -> None:
+            if isinstance(result, tensor_type):
+                self._tensors_in_bodies[node] = result
+            elif isinstance(result, torch.Tensor):
+                self.constants[node] = result
+
+        interpreter.ctx.trtparity_note_in_a_body = note_in_a_body
         return run_and_note
 
     def _refused_node(self, errors: list[str]) -> Node | None:
@@ -187,6 +195,9 @@ class Partition(torch.nn.Module):
                     tap(node, fed[tensor.name])
             for node, value in self.constants.items():
                 tap(node, value)
+            for node, tensor in self._tensors_in_bodies.items():
+                if tensor.name in fed:
+                    tap(node, fed[tensor.name])
         if self.shapes == {}:
             self.shapes.update({name: value.shape for name, value in fed.items()})
             outputs = self._evaluator.run(fed, functools.partial(_note_shape, self.shapes))
@@ -203,7 +214,7 @@ class Partition(torch.nn.Module):
 
     def _by_tensor_name(self, tap: Tap) -> Callable[[str, torch.Tensor], torch.Tensor]:
         nodes: dict[str, list[Node]] = {}
-        for node, tensor in self._tensors.items():
+        for node, tensor in (self._tensors | self._tensors_in_bodies).items():
             nodes.setdefault(tensor.name, []).append(node)
 
         def tap_tensor(name: str, value: torch.Tensor) -> torch.Tensor:
@@ -211,7 +222,7 @@ class Partition(torch.nn.Module):
                 value = tap(node, value)
             return value
 
-        return tap_tensor
+        return reference.TapInLoops(tap_tensor) if self._tensors_in_bodies else tap_tensor
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError(_NOT_AN_ENGINE)

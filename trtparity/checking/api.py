@@ -179,7 +179,7 @@ class _Check:
         except ValueError as error:
             report.failures.append(Failure("export", str(error)))
         if report.ok:
-            trials = Trials(report, subject, program, self.compiled, self._check_body)
+            trials = Trials(report, subject, program, self.compiled)
             trials.of_given_inputs(first, more)
             if makes_up_inputs:
                 trials.of_made_up_inputs(sizes, first)
@@ -191,10 +191,6 @@ class _Check:
             profile = sizes.profile_of(subject.inputs) or 0
             compare_with_float(report, lambda: self._compile_again(program), subject.inputs, profile)
         return report
-
-    def _check_body(self, model: Callable[..., Any], args: tuple[Any, ...], **more: Any) -> Report:
-        settings = {**self._settings, "min_block_size": 1, **more}
-        return check(model, args, sizes="given", stock=plugin.current_options() is None, **settings)
 
     def _compile(self, program: ExportedProgram) -> None:
         report, compiled, inputs = self._report, self.compiled, self._subject.inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch.fx import Node
 
 from trtparity import plugin
 from trtparity.checking.explain import failures, outcomes
-from trtparity.checking.explain.bodies import wrong_node_inside
 from trtparity.checking.explain.parts import wrong_part
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject, first_line
@@ -51,14 +50,8 @@ _NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a G
 
 class Trials:
     def __init__(
-        self,
-        report: Report,
-        subject: Subject,
-        program: ExportedProgram,
-        compiled: Compiled,
-        check_body: Callable[..., Report],
+        self, report: Report, subject: Subject, program: ExportedProgram, compiled: Compiled
     ) -> None:
-        self._check_body = check_body
         self._report, self._subject, self._program, self._compiled = report, subject, program, compiled
         self._branches: set[tuple[Node, int]] = set()
 
@@ -229,13 +222,8 @@ class Trials:
         if verdict.first_divergence is not None:
             wrong = wrong_part(verdict.first_divergence, compiled, inputs)
             report.first_divergence = outcomes.blamed(wrong, compiled, report.nodes)
-        if report.first_divergence and verdict.call_with_bodies:
-            report.first_divergence = wrong_node_inside(
-                report.first_divergence,
-                *verdict.call_with_bodies,
-                compiled.source.constants.is_known,
-                self._check_body,
-            )
+        if verdict.wrongly_decomposed is not None:
+            report.failures.append(failures.of_decomposition(report, verdict.wrongly_decomposed))
         is_autocast = getattr(compiled.settings, "enable_autocast", False)
         if verdict.overflow and not report.first_overflow:
             report.first_overflow = row = outcomes.of_overflow(verdict.overflow, report.nodes, is_autocast)

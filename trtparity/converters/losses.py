@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from trtparity.converters.scans.bounds import SCAN_LOSSES
-from trtparity.graph.constants import Constants
+from trtparity.graph.constants import Constants, with_ancestors
 from trtparity.graph.marks import LOSSY, ORIGIN, SOFTMAX_SCALE, Lossy
 from trtparity.graph.nodes import packet, schema, value_of
 
 aten = torch.ops.aten
 
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided, aten.new_empty)
-_UNINITIALISED = Lossy("it is uninitialised memory", lambda *_: math.inf, is_total=True)
+_UNINITIALISED = "it is uninitialised memory"
 
 
 def mark_losses(nodes: dict[str, Node], constants: Constants, lowered: Iterable[Node]) -> None:
     """Marks the model's own `nodes`, also with what lowering has declared for them."""
+    from_empty: set[Node] = set()
     for node in nodes.values():
-        is_from_empty = any(each.meta.get(LOSSY) is _UNINITIALISED for each in node.all_input_nodes)
-        if packet(node) in _EMPTY or (is_from_empty and constants.is_known(node)):
-            node.meta[LOSSY] = _UNINITIALISED
+        if packet(node) in _EMPTY:
+            from_empty.add(node)
+            node.meta[LOSSY] = Lossy(_UNINITIALISED, lambda *_: torch.inf, is_total=True)
+        elif constants.is_known(node) and not from_empty.isdisjoint(node.all_input_nodes):
+            from_empty.add(node)
+            node.meta[LOSSY] = Lossy(_UNINITIALISED, functools.partial(_never_written, node, constants))
         elif node.target in SCAN_LOSSES and value_of(node).is_floating_point():
             node.meta[LOSSY] = SCAN_LOSSES[node.target]
     for node in (each for each in lowered if ORIGIN in each.meta):
@@ -37,6 +40,28 @@ def mark_losses(nodes: dict[str, Node], constants: Constants, lowered: Iterable[
             own.meta[LOSSY] = Lossy("the FP8 attention kernel rounds the softmax", bound)
         elif loss := node.meta.get(LOSSY):
             own.meta[LOSSY] = loss
+
+
+def _never_written(root: Node, constants: Constants, *_: Any) -> Tensor:
+    """Infinite for the elements of a constant that change with what its empty tensors hold, else 0."""
+
+    def with_memory_of(fill: float) -> Tensor:
+        values: dict[Node, Any] = {}
+        for node in with_ancestors(root):
+            if node.op != "call_function":
+                values[node] = constants.value(node)
+                continue
+            target: Any = node.target
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = target(*args, **kwargs)
+            if packet(node) in _EMPTY:
+                values[node].copy_(torch.tensor(fill))
+        result = values[root][0] if isinstance(values[root], tuple | list) else values[root]
+        return torch.as_tensor(result)
+
+    first, *others = map(with_memory_of, (0, 1, torch.inf, -torch.inf, torch.nan))
+    is_fixed = torch.stack([(each == first) | (each.isnan() & first.isnan()) for each in others]).all(0)
+    return torch.where(is_fixed, 0, torch.inf)
 
 
 def _fp8_softmax_error(

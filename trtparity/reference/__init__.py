@@ -7,6 +7,7 @@ from . import layers as layers  # registers the built-in layers
 from .errors import EvaluationError, UnknownLayerError
 from .evaluator import Evaluator
 from .registry import layer
+from .steps import TapInLoops
 from .weights import Notes, recording
 
-__all__ = ["EvaluationError", "Evaluator", "Notes", "UnknownLayerError", "layer", "recording"]
+__all__ = ["EvaluationError", "Evaluator", "Notes", "TapInLoops", "UnknownLayerError", "layer", "recording"]

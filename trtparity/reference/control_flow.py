@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .bindings import optional_dims
 from .graph import Node, Region
-from .steps import Block, Tap, Values, failure, unknown
+from .steps import Block, Tap, TapInLoops, Values, failure, unknown
 
 Scheduler = Callable[[list[str], list[Node]], Block]
 
@@ -77,19 +77,22 @@ class LoopStep:
         local.update((node.outputs[0], local[node.operands[0]]) for node in self.recurrences)
         sequences = [(node, node.outputs[0], _sequence(node, local)) for node in self.iterators]
         history: list[list[Tensor]] = [[] for _ in self.stacked]
+        tap = tap if isinstance(tap, TapInLoops) else None
 
         for trip in range(int(local[self.count])) if self.count else itertools.count():
+            if tap is not None:
+                local.update({name: tap(name, local[name]) for name in states})
             exhausted = None
             for node, name, sequence in sequences:
                 if trip < sequence.shape[0]:
                     local[name] = sequence[trip]
                 else:  # only an error if the condition lets this trip happen
                     exhausted, local[name] = node, sequence.new_zeros(sequence.shape[1:])
-            if self.condition is not None and not self.condition.run(local)[0]:
+            if self.condition is not None and not self.condition.run(local, tap)[0]:
                 break
             if exhausted is not None:
                 raise failure(exhausted, f"the loop runs past the end of its {trip} elements")
-            results = self.body.run(local)
+            results = self.body.run(local, tap)
             local.update(zip(states, results, strict=False))
             for slices, value in zip(history, results[len(states) :], strict=False):
                 slices.append(value)

@@ -1,7 +1,7 @@
 """What a schedule is made of: steps, and blocks that run them in order."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,6 +11,15 @@ from .registry import FUNCTIONS
 
 Tap = Callable[[str, Tensor], Tensor]
 Values = dict[str, Tensor]
+
+
+class TapInLoops(NamedTuple):
+    """A tap that also sees each trip of a loop: first its recurrences, and then its layers."""
+
+    tap: Tap
+
+    def __call__(self, name: str, value: Tensor) -> Tensor:
+        return self.tap(name, value)
 
 
 class Step(Protocol):

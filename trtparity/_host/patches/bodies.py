@@ -39,6 +39,10 @@ def converting_bodies() -> Iterator[None]:
             stack.enter_context(
                 replaced(inner, "call_function", lambda *args: interpreter.call_function(*args))
             )
+            run_inner = inner.run_node
+            stack.enter_context(
+                replaced(inner, "run_node", lambda self, node: _noted(self.ctx, node, run_inner(self, node)))
+            )
             # Only its call for each branch goes through this name. Those are lowered by then.
             passes = upstream("dynamo.lowering.passes._aten_lowering_pass")
             skip = functools.wraps(passes.post_lowering)(lambda branch, settings: branch)
@@ -62,6 +66,13 @@ def _keeping_the_values_of_bodies() -> AbstractContextManager[None]:
     return replaced(updater, "incremental_update", incremental_update)
 
 
+def _noted(ctx: Any, node: Node, result: Any) -> Any:
+    """A build for `check` keeps the tensor of each node in a body, to compare its values."""
+    if note := getattr(ctx, "trtparity_note_in_a_body", None):
+        note(node, result)
+    return result
+
+
 def convert_body(ctx: Any, body: GraphModule, operands: Sequence[Any]) -> list[Any]:
     """Its layers, and their faults, count as those of the node that holds the body."""
     twin = copy.copy(ctx.trtparity_interpreter)
@@ -70,4 +81,5 @@ def convert_body(ctx: Any, body: GraphModule, operands: Sequence[Any]) -> list[A
     for node in body.graph.nodes:
         if node.op not in ("placeholder", "output"):
             twin.env[node] = twin.run_node(node)
+        _noted(ctx, node, twin.env.get(node))
     return [twin.env[each] for each in pytree.tree_leaves(body.graph.output_node().args)]

@@ -60,8 +60,12 @@ def of_exported_graph(
             "run eagerly, the exported and decomposed graph already differs from the model, so no converter "
             "is at fault; compare torch.export's result with the model",
         )
+    return of_decomposition(report, node)
+
+
+def of_decomposition(report: Report, node: Node) -> Failure:
     name, op, module, line = origin_in_model(node)
-    reason = f"Torch-TensorRT's decomposition of {op} differs from eager; write that step with other ops"
+    reason = f"the decomposition of {op} differs from eager; write that step with other ops"
     report.first_divergence = NodeReport(name, op, "failed", reason, "", module, line)
     return Failure("export", reason, name, line=line)
 

@@ -33,6 +33,7 @@ from trtparity.graph.marks import (
     REWRITTEN,
     WIDE_CONSTANTS,
     Conversion,
+    Outcome,
 )
 from trtparity.graph.nodes import dtype_name
 from trtparity.quant import DEQUANTIZE
@@ -79,6 +80,11 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
 
 def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeReport | None:
     """The row for a node whose value is wrong."""
+    if body := compiled.source.body_of(node):
+        node = node.all_input_nodes[0] if is_bookkeeping(node) else node
+        outcome: Outcome = "emulated" if has_our_converter(node) else "stock"
+        conversion = Conversion(node.meta.get(CONVERSION, Conversion(outcome)).outcome, body.place)
+        return replace(describe(node, conversion), name=origin_of(node).name)
     if node.op == "get_attr":
         own, origins = compiled.source.nodes, compiled.source.origins
         made_from = [node.meta[EQUALS]]

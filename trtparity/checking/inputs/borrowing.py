@@ -2,45 +2,20 @@
 
 from __future__ import annotations
 
-import sys
-import types
-from collections import deque
+import functools
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.nn import Parameter
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-_CONTAINERS = (dict, list, set, deque)
-
-
-def has_state(value: Any) -> bool:
-    """Modules, and objects such as a configuration or a cache; not loggers, locks or PyTorch's graphs."""
-    if isinstance(value, torch.nn.Module | types.SimpleNamespace):
-        return True
-    if isinstance(value, type | types.ModuleType | torch.Tensor) or not hasattr(value, "__dict__"):
-        return False
-    package = type(value).__module__.partition(".")[0]
-    return package != "torch" and package not in sys.stdlib_module_names
-
-
-def _reachable(roots: Iterable[Any]) -> list[Any]:
-    found, waiting = {}, list(roots)
-    while waiting:
-        value = waiting.pop()
-        if id(value) in found or isinstance(value, torch.Tensor):
-            continue
-        if isinstance(value, (*_CONTAINERS, tuple)):
-            found[id(value)] = value
-            waiting += value.values() if isinstance(value, dict) else value
-        elif has_state(value):
-            found[id(value)] = value
-            waiting.append(vars(value))
-    return list(found.values())
+from trtparity.checking.inputs.reach import CONTAINERS, Reach, Variable
 
 
 def _contents(container: Any) -> list[Any]:
@@ -63,64 +38,107 @@ def _fill(container: Any, contents: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents)
 
 
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
 @contextmanager
 def _undoing_writes(values: Iterable[Any]) -> Iterator[None]:
-    """For what cannot be swapped for a copy: a function's own tensors, and arrays."""
+    """For the tensors and arrays that cannot be swapped for a copy.
+
+    It goes by their bytes, since a norm's kernel and a write to `.data` leave a tensor's version as it is.
+    """
     values = list(values)
     arrays = [(each, each.copy()) for each in values if type(each) is np.ndarray and each.flags.writeable]
-    plain = (each for each in values if type(each) in (torch.Tensor, Parameter) and not each.is_inference())
-    tensors = [(each, each._version, each.detach().clone()) for each in plain]
+    plain = (each for each in values if type(each) in (torch.Tensor, Parameter))
+    views = [(each, each.detach()) for each in plain if each.layout == torch.strided and not each.is_meta]
+    memories = {(x.device, x.untyped_storage().data_ptr()): _bytes_of(x) for _, x in views}
+    saved = [(each, each.clone()) for each in memories.values()]
     try:
         yield
     finally:
-        for array, saved in arrays:
-            np.copyto(array, saved)
-        for tensor, version, before in tensors:
-            if tensor._version != version:
-                tensor.detach().copy_(before)
+        for array, before in arrays:
+            np.copyto(array, before)
+        for memory, contents in saved:
+            if not torch.equal(memory, contents):
+                memory.copy_(contents)
+        for tensor, view in views:
+            if (tensor.data_ptr(), tensor.shape, tensor.stride()) != (
+                view.data_ptr(),
+                view.shape,
+                view.stride(),
+            ):
+                tensor.data = view
 
 
-@contextmanager
-def borrowed(roots: Sequence[Any], *, tracing: bool = False) -> Iterator[None]:
-    """Gives the modules copies of their tensors. A trace writes to no parameter, so it shares those."""
-    stand_ins: dict[int, Any] = {}
+def _put_back(variable: Variable, value: Any) -> None:
+    if variable.get() is not value:
+        variable.set(value)
 
-    def stand_in(value: Any) -> Any:
-        if id(value) in stand_ins:
-            return stand_ins[id(value)]
+
+class _Loan:
+    def __init__(self, stack: ExitStack, tracing: bool) -> None:
+        self._stack, self._tracing, self._thread = stack, tracing, threading.get_ident()
+        self._reach, self._stand_ins = Reach(), dict[int, Any]()
+
+    def take(self, roots: Sequence[Any]) -> None:
+        found, stack = self._reach.beyond(roots), self._stack
+        for variable in found.variables:
+            stack.callback(_put_back, variable, variable.get())
+        for module in (each for each in found.objects if isinstance(each, torch.nn.Module)):
+            stack.callback(object.__setattr__, module, "__class__", type(module))
+        for container in (each for each in found.objects if isinstance(each, CONTAINERS)):
+            contents = _contents(container)
+            stack.callback(_fill, container, contents)
+            if isinstance(container, dict):
+                for key, value in zip(contents[::2], contents[1::2], strict=True):
+                    if (twin := self._stand_in(value)) is not value:
+                        container[key] = twin
+            elif not isinstance(container, set):
+                _fill(container, [self._stand_in(each) for each in contents])
+        stack.enter_context(_undoing_writes(found.fixed))
+
+    def take_when_called(self, called: list[torch.nn.Module], module: torch.nn.Module, _: Any) -> None:
+        if torch.compiler.is_dynamo_compiling() or threading.get_ident() != self._thread:
+            return
+        if not self._reach.has(module) and not isinstance(module, torch.fx.GraphModule):
+            called.append(module)
+            self.take([module])
+
+    def _stand_in(self, value: Any) -> Any:
+        if id(value) in self._stand_ins:
+            return self._stand_ins[id(value)]
         twin: Any
         if isinstance(value, torch.Tensor) and is_lazy(value):
             lazy: Any = type(value)
             twin = lazy(value.requires_grad, dtype=value.dtype)
         elif type(value) is Parameter:
-            twin = Parameter(value.detach() if tracing else value.detach().clone(), value.requires_grad)
+            twin = Parameter(value.detach() if self._tracing else value.detach().clone(), value.requires_grad)
             vars(twin).update(vars(value))
         elif type(value) is torch.Tensor:
             twin = value.detach().clone()
             vars(twin).update(vars(value))
         else:  # a quantization library's own kind of tensor may not survive a copy
             return value
-        return stand_ins.setdefault(id(value), twin)
+        return self._stand_ins.setdefault(id(value), twin)
 
-    everything = _reachable(roots)
-    containers = [(each, _contents(each)) for each in everything if isinstance(each, _CONTAINERS)]
-    classes = [(each, type(each)) for each in everything if isinstance(each, torch.nn.Module)]
-    try:
-        for container, contents in containers:
-            if isinstance(container, dict):
-                for key, value in zip(contents[::2], contents[1::2], strict=True):
-                    if (twin := stand_in(value)) is not value:
-                        container[key] = twin
-            elif not isinstance(container, set):
-                _fill(container, [stand_in(each) for each in contents])
-        arrays = (each for _, contents in containers for each in contents if isinstance(each, np.ndarray))
-        with _undoing_writes([*roots, *arrays]):
-            yield
-    finally:
-        for container, contents in containers:
-            _fill(container, contents)
-        for module, kind in classes:
-            object.__setattr__(module, "__class__", kind)
+
+@contextmanager
+def borrowed(
+    roots: Sequence[Any], *, tracing: bool = False, called: list[torch.nn.Module] | None = None
+) -> Iterator[None]:
+    """Gives the modules copies of their tensors. A trace writes to no parameter, so it shares those.
+
+    With `called`, a module that the roots do not lead to, such as one that a library hands out, is borrowed
+    when it is called, and added to that list.
+    """
+    with ExitStack() as stack:
+        loan = _Loan(stack, tracing)
+        loan.take(roots)
+        if called is not None:
+            hook = functools.partial(loan.take_when_called, called)
+            stack.enter_context(register_module_forward_pre_hook(hook))
+        yield
 
 
 @contextmanager
@@ -129,7 +147,7 @@ def keeping_dynamic_sizes(program: ExportedProgram) -> Iterator[None]:
     modes = {getattr(node.meta.get("val"), "fake_mode", None) for node in program.graph.nodes}
     known = [vars(mode.shape_env) for mode in modes if mode and mode.shape_env]
     containers = [
-        (each, _contents(each)) for facts in known for each in facts.values() if isinstance(each, _CONTAINERS)
+        (each, _contents(each)) for facts in known for each in facts.values() if isinstance(each, CONTAINERS)
     ]
     try:
         yield

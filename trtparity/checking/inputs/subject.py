@@ -102,6 +102,7 @@ class Subject:
         is_module = isinstance(model, torch.nn.Module)
         self._module = model if is_module else Function(model, len(args), kwargs or ())
         self._state = [model] if is_module else state_behind(model)
+        self._roots, self._has_run = [model, *self._state], False
         self._stateful = [each for each in self._state if isinstance(each, torch.nn.Module)]
         _require_values(each for root in self._stateful for each in root.parameters())
         self.device = self.device or _device_of(self._stateful)
@@ -154,8 +155,10 @@ class Subject:
             )
             return {name: held[name] for name in written if name in held}
 
+        # Only the first call looks for more modules, since a new hook makes `torch.cond` compile again.
+        called, self._has_run = None if self._has_run else self._roots, True
         try:
-            with borrowed(self._state), devices.exact_on(device), self._device_mode():
+            with borrowed(self._roots, called=called), devices.exact_on(device), self._device_mode():
                 sequence = calls(self._module, inputs, self.structure, self.device, state)
                 made = [next(sequence)]
                 return made if count == 1 else [*made, self._second(sequence, made[0])]
@@ -208,7 +211,7 @@ class Subject:
         args, kwargs = pytree.tree_unflatten(copies(self.inputs, self.device), self.structure)
         # A failing export prints the graph that it has traced so far.
         with (
-            borrowed(self._state, tracing=True),
+            borrowed(self._roots, tracing=True),
             self._export_mode(),
             self._device_mode(),
             torch.no_grad(),

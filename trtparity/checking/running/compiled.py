@@ -29,6 +29,7 @@ from trtparity.graph.marks import OUTPUT_NAME, SIGNATURE
 
 
 class Compiled:
+    program: ExportedProgram
     source: Source
     settings: Any
     signature: Signature
@@ -58,6 +59,8 @@ class Compiled:
         state, stack = {**program.constants, **program.state_dict}, ExitStack()
         self._was_on_gpu = is_on_gpu = gpu_of(program.graph_module) is not None
 
+        lowered_modules: list[torch.nn.Module] = []
+
         def note_source(gm: GraphModule, settings: Any) -> GraphModule:
             if is_on_gpu:
                 move_to_cpu(gm)
@@ -67,6 +70,7 @@ class Compiled:
 
         def note_lowered(gm: GraphModule, settings: Any) -> GraphModule:
             host_api.finish_cleanup(gm)
+            lowered_modules[:] = gm.modules()
             self.signature = gm.meta.get(SIGNATURE, Signature())
             results = (each for each in self.signature.outputs(gm.graph)[0] if isinstance(each, Node))
             for result, name in zip(results, self.output_names, strict=False):
@@ -88,7 +92,12 @@ class Compiled:
             if not is_on_gpu:
                 stack.enter_context(keeping_tensors_on_the_cpu())
             self.module = compiling.compile_program(program, inputs, settings, structure)
+        self.program = program
         mark_losses(self.source.nodes, self.source.constants, self.lowered)
+        graphs = (each.graph for each in lowered_modules if isinstance(each, GraphModule))
+        in_bodies = {self.source.body_of(graph.output_node()): graph.nodes for graph in graphs}
+        for body in self.source.bodies.values():
+            mark_losses(body.nodes, body.constants, in_bodies.get(body, ()))
 
     def takes_empty_axes(self) -> bool:
         shapes = (spec.shape for each in self.partitions for spec in each.inputs if not spec.is_shape_tensor)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.utils import _pytree as pytree
 
 from trtparity.checking.running.calls import Call, private
 from trtparity.checking.running.devices import call_on_the_cpu
+from trtparity.graph.bodies import ROLES, holders
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
-from trtparity.graph.marks import EQUALS, ORIGIN
+from trtparity.graph.marks import BODY, EQUALS, OPERAND, ORIGIN
 from trtparity.graph.nodes import dtype_of, packet
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -59,7 +61,20 @@ def _read_for_values(node: Node) -> list[Node]:
 class Source:
     """Marks each node of `gm` with its origin, and keeps a copy of the graph that it can run."""
 
-    def __init__(self, gm: GraphModule, state: Callable[[str], torch.Tensor]) -> None:
+    def __init__(
+        self,
+        gm: GraphModule,
+        state: Callable[[str], torch.Tensor],
+        place: str = "",
+        captured: Sequence[Any] = (),
+    ) -> None:
+        """A branch or a loop's body has a `place`, and the value or None for each of its last inputs."""
+        self.place = place
+        if place:
+            for node in gm.graph.nodes:
+                node.meta[BODY] = place
+            for node in gm.graph.find_nodes(op="placeholder"):
+                node.meta[OPERAND] = node.name
         self.origins: dict[str, Origin] = {}
         for node in (each for each in gm.graph.nodes if each.op == "call_function"):
             parent = node.all_input_nodes[0].meta.get(ORIGIN) if node.target is operator.getitem else None
@@ -67,7 +82,7 @@ class Source:
             node.meta[EQUALS] = node.name
         self.nodes: dict[str, Node] = {node.name: node for node in copy_graph(gm.graph).nodes}
         nodes = list(self.nodes.values())
-        self.outputs: list[Any] = list(nodes[-1].args[0])  # type: ignore[arg-type]
+        self.outputs: list[Any] = pytree.tree_leaves(nodes[-1].args)
         calls = (node for node in nodes if node.op.startswith("call_"))
         self.steps = [node for node in calls if node.users or any(written_nodes([node]))]
         """Without the guards and assertions, which Torch-TensorRT drops too."""
@@ -84,12 +99,30 @@ class Source:
         self.state |= {name: private(self._attributes[node]) for node, name in self._written.items()}
         self._names |= self._written
         self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._names]
+        last_inputs = zip(reversed(self.inputs), reversed(captured), strict=False)
+        self._attributes |= {node: value for node, value in last_inputs if value is not None}
         self.constants = Constants(nodes, self._attributes.get)
         self.from_data = {*self._names, *(node for node in self.inputs if dtype_of(node))}
         """The nodes that depend on the values in the inputs or the state, and not only on their sizes."""
         for node in nodes:
             if not self.from_data.isdisjoint(_read_for_values(node)):
                 self.from_data.add(node)
+        self.bodies: dict[str, Source] = {}
+        """The graphs of its branches and loops, and of theirs, by their places."""
+        for node in (each for each in self.steps if each.target in ROLES):
+            self._open(node, state)
+
+    def _open(self, node: Any, state: Callable[[str], torch.Tensor]) -> None:
+        known = [self.constants.value(x) if self.constants.is_known(x) else None for x in node.args[3]]
+        for holder, role in holders(node).items():
+            place = "; ".join(filter(None, [self.place, f'in the {role} of "{node.name}"']))
+            body = Source(self._attributes[holder], state, place, known)
+            self.bodies |= {place: body, **body.bodies}
+
+    def body_of(self, node: Node) -> Source | None:
+        """The branch or the loop's body that a node of the compiled model is in, if any."""
+        marks = (each.meta[BODY] for each in node.graph.nodes if BODY in each.meta)
+        return self.bodies.get(next(marks, "")) if self.bodies else None
 
     def start(self, inputs: Sequence[Any], before: Mapping[str, torch.Tensor]) -> dict[Node, Any]:
         """The values that no node computes, with copies of those that a node may write to."""

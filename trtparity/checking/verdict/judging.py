@@ -46,7 +46,8 @@ class Verdict:
     spread: float | None = None
     differences: list[Difference] = field(default_factory=list)
     first_divergence: Node | None = None
-    call_with_bodies: tuple[Node, Any] | None = None
+    wrongly_decomposed: Node | None = None
+    """In the exported program."""
     export_differs: bool = False
     overflow: Overflow | None = None
     exemptions: list[Exemption] = field(default_factory=list)
@@ -71,8 +72,10 @@ def judge(compiled: Compiled, inputs: Sequence[Any], got: Call | Exception, want
         error, first_divergence=checked.divergence, overflow=checked.overflow, node_errors=checked.errors
     )
     if checked.difference or not evaluated:
-        verdict.call_with_bodies = checked.call_with_bodies()
         verdict.differences = list(filter(None, [checked.difference, _worst_result(got, wanted)]))
+    elif checked.decomposed.wrong:
+        verdict.wrongly_decomposed, difference = checked.decomposed.wrong
+        verdict.differences = list(filter(None, [difference, _worst_result(got, wanted)]))
     else:
         call = _WholeCall(compiled, inputs, checked, verdict, got, wanted)
         verdict.differences = call.form(evaluated) or call.values(evaluated)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.running.source import Source
 from trtparity.checking.verdict.codes import compare_codes, compare_dequantized
 from trtparity.checking.verdict.compare import (
     beyond_tolerance,
@@ -25,13 +26,14 @@ from trtparity.checking.verdict.compare import (
     same,
     widened,
 )
+from trtparity.checking.verdict.decomposed import DecomposedOps, find_decompositions
 from trtparity.checking.verdict.floats import compare_floats, compare_within, is_cast_or_copy, is_near_eager
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.overflow import Overflow, find_overflow
-from trtparity.checking.verdict.shadow import Segment, Shadow
+from trtparity.checking.verdict.shadow import BodyShadow, Segment, Shadow
 from trtparity.checking.verdict.ties import Choices, is_open, is_whole_step
-from trtparity.graph.bodies import COND, ROLES
-from trtparity.graph.marks import EQUALS, LOSSY, RECIPE
+from trtparity.graph.bodies import COND
+from trtparity.graph.marks import EQUALS, LOSSY, OPERAND, RECIPE, Lossy
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, Recipe
 from trtparity.lowering.quantization.recipes import ROUNDED_SCALE
@@ -47,7 +49,9 @@ class _Diverged(Exception):
 class NodeByNode:
     """`node` is always one of the compiled model's, and `own` its counterpart in the model's own graph."""
 
-    def __init__(self, compiled: Compiled, inputs: Sequence[Any], before: Mapping[str, Any]) -> None:
+    def __init__(
+        self, compiled: Compiled, inputs: Sequence[Any], before: Mapping[str, Any], body: Source | None = None
+    ) -> None:
         self.divergence: Node | None = None
         self.difference: Difference | None = None
         self.errors: dict[str, float] = {}
@@ -58,8 +62,11 @@ class NodeByNode:
         """Whether the run went on with eager's codes at a tie."""
         self.branches: set[tuple[Node, int]] = set()
         """Those that ran: the model's `cond`, and the position of the branch among its arguments."""
-        self._compiled, self._inputs, self._source = compiled, inputs, compiled.source
-        self._shadow = Shadow(self._source, inputs, before)
+        self._compiled, self._inputs, self._source = compiled, inputs, body or compiled.source
+        self._shadow = BodyShadow(body) if body else Shadow(self._source, inputs, before)
+        decompositions = [] if body else find_decompositions(compiled.program, self._source)
+        self.decomposed = DecomposedOps(self._source, decompositions, self._shadow.values)
+        self._in_bodies: dict[Graph, NodeByNode | None] = {}
         self._before = before
         self._made_while_converting = {node for each in compiled.partitions for node in each.constants}
         self._operands: dict[Node, Tensor] = {}
@@ -75,15 +82,10 @@ class NodeByNode:
     def run(self) -> Call | None:
         """None after a divergence."""
         try:
-            return self._compiled.run(self._inputs, self._tap, self._before)
+            return self._compiled.run(self._inputs, self._dispatch, self._before)
         except _Diverged as diverged:
             self.divergence, self.difference = diverged.node, diverged.difference
             return None
-
-    def call_with_bodies(self) -> tuple[Node, Any] | None:
-        """After a divergence: the branch or the loop that it is in, if any, with its arguments' values."""
-        calls = ((own, args) for own, (args, _) in self._calls.items() if own.target in ROLES)
-        return next(calls, None) if self.divergence else None
 
     def compare_output(self, where: str, own: Any, got: Any) -> Difference | None:
         """Finds an output that is not its node's value, or whose node the compiled model does not have."""
@@ -99,7 +101,22 @@ class NodeByNode:
             else compare_values(where, got, wanted)
         )
 
+    def _dispatch(self, node: Node, value: Tensor) -> Tensor:
+        """Each branch and each loop's body is followed on its own."""
+        if node.graph not in self._in_bodies:
+            body = self._source.body_of(node)
+            self._in_bodies[node.graph] = body and NodeByNode(self._compiled, (), {}, body)
+        if (inner := self._in_bodies[node.graph]) is None:
+            return self._tap(node, value)
+        inner.choices.exemptions = self.choices.exemptions
+        value = inner._tap(node, value)
+        self.replayed |= inner.replayed
+        return value
+
     def _tap(self, node: Node, value: Tensor) -> Tensor:
+        if isinstance(self._shadow, BodyShadow) and node.op == "placeholder" and OPERAND in node.meta:
+            self._shadow.enter(self._source.nodes[node.meta[OPERAND]], value)
+            self._last_tuple = None, None
         if node.name in self._read_by_bounds:
             self._read_by_bounds[node.name] = value
         if node.op != "placeholder" and isinstance(node.meta.get("val"), Tensor):
@@ -176,6 +193,7 @@ class NodeByNode:
         if any(user.target is operator.getitem for user in own.users):
             self._last_tuple = own, value
         self._calls[own] = args, kwargs
+        self.decomposed.see(own, value)
         if own.target is COND:
             self.branches.add((own, 1 if args[0] else 2))
         self._follow(own, value)
@@ -212,14 +230,14 @@ class NodeByNode:
         bound: Any = 0.0
         if loss := maker.meta.get(LOSSY):
             self.choices.note(maker, ~same(widened(got), widened(wanted)), loss.reason)
-            bound = loss.bound(*self._calls[maker], wanted, *map(self._read_by_bounds.get, loss.reads))
-            known, bound = bound if isinstance(bound, tuple) else (0, torch.as_tensor(bound))
-            if own is not maker and own.target is not operator.getitem:  # a view has moved the elements
-                known, bound = 0, (bound + abs(known)).max()
+            known, bound = self._declared(loss, segment, maker, wanted)
             self.choices.losses[own] = bound + abs(known)
             got = got.float() - known if isinstance(known, Tensor) else got
             if loss.is_total:
                 return compare_within(where, loss.reason, got, wanted, segment.exact(), bound)
+            if bound.isinf().any():
+                got = torch.where(bound.isinf(), wanted, got)
+                bound = bound[..., None] if wanted.is_complex() else bound
         is_whole = segment.computed == [maker] and is_whole_step(maker, wanted)
         if is_whole and not loss and not segment.unrounded and wanted.dtype != torch.float64:
             got, wanted = widened(got), widened(wanted)
@@ -237,6 +255,27 @@ class NodeByNode:
             return compare_values(where, got, wanted)
         got, wanted = widened(got), widened(wanted)
         return locate(where, "a cast or a copy must be exact", got, wanted, ~same(got, wanted))
+
+    def _declared(self, loss: Lossy, segment: Segment, maker: Any, wanted: Tensor) -> tuple[Any, Tensor]:
+        """The known error and the bound on the rest, for each element of the segment's result."""
+        later: list[Any] = segment.steps[segment.steps.index(maker) + 1 :]
+        views = [each for each in later if each.target is not operator.getitem]
+        result = self._source.compute(maker, *self._calls[maker]) if views else wanted
+        result = result[0] if isinstance(result, tuple | list) else result
+        declared = loss.bound(*self._calls[maker], result, *map(self._read_by_bounds.get, loss.reads))
+        known, bound = declared if isinstance(declared, tuple) else (0, declared)
+
+        def viewed(field: Tensor) -> Tensor:
+            if not views or not field.dim():
+                return field
+            values = {maker: torch.empty_like(result, dtype=field.dtype).copy_(field)}
+            for each in later:
+                args, kwargs = self._calls[each]
+                if (x := values.get(each.all_input_nodes[0])) is not None:
+                    values[each] = each.target(x, *args[1:], **kwargs) if each in views else x
+            return values[segment.steps[-1]]
+
+        return viewed(known) if isinstance(known, Tensor) else known, viewed(torch.as_tensor(bound))
 
     def _check_on_its_own(self, node: Node, operands: Any, got: Tensor) -> None:
         """A dequantize that lowering has changed equals no node of the model, but must do what it says."""

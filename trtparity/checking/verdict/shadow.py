@@ -11,9 +11,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
 from trtparity.checking.running.source import Compute, Source, run_steps
+from trtparity.checking.verdict.compare import precision_of
 from trtparity.checking.verdict.rounding import in_float64
 from trtparity.graph.views import VIEWS
 
@@ -54,6 +56,10 @@ class Shadow:
         for node in source.nodes.values():
             if not node.users and node.op != "output":  # an assertion, or a write to an input
                 self._finish(node)
+
+    @property
+    def values(self) -> Mapping[Node, Any]:
+        return self._values
 
     def awaits(self, node: Node) -> bool:
         """Whether the node has no value yet, and something still needs one."""
@@ -97,3 +103,34 @@ class Shadow:
                         self._values.pop(each, None)
                         self._unrounded.pop(each, None)
                         finished.append(each)
+
+
+class BodyShadow(Shadow):
+    """For a branch or a loop's body. Its inputs arrive during the run, and anew on each trip."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, (), {})
+        self._inputs, self._nodes = source.inputs, source.nodes.values()
+
+    def enter(self, node: Node, value: Tensor) -> None:
+        """What was computed from the input's last value is dropped."""
+        stale = {node}
+        for each in self._nodes:
+            if each is node or not stale.isdisjoint(each.all_input_nodes):
+                stale.add(each)
+                self._values.pop(each, None)
+                self._unrounded.pop(each, None)
+        traced = node.meta.get("val")
+        if not isinstance(traced, Tensor):
+            self.adopt(node, value.item())
+        elif traced.is_complex() == value.is_complex():
+            value = value if traced.dim() else value.reshape(())
+            is_wider = precision_of(value) and precision_of(traced) and value.itemsize > traced.itemsize
+            self.adopt(node, value.to(traced.dtype), value if is_wider else None)
+
+    def awaits(self, node: Node) -> bool:
+        """A layer that reads none of a node's inputs may run before those are there."""
+        return node not in self._values and set(self.segment(node).steps).isdisjoint(self._inputs)
+
+    def _finish(self, node: Node) -> None:
+        """A later trip may need any value again."""

@@ -1,4 +1,9 @@
-"""How far a float scan may be from its float64 result, given fp32 accumulation and one final rounding."""
+"""How far a float scan may be from its float64 result, given fp32 accumulation and one final rounding.
+
+The bounds of sums and products hold for any order that combines neighbouring stretches: in sequence, in
+blocks or as a tree. Roundings that are independent grow with the root of their count, and only those that
+lean one way grow with the count itself.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +21,8 @@ aten = torch.ops.aten
 
 _FP32 = torch.finfo(torch.float32)
 _UNIT = _FP32.eps / 2
+_MARGIN = 3
+"""A rounding's standard deviation is at most 0.58 units, so this is over five of them."""
 _LOGADDEXP_UNITS = 10
 """The absolute error of log(1 + exp(gap)), with a GPU's approximate exp and log."""
 
@@ -32,16 +40,48 @@ def _roundings(inexact: Tensor) -> Tensor:
     return (inexact.cumsum(-1, dtype=torch.float64) - 1).clamp(min=0)
 
 
+def _lowest_bit(x: Tensor) -> Tensor:
+    """The largest power of two that divides each value."""
+    mantissa, exponent = torch.frexp(x)
+    digits = (mantissa * 2.0**53).long()
+    return torch.ldexp((digits & -digits).double(), exponent - 53.0).where(x != 0, torch.inf)
+
+
 def _sum_bound(x: Tensor, exact: Tensor) -> Tensor:
-    gains, losses = (_finite(each).clamp(min=0).cumsum(-1) for each in (x, -x))
-    error = _roundings(x != 0) * _UNIT * (gains + losses)
-    return error.masked_fill(torch.maximum(gains, losses) + error > _FP32.max, torch.inf)
+    x = _finite(x)
+    sums, steps = x.cumsum(-1), _roundings(x != 0)
+    largest_stretch = sums.cummax(-1).values.clamp(min=0) - sums.cummin(-1).values.clamp(max=0)
+    is_exact = largest_stretch * _UNIT <= _lowest_bit(x).cummin(-1).values
+    chance = (_MARGIN * steps.sqrt() * _UNIT * largest_stretch).masked_fill(is_exact, 0)
+    # Equal or tiny terms round one way, and most so in sequence, where each meets the whole sum.
+    with np.errstate(all="ignore"):
+        in_sequence = torch.from_numpy(np.add.accumulate(x.float().numpy(), axis=-1))
+    drift = _finite(in_sequence - sums).abs().cummax(-1).values
+    error = torch.minimum(chance + 2 * drift, steps * _UNIT * x.abs().cumsum(-1))
+    return error.masked_fill(largest_stretch + error > _FP32.max, torch.inf)
+
+
+def _equal_before(x: Tensor) -> Tensor:
+    """For each value, how many earlier ones in its row equal it."""
+    ordered, places = x.contiguous().sort(dim=-1, stable=True)
+    ranks = torch.arange(x.shape[-1]) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(ranks).scatter_(-1, places, ranks)
+
+
+def _product_units(x: Tensor) -> Tensor:
+    """The relative error of each product, in units of one rounding."""
+    sizes = _finite(x).abs()
+    rounds = torch.frexp(sizes).mantissa != 0.5
+    # Equal factors round alike, so each value counts with the square of how often it has come.
+    chance = _MARGIN * ((2 * _equal_before(sizes) + 1) * rounds).cumsum(-1, dtype=torch.float64).sqrt()
+    # Near a power of two, the bits that a product drops are not random.
+    drift = (rounds & ((sizes / sizes.log2().round().exp2() - 1).abs() < 2**-11)).cumsum(-1)
+    return torch.minimum(chance + drift, _roundings(rounds))
 
 
 def _product_bound(x: Tensor, exact: Tensor) -> Tensor:
     size = _finite(exact).abs()
-    is_power_of_two = torch.frexp(x).mantissa.abs() == 0.5
-    error = size * torch.expm1(_roundings(~is_power_of_two) * _UNIT).clamp(max=_FP32.max)
+    error = size * torch.expm1(_product_units(x) * _UNIT).clamp(max=_FP32.max)
     is_ordinary = ~_from_then_on((x == 0) | ~x.isfinite())
     overflowed = _from_then_on(is_ordinary & (exact.abs() + error > _FP32.max))
     underflowed = is_ordinary & (size < _FP32.tiny)
@@ -68,7 +108,7 @@ def _along_the_axis(
 ) -> Tensor:
     """`of_rows` takes the input and the float64 result, with the scan axis last."""
     x, axis = args[:2]
-    rows = torch.atleast_1d(x.to(result.dtype)).transpose(axis, -1).double()
+    rows = torch.atleast_1d(x.detach().to(result.dtype)).transpose(axis, -1).double()
     return of_rows(rows, op(rows, -1)).transpose(axis, -1).reshape(result.shape)
 
 
