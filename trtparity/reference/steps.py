@@ -1,7 +1,8 @@
 """What a schedule is made of: steps, and blocks that run them in order."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -13,7 +14,8 @@ Tap = Callable[[str, Tensor], Tensor]
 Values = dict[str, Tensor]
 
 
-class TapInLoops(NamedTuple):
+@dataclass
+class TapInLoops:
     """A tap that also sees each trip of a loop: first its recurrences, and then its layers."""
 
     tap: Tap

@@ -78,6 +78,10 @@ def find_decompositions(program: ExportedProgram, source: Source) -> list[Decomp
             for operand in filter(dtype_of, op.all_input_nodes):
                 maker = _maker(operand, groups)
                 match = [x for x in read if origins[x] is maker and _form(x) == _form(operand)]
+                if len(match) > 1 and operand.target is operator.getitem:  # as the halves of a `chunk`
+                    match = [
+                        x for x in match if x.target is operator.getitem and x.args[1] == operand.args[1]
+                    ]
                 if len(match) != 1 or _writes_to_a_view(maker):
                     break
                 each.operands[operand] = match[0]

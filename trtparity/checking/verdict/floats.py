@@ -64,7 +64,7 @@ def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
     with suppress(RuntimeError, IndexError, TypeError):
         if is_pointwise(node) and all(map(dtype_of, node.all_input_nodes)):  # so its shape does not matter
             fed = {each: random([_PROBE_SIZE]) for each in node.all_input_nodes}
-            fed = {each: x if dtype_of(each).is_floating_point else x > 0 for each, x in fed.items()}
+            fed = {each: x if precision_of(each.meta["val"]) else x > 0 for each, x in fed.items()}
             result = segment._replace(steps=[node]).exact(fed)
         else:
             fed = {each: random(x.shape) for each, x in floats.items()}

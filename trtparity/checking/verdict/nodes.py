@@ -105,7 +105,7 @@ class NodeByNode:
         """Each branch and each loop's body is followed on its own."""
         if node.graph not in self._in_bodies:
             body = self._source.body_of(node)
-            self._in_bodies[node.graph] = body and NodeByNode(self._compiled, (), {}, body)
+            self._in_bodies[node.graph] = NodeByNode(self._compiled, (), {}, body) if body else None
         if (inner := self._in_bodies[node.graph]) is None:
             return self._tap(node, value)
         inner.choices.exemptions = self.choices.exemptions
