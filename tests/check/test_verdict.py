@@ -14,6 +14,7 @@ from tests.check.faults import aten, check, gain, linear_then
 from tests.quantize.sources import dq_channels, qdq
 from tests.support import build
 from trtparity._host import releases
+from trtparity.converters import losses
 from trtparity.testing import assert_parity
 
 
@@ -267,7 +268,7 @@ def test_an_aliased_cache_is_updated_in_place():
         torch.testing.assert_close(got, model(torch.tensor([at]), args[1]))
 
 
-def test_the_fp8_softmax_is_allowed_for_and_nothing_else(register):
+def test_the_fp8_softmax_is_allowed_for_and_nothing_else(monkeypatch):
     pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.quantization.tensor_quant import quantize_op
 
@@ -276,6 +277,13 @@ def test_the_fp8_softmax_is_allowed_for_and_nothing_else(register):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True).tanh(), other.sin()
 
     args = [torch.randn(1, 2, 32, 16).half() for _ in range(4)]
+    declared, declare = [], losses._fp8_softmax_error
+
+    def noting(*given):
+        declared.append((given[-1], *declare(*given)))
+        return declared[-1][1:]
+
+    monkeypatch.setattr(losses, "_fp8_softmax_error", noting)
     report = check(model, *args, stock=True)
     assert report, str(report)
     assert report.runs[0].error > 5e-3
@@ -289,6 +297,15 @@ def test_the_fp8_softmax_is_allowed_for_and_nothing_else(register):
     with pytest.MonkeyPatch.context() as patch:  # a gain far below FP8's step
         patch.setitem(registry.FUNCTIONS, "ATTENTION_INPUT", lambda *inputs: attention(*inputs) * 1.01)
         assert check(model, *args, stock=True).first_divergence.name == "scaled_dot_product_attention"
+
+    eager, known, bound = declared[0]
+    just_past = (eager + known + 1.25 * bound).half()
+    monkeypatch.setitem(
+        registry.FUNCTIONS,
+        "ATTENTION_INPUT",
+        lambda *inputs: just_past.where(bound == bound.max(), attention(*inputs)),
+    )
+    assert check(model, *args, stock=True).differences[0].count == 1
 
 
 def test_an_undefined_gather_does_not_pass(register):
