@@ -8,6 +8,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from tests.call.plain import ENTRY_POINTS, Stateful, assert_called_alike, assert_same, compiled, state_of
+from trtparity._host.call.results import without_assertions
 
 X, ROWS = torch.arange(12.0).view(4, 3), torch.ones(2, 3)
 AT, ZERO = torch.tensor([3, 0]), torch.tensor(0)
@@ -138,6 +139,14 @@ def test_the_models_own_assertions(entry):
     if entry != "torch.compile":
         assert engines(module) == ["_run_on_acc_0"]
         assert "_local_scalar_dense" not in module.code  # which would wait for the GPU
+
+
+def test_a_cuda_graph_can_warm_up_on_made_up_inputs():
+    module = compiled(Stateful(lambda self, x, at: x[at]), (X, AT))
+    with without_assertions(module):
+        module(X, AT + 9)
+    with pytest.raises(RuntimeError, match="it must be from -4 to 3"):
+        module(X, AT + 9)
 
 
 def test_a_check_of_a_size_that_depends_on_data():

@@ -73,6 +73,7 @@ def test_a_bare_engine_drops_no_write():
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases have no KV-cache layer")
 def test_a_bare_engine_takes_a_cache_in_a_buffer_only_on_request(monkeypatch):
     def step(self, new):
+        torch._assert_async(new.sum() > 0)
         self.cache[:, :, 2:3] = new
         return self.cache.sum(2)
 
@@ -81,7 +82,8 @@ def test_a_bare_engine_takes_a_cache_in_a_buffer_only_on_request(monkeypatch):
 
     def stop_before_the_gpu(interpreter):
         interpreter._construct_trt_network_def()
-        raise Converted(interpreter._input_names, [*interpreter._aliased_io.values()])
+        outputs = interpreter.ctx.net.num_outputs  # the sum and the cache, and no flag
+        raise Converted(interpreter._input_names, [*interpreter._aliased_io.values()], outputs)
 
     model = Stateful(step)
     model.register_buffer("cache", CACHE.clone())
@@ -92,7 +94,7 @@ def test_a_bare_engine_takes_a_cache_in_a_buffer_only_on_request(monkeypatch):
     )
     with pytest.raises(RuntimeError) as caught:
         bare_engine(model, (NEW,), lift_mutable_buffers=True)
-    assert caught.value.__cause__.args == (["new", "buf_cache"], [("buf_cache", "kv_cache_update")])
+    assert caught.value.__cause__.args == (["new", "buf_cache"], [("buf_cache", "kv_cache_update")], 2)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
@@ -13,7 +15,7 @@ from trtparity.graph.copying import copy_program
 aten = torch.ops.aten
 
 
-def assignments(graph: Graph) -> list[Node]:
+def assignments(graph: Graph) -> list[Any]:
     """Only its name tells such a copy from one that the model makes itself."""
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     return [node for node in copies if node.name.startswith("copy__default")]

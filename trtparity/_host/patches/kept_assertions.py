@@ -27,7 +27,7 @@ def _calls(gm: GraphModule, *targets: Any) -> list[Node]:
 def _retarget(targets: Mapping[Node, Any]) -> None:
     for node, target in targets.items():
         node.target = target
-    for module in {node.graph.owning_module for node in targets}:
+    for module in filter(None, {node.graph.owning_module for node in targets}):
         module.recompile()
 
 
@@ -36,7 +36,7 @@ def keeping_assertions(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[
     """`asserting` replaces functions under `torch.compile`, where they never meet a decomposition."""
     stock_lowering = upstream("dynamo.lowering.passes._aten_lowering_pass:pre_export_lowering")
     backends = upstream("dynamo.backend.backends")
-    stock_export = upstream("dynamo.backend.backends:aot_export_joint_simple")
+    stock_backend = upstream("dynamo.backend.backends:_pretraced_backend")
 
     def pre_export_lowering(program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
         if not _calls(program.graph_module, *_ERASED):
@@ -49,12 +49,12 @@ def keeping_assertions(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[
         _retarget(targets)
         return program
 
-    def export(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def backend(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         _retarget({node: asserting[node.target] for node in _calls(gm, *asserting)})
-        return stock_export(gm, *args, **kwargs)
+        return stock_backend(gm, *args, **kwargs)
 
     with (
         replaced_throughout("torch_tensorrt", stock_lowering, pre_export_lowering),
-        replaced(backends, "aot_export_joint_simple", export),
+        replaced(backends, "_pretraced_backend", backend),
     ):
         yield

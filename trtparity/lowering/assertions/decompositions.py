@@ -44,7 +44,7 @@ def _assert_with_a_message(flag: Tensor) -> None:
     aten._assert_async.msg(flag, "an assertion of the model's failed")
 
 
-KEEPING_EAGERS_RANGE = {
+KEEPING_EAGERS_RANGE: dict[Any, Any] = {
     aten.one_hot.default: _one_hot,
     aten._assert_async.default: _assert_with_a_message,
     aten.index_add.default: _index_add,
