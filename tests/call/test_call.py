@@ -342,3 +342,27 @@ def test_the_old_tensor_of_a_replaced_buffer_keeps_its_values(entry):
 
     module = compiled(model := Stateful(step), (X,), entry=entry)
     assert_called_alike(module, model, (X,), calls=1)
+
+
+def test_a_submodule_replaces_its_buffers():
+    def step(self, x):
+        inner = self.inner
+        old, inner.table = inner.calls.view(1), inner.table.to(torch.float16)
+        inner.calls = inner.calls + 1
+        inner.left, inner.right = inner.right[:], inner.left + x[0]
+        return old, inner.left * inner.table + inner.calls
+
+    model = Stateful(step)
+    for name in ("left", "right", "table"):
+        model.inner.register_buffer(name, torch.arange(3.0) + len(name))
+    module = compiled(model, (X,), entry="compile")
+    assert trtparity.check(model, (X,), min_block_size=1).ok
+    for _ in range(3):
+        assert_same(module(X), model(X))
+
+    def grow(self, x):
+        self.inner.calls = torch.stack([self.inner.calls] * 2)
+        return x * 2
+
+    with pytest.raises(ValueError, match=r"assigns a torch\.int64 \[2\] to inner\.calls"):
+        compiled(Stateful(grow), (X,), entry="compile")

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram, ShapesCollection
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.call.inner_assignments import export_with_assignments
 from trtparity._host.call.signature import outputs_of
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
@@ -60,7 +61,7 @@ def taking_any_example() -> Iterator[None]:
                 args, named = nesting.unflatten(
                     [values.get(index, each) for index, each in enumerate(examples)]
                 )
-                return torch.export.export(mod, args, named, dynamic_shapes=shapes or None, **options)
+                return export_with_assignments(mod, args, named, dynamic_shapes=shapes or None, **options)
 
             may_split = not settings.get("require_full_compilation")
             return _with_variable_numbers(with_values, numbers, examples, may_split)

@@ -20,6 +20,7 @@ from trtparity._host.call import bindings
 from trtparity._host.call.assigned_buffers import assignments
 from trtparity._host.call.conditions import conditions_of
 from trtparity._host.call.guards import overlapping
+from trtparity._host.call.inner_assignments import require_one_form
 from trtparity.graph.constants import base_of, written_nodes
 from trtparity.graph.marks import SIGNATURE
 from trtparity.graph.nodes import value_of
@@ -131,12 +132,7 @@ def _require_lasting_forms(graph: Graph, state: Mapping[Node, str]) -> None:
     """Export writes an assignment as a copy into the old tensor."""
     for write in assignments(graph):
         if write.args[0] in state:
-            old, new = (f"{x.dtype} {list(x.shape)}" for x in map(value_of, write.args[:2]))
-            if old != new:
-                raise ValueError(
-                    f"the model assigns a {new} to {state[write.args[0]]}, which torch.export keeps as a "
-                    f"{old}; give both one dtype and one shape, or pass that state in and return it"
-                )
+            require_one_form(state[write.args[0]], *map(value_of, write.args[:2]))
 
 
 def require_separate(

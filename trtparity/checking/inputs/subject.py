@@ -15,6 +15,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from trtparity._host.call.assigned_buffers import with_old_values_apart
+from trtparity._host.call.inner_assignments import export_with_assignments
 from trtparity.checking.inputs.borrowing import borrowed
 from trtparity.checking.inputs.functions import Function, state_behind
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
@@ -217,7 +218,7 @@ class Subject:
             torch.no_grad(),
             redirect_stderr(io.StringIO()),
         ):
-            return torch.export.export(
+            return export_with_assignments(
                 self._module, args, kwargs, dynamic_shapes=self._dynamic_shapes, strict=False
             )
 
