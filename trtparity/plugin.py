@@ -17,6 +17,8 @@ from torch.fx import GraphModule, Node
 
 from trtparity import pipeline, registry
 from trtparity._host import host_api, targets
+from trtparity._host.assumptions.bare_engines import adding_assertions
+from trtparity._host.assumptions.model import noting_comparisons
 from trtparity._host.blaming import raised
 from trtparity._host.call.bindings import carrying_in_networks
 from trtparity._host.call.boundary import keeping_the_call
@@ -36,6 +38,7 @@ from trtparity._host.patches.expanded_operands import broadcasting_beside
 from trtparity._host.patches.float32_sums import summing_in_float32
 from trtparity._host.patches.held_back_nodes import kept_in_pytorch
 from trtparity._host.patches.kept_assertions import keeping_assertions
+from trtparity._host.patches.padded_encoders import zeroing_padded_tokens
 from trtparity._host.patches.precision_constraints import pinning_types
 from trtparity._host.patches.refit_error import explaining_refit_errors
 from trtparity._host.patches.refit_weight_map import refitting_by_name
@@ -46,6 +49,7 @@ from trtparity._host.patches.written_unbinds import selecting_what_is_written
 from trtparity._version import __version__
 from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe
+from trtparity.converters.size_assertions import add_assertion
 from trtparity.fallback import Fallback
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.graph.marks import HELD_BACK
@@ -243,6 +247,9 @@ def _install(options: Options) -> ExitStack:
         summing_in_float32(unless=lambda node: node.target is DEQUANTIZE),
         keeping_complex_numbers(),
         carrying_in_networks(bindings.enter, bindings.leave),
+        noting_comparisons(),
+        zeroing_padded_tokens(),
+        adding_assertions(add_assertion),
         keeping_the_call(lambda gm: Fallback(gm, _has_a_users_converter)),
     ]
     with ExitStack() as stack:  # undoes the steps so far if one fails

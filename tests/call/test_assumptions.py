@@ -124,6 +124,52 @@ def test_a_split_into_other_parts_than_export_saw_is_refused(parts, example, oth
         module(ones(refused))
 
 
+FORGED = """
+def matmul(self, x):
+    return x * 3 if x.shape[0] % 4 == 0 else x * 2
+"""
+
+
+def test_a_guard_is_kept_whatever_its_file_and_function_are_called():
+    exec(compile(FORGED, "torch_models/torch/_ops.py", "exec"), names := {})
+    model = Stateful(names["matmul"])
+    program = torch.export.export(model, (ones(10),), dynamic_shapes=(AUTO,))
+    with trtparity.enabled(), without_gpu():
+        module = host().dynamo.compile(program, arg_inputs=[ones(10)], min_block_size=1)
+    assert_same(module(ones(9)), model(ones(9)))
+    with pytest.raises(ValueError, match=r"x.shape\[0\] % 4"):
+        module(ones(8))
+
+
+def test_a_guard_that_an_op_asked_first_is_kept_if_the_model_asks_it_too():
+    def step(self, x):
+        steps = x.diff(dim=1)
+        return steps * 2 if steps.shape[1] == 1 else steps * 3
+
+    module = compiled(Stateful(step), (ones(2, 8, 3),), dynamic_shapes=({1: Dim.AUTO},))
+    with pytest.raises(ValueError, match=r"x has the shape \[2, 2, 3\]"):
+        module(ones(2, 2, 3))
+
+
+def test_a_stored_guard_is_mapped_to_its_argument_or_is_an_error():
+    def step(self, *xs, **options):
+        return xs[0] * (2 if (xs[1].shape[0] + options["y"]["z"].shape[0]) % 4 == 0 else 3)
+
+    args, kwargs = (ones(2), ones(3)), {"y": {"z": ones(5)}}
+    shapes = torch.export.ShapesCollection()
+    shapes[args[1]] = shapes[kwargs["y"]["z"]] = AUTO
+    program = torch.export.export(Stateful(step), args, kwargs, dynamic_shapes=shapes)
+    program.example_inputs = None  # with them, PyTorch itself fails on this guard
+    torch.export.save(program, file := io.BytesIO())
+    program, settings = torch.export.load(file), {"arg_inputs": args, "kwarg_inputs": kwargs}
+    with trtparity.enabled(), without_gpu():
+        with pytest.raises(ValueError, match="% 4"):
+            host().dynamo.compile(program, min_block_size=1, **settings)(*args, y={"z": ones(6)})
+        program._guards_code = ["L['elsewhere'].size()[0] != 7"]
+        with pytest.raises(ValueError, match=r"elsewhere.* cannot be told from the shapes"):
+            host().dynamo.compile(program, min_block_size=1, **settings)
+
+
 ONE_ROW_INSIDE = {
     "a broadcast": lambda self, x: x.diff(dim=1),
     "a matmul": lambda self, x: x[:, 1:].transpose(0, 1) @ self.inner[0].weight,
@@ -137,7 +183,9 @@ ONE_ROW_INSIDE = {
 @pytest.mark.parametrize("name", ONE_ROW_INSIDE)
 def test_a_size_that_only_changes_strides_is_taken(name):
     model, x = Stateful(ONE_ROW_INSIDE[name]), torch.arange(12.0).reshape(2, 2, 3)
-    assert_same(compiled(model, (ones(2, 8, 3),), dynamic_shapes=({1: Dim.AUTO},))(x), model(x))
+    program = torch.export.export(model, (ones(2, 8, 3),), dynamic_shapes=({1: Dim.AUTO},))
+    with trtparity.enabled(), without_gpu():
+        assert_same(host().dynamo.compile(program, arg_inputs=[x], min_block_size=1)(x), model(x))
 
 
 def test_buffers_on_one_memory_are_refused_if_one_is_written():

@@ -141,13 +141,12 @@ def test_a_sorter_still_sorts():
     assert [each[0] for each in shapes_tried(report)] == [[4], [2], [12], [5]]
 
 
-def test_a_size_at_which_the_program_is_not_the_model_is_no_evidence():
+def test_a_size_at_which_the_program_is_not_the_model_fails():
     def model(x):
         return x * (1 if torch.compiler.is_exporting() or x.shape[0] < 12 else 2)
 
     report = check(model, torch.randn(5), dynamic_shapes=({0: LENGTH},))
-    assert shapes_tried(report) == [[[5]], [[2]]]
-    assert "(12,) were skipped: the exported program differs" in report.notes[0]
+    assert (report.ok, report.differences[0].input_shapes) == (False, [[12]])
 
 
 def test_a_size_that_the_program_refuses_must_not_give_other_values():
@@ -160,31 +159,23 @@ def test_a_size_that_the_program_refuses_must_not_give_other_values():
     assert "differs from eager where it should raise" in failure.message
 
 
-def test_a_branch_at_size_one_is_a_warning():
-    def model(x):
-        return x * 2 if x.shape[0] == 1 else x * 3
-
-    for dim in (Dim("batch", min=1, max=8), Dim.DYNAMIC):
-        (warning,) = check(model, torch.ones(4), dynamic_shapes=({0: dim},)).warnings
-        assert "with the shapes (1,): it takes the branch of the example" in warning
-    with pytest.warns(RuntimeWarning, match="takes the branch of the example"):
-        trtparity.build(model, (torch.ones(4),), dynamic_shapes=({0: Dim.DYNAMIC},))
-
-
-def test_a_squeeze_of_a_batch_of_one_is_a_warning():
-    report = check(lambda x: x.sum(1).squeeze().sigmoid(), torch.ones(4, 3), dynamic_shapes=({0: Dim.AUTO},))
+@pytest.mark.parametrize("dim", [Dim("batch", min=1, max=8), Dim.DYNAMIC(max=8)], ids=["named", "dynamic"])
+def test_a_branch_at_size_one_is_refused_and_reported(dim):
+    report = check(lambda x: x * 2 if x.shape[0] == 1 else x * 3, torch.ones(4), dynamic_shapes=({0: dim},))
     assert report.ok
-    assert "do not call the compiled module with the shapes (1, 3)" in report.warnings[0]
+    assert "differs from its export where x.shape[0] is 1" in report.warnings[0]
+    assert "(1,) were skipped" in report.notes[0]
 
 
-def test_a_wrong_value_at_size_one_fails_where_export_starts_at_two(register):
+@pytest.mark.parametrize("dim", [Dim.DYNAMIC, Dim.DYNAMIC(max=8)], ids=["unbounded", "bounded"])
+def test_a_wrong_value_at_size_one_fails_where_export_starts_at_two(register, dim):
     def wrong_at_one(ctx, target, args, kwargs, name):
         net = trtparity.Net(ctx, name)
         is_many = net.binary("GREATER", net.size(args[0], 0), 1)
         return net.binary("PROD", net.unary("NEG", args[0]), net.cast(is_many, torch.float32))
 
     register(trtparity.converter(torch.ops.aten.neg.default), wrong_at_one)
-    report = check(lambda x: -x, torch.ones(4), dynamic_shapes=({0: Dim.DYNAMIC},))
+    report = check(lambda x: -x, torch.ones(4), dynamic_shapes=({0: dim},))
     assert report.differences[0].input_shapes == [[1]]
 
 

@@ -258,3 +258,34 @@ def test_the_command_takes_targets_profiles_and_names(run, tmp_path):
     assert run("build", model, "-o", tmp_path / "compiled.pt2", *flags)[0] == 0
     assert read_note(tmp_path / "compiled.pt2")["gpus"] == ["8.6", "12.0"]
     assert "already compiled" in run("check", tmp_path / "compiled.pt2")[2]
+
+
+def by_size(self, x):
+    return x + 1 if x.shape[0] == 1 else x * 3 if x.shape[0] % 4 == 0 else x - x.mean(0)
+
+
+def test_what_export_assumed_of_the_sizes_is_shipped(saved):
+    model, shapes = Stateful(by_size), ({0: Dim.DYNAMIC(max=12)},)
+    _, module = saved(model, (torch.randn(10, 3),), dynamic_shapes=shapes)
+    torch.testing.assert_close(module(x := torch.randn(2, 3)), model(x))
+    for rows in (1, 8):
+        with pytest.raises(ValueError, match=rf"x has the shape \[{rows}, 3\]"):
+            module(torch.randn(rows, 3))
+
+
+def test_a_bare_engine_refuses_those_sizes_itself(tmp_path, monkeypatch):
+    engines, build = [], offline.Partition.build
+    monkeypatch.setattr(offline.Partition, "build", lambda *args: engines.append(args[0]) or build(*args))
+    model, shapes = Stateful(by_size), ({0: Dim.DYNAMIC},)
+    report = trtparity.save(model, (torch.randn(10, 3),), tmp_path / "m.engine", dynamic_shapes=shapes)
+    assert (report.bindings[0].smallest, report.bindings[0].largest) == ([2, 3], [4096, 3])
+    assert any("axis 0 of x has no max, so the engines take up to 4,096" in each for each in report.notes)
+    torch.testing.assert_close(engines[0](x := torch.randn(4095, 3)), model(x))
+    with pytest.raises(ValueError, match=r"exported for .*x.shape\[0\] % 4"):
+        engines[0](torch.randn(8, 3))
+
+
+def test_an_axis_without_a_max_is_tried_at_the_engines(tmp_path):
+    shapes = ({0: Dim.DYNAMIC},)
+    report = trtparity.save(torch.sin, (torch.randn(4),), tmp_path / "m.pt2", dynamic_shapes=shapes)
+    assert [[4096]] in [each.input_shapes for each in report.runs]

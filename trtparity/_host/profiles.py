@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from trtparity._host.assumptions.model import model_of
 from trtparity._host.loading import host
 
 Profile = Sequence[Mapping[Any, int]]
@@ -64,7 +65,9 @@ def _profiled(spec: Any, shape: Sequence[Any], profiles: Sequence[Profile]) -> A
             if expression is None or not expression.free_symbols <= profile[0].keys():
                 axes.append([spec.shape[end][axis] for end in ENDS])
             else:  # a size such as `100 - n` shrinks as its symbol grows
-                sizes = [int(expression.xreplace(point)) for point in profile]
+                refused = model_of(size.node.shape_env).at_least_two & expression.free_symbols
+                points = ({**point, **{each: max(point[each], 2) for each in refused}} for point in profile)
+                sizes = [int(expression.xreplace(point)) for point in points]
                 axes.append([min(sizes), sizes[1], max(sizes)])
         return dict(zip(ENDS, zip(*axes, strict=True), strict=True))
 

@@ -24,13 +24,13 @@ from trtparity._version import __version__
 from trtparity.checking.explain import failures, outcomes
 from trtparity.checking.explain.against_float import compare_with_float
 from trtparity.checking.explain.kernels import describe_plan, plan_at
-from trtparity.checking.inputs.borrowing import keeping_dynamic_sizes
 from trtparity.checking.inputs.profiles import read_profiles
 from trtparity.checking.inputs.sizes import Sizes, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject
 from trtparity.checking.running import interrupts, progress
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.trials import Trials
+from trtparity.graph.borrowing import keeping_dynamic_sizes
 from trtparity.graph.copying import copy_program
 from trtparity.preparing import advice_after_failure
 from trtparity.report import Failure, Report
@@ -140,7 +140,7 @@ class _Check:
             self._use_the_evaluator(obstacle)
         elif self._target.device is not None:
             report.runner = "engine"
-        self.compiled = compiled
+        self.compiled, self._ships = compiled, compiled.keep_engines
         compiled.keep_engines |= report.runner == "engine"
 
     def _use_the_evaluator(self, obstacle: str) -> None:
@@ -167,6 +167,7 @@ class _Check:
             report.failures.append(failures.of_export(error, first))
             return report
         self._sizes = sizes = Sizes(program, subject.inputs)
+        sizes.are_shipped = self._ships
         self.compiled.profiles = sizes.profiles = read_profiles(profiles, sizes)
         self.compiled.output_names = _read_names(output_names, program)
         for inputs in [subject.inputs] * bool(profiles) + more:

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from trtparity import plugin
+from trtparity._host.call.guards import first_failure, in_words
 from trtparity.checking.explain import failures, outcomes
 from trtparity.checking.explain.parts import wrong_part
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
@@ -42,9 +43,7 @@ _NOTHING_COMPARED = (
     "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
 )
 _NOT_TAKEN = 'no input took the {} of "{}", so it was not compared; pass one that does in more_inputs'
-_EXPORT_DIFFERS = "the exported program differs from the model there"
 _SHOULD_RAISE = "called with {}, the module differs from eager where it should raise"
-WRONG_AT_A_SIZE = "do not call the compiled module with the shapes"
 _NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a GPU refuses an empty axis"
 
 
@@ -105,7 +104,7 @@ class Trials:
             if report.ok and self._is_silently_wrong(inputs):
                 report.failures.append(Failure("run", _SHOULD_RAISE.format(words)))
         tried = [(each.input_shapes, _integers(self._subject.inputs)) for each in report.runs]
-        for inputs in sizes.others(lambda inputs: not self._objection(inputs)) if report.ok else ():
+        for inputs in sizes.others(self._can_move_to) if report.ok else ():
             if (call := (shapes_of(inputs), _integers(inputs))) not in tried:
                 tried.append(call)
                 if objection := self._try_resized(inputs, sizes):
@@ -113,6 +112,7 @@ class Trials:
             if not report.ok:
                 report.notes += [f"the integer arguments were {call[1]} there"] * bool(call[1])
                 break
+        report.notes += [f"{each}; give its Dim a max" for each in sizes.limits]
         report.notes += [
             f"{each}; pass inputs of your own in more_inputs, or with --inputs" for each in sizes.notes
         ]
@@ -133,6 +133,9 @@ class Trials:
 
     def _try_resized(self, inputs: list[Any], sizes: Sizes) -> str | None:
         """Says why the inputs are no evidence, if they are not."""
+        if condition := first_failure(tuple(self._compiled.signature.conditions), inputs):
+            words = in_words(condition, [node.name for node in user_inputs(self._program)])
+            return f"the exported program refuses them, since it was traced for {words:.120}"
         try:
             wanted = self._subject.eager(inputs, self._compiled.source.state)
         except InputError as error:
@@ -145,44 +148,41 @@ class Trials:
             return _NO_EMPTY_INPUTS
         verdict = self._judged(inputs, wanted)
         is_wrong = isinstance(verdict, Exception) or verdict.differences
-        if is_wrong and not sizes.is_frozen() and (objection := self._objection(inputs)):
-            if objection == _EXPORT_DIFFERS and not is_outside and not isinstance(verdict, Exception):
-                self._warn(inputs, "it takes the branch of the example, and its values differ")
-            elif not is_outside and not sizes.is_below_a_range(inputs) and self._is_silently_wrong(inputs):
+        if is_wrong and is_outside and (isinstance(verdict, Exception) or not self._can_move_to(inputs)):
+            return _NO_EMPTY_INPUTS
+        if is_wrong and not sizes.is_frozen() and (refusal := self._exports_refusal(inputs)):
+            if self._is_silently_wrong(inputs):
                 shapes = f"the shapes {text.shapes(shapes_of(inputs))}, which the exported program refuses"
                 self._report.failures.append(Failure("run", _SHOULD_RAISE.format(shapes)))
                 return None
-            return objection
-        if sizes.is_below_a_range(inputs) and (words := _failure_of_form(verdict)):
-            self._warn(inputs, words)
-            return "they are below the exported range"
-        if is_outside and isinstance(verdict, Exception):
-            return _NO_EMPTY_INPUTS
+            return refusal
+        if isinstance(verdict, Exception) and sizes.is_below_a_range(inputs):
+            return f"they are below the exported range, and the compiled module raises {first_line(verdict)}"
         if is_outside and not is_wrong and not any(_NO_EMPTY_INPUTS in each for each in self._report.notes):
             self._report.notes.append(f"the networks are right at size 0, but {_NO_EMPTY_INPUTS}")
         self._record(inputs, verdict)
         return None
 
-    def _warn(self, inputs: list[Any], words: str) -> None:
-        if not any(each.startswith(WRONG_AT_A_SIZE) for each in self._report.warnings):
-            self._report.warnings.append(
-                f"{WRONG_AT_A_SIZE} {text.shapes(shapes_of(inputs))}: {words}; torch.export takes a dynamic "
-                "size for 2 or more, so export a smaller one on its own, or do not branch on it"
-            )
-
     @functools.cached_property
     def _exported(self) -> Subject:
         return self._subject.exported_as(self._program)
 
-    def _objection(self, inputs: list[Any]) -> str | None:
-        """Inputs that were made up are evidence only if the exported program takes them, and agrees there."""
+    def _exports_refusal(self, inputs: list[Any]) -> str | None:
         try:
-            (wanted,), (exported,) = self._subject.eager(inputs), self._exported.eager(inputs)
+            self._exported.eager(inputs)
         except InputError as error:
             return f"once resized, the exported program refuses them: {first_line(error.__cause__ or error)}"
+        return None
+
+    def _can_move_to(self, inputs: list[Any]) -> bool:
+        """Whether the model and its program take these sizes, and agree there."""
+        try:
+            (wanted,), (exported,) = self._subject.eager(inputs), self._exported.eager(inputs)
+        except InputError:
+            return False
         forms = [[getattr(each, "shape", None) for each in call.outputs] for call in (exported, wanted)]
         agrees = forms[0] == forms[1] and worst(map(distance, exported.outputs, wanted.outputs)) <= 1e-2
-        return None if agrees or repeats(exported, wanted) else _EXPORT_DIFFERS
+        return agrees or repeats(exported, wanted)
 
     def _judged(self, inputs: list[Any], wanted: list[Call]) -> Verdict | Exception:
         compiled = self._compiled
@@ -264,12 +264,6 @@ def _is_refusal(error: Exception) -> bool:
 
 def _integers(inputs: Sequence[Any]) -> list[int]:
     return [each for each in inputs if type(each) is int]
-
-
-def _failure_of_form(verdict: Verdict | Exception) -> str | None:
-    if isinstance(verdict, Exception):
-        return f"it raises {first_line(verdict)}"
-    return "a result has another shape" if any(not each.total for each in verdict.differences) else None
 
 
 def _empty_axes(inputs: Sequence[Any]) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -93,13 +93,19 @@ def usual_count(node: Any) -> int:
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in sizes)
 
 
-def least_size(size: Any, least_symbol: int) -> int:
+def least_size(size: Any, least_symbol: int, at_least_two: Collection[Any] = ()) -> int:
     """Export starts each symbol's range at 2, also where the user wrote 0 or 1."""
     if isinstance(size, int):
         return size
     ranges = {each: size.node.shape_env.bound_sympy(each) for each in size.node.expr.free_symbols}
-    wider = {x: ValueRanges(least_symbol, each.upper) for x, each in ranges.items() if each.lower == 2}
+    widened = (x for x, each in ranges.items() if each.lower == 2 and x not in at_least_two)
+    wider = {x: ValueRanges(least_symbol, ranges[x].upper) for x in widened}
     return int(max(bound_sympy(size.node.expr, ranges | wider).lower, 0))
+
+
+def assumed_maximum(least: int, usual: int) -> int:
+    """For an axis without one. Torch-TensorRT takes 4,096 times the minimum, which may be 0."""
+    return 4096 * least if 4096 * least >= max(2 * usual, 1) else max(2 * usual, 4096)
 
 
 def size_range(size: Any) -> tuple[int, int | None]:

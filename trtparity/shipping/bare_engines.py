@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from trtparity._host import compiling
+from trtparity._host.call.guards import in_words
 from trtparity.checking.running.compiled import Compiled
 from trtparity.converters.net import TYPE_NAMES
 from trtparity.graph.marks import OUTPUT_NAME
@@ -97,8 +97,8 @@ def notes(compiled: Compiled) -> Iterator[str]:
             name = result.meta.get(OUTPUT_NAME, f"output{first}")
             yield f"the model's output {index} is the engine's {name} again"
     if conditions := compiled.signature.conditions:
-        named = (re.sub(r"args\[(\d+)\]", lambda at: call.inputs[int(at[1])].name, x) for x in conditions)
-        yield f"the engine does not test that {textwrap.shorten('; '.join(named), 200)}"
+        named = (in_words(each, [node.name for node in call.inputs]) for each in conditions)
+        yield f"the engine refuses its inputs unless {textwrap.shorten('; '.join(named), 200)}"
     for message in compiled.signature.untested:
         yield f'the engine runs on, and writes only inside its tensors, where eager raises "{message}"'
     if call.aliases:

@@ -14,7 +14,6 @@ from torch.export import ExportedProgram
 from trtparity._host.programs import require_programs
 from trtparity.checking import check
 from trtparity.checking.running.compiled import Compiled
-from trtparity.checking.trials import WRONG_AT_A_SIZE
 from trtparity.report import Failure, Report, text
 from trtparity.shipping import bare_engines, programs
 from trtparity.storage.atomic import replacing
@@ -83,5 +82,3 @@ def _require_ok(report: Report) -> None:
         raise BuildError(report)
     if node := report.first_overflow:
         warnings.warn(f"{node.op} {text.place(node)} overflows: {node.reason}", RuntimeWarning, stacklevel=3)
-    for each in (each for each in report.warnings if each.startswith(WRONG_AT_A_SIZE)):
-        warnings.warn(each, RuntimeWarning, stacklevel=3)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from trtparity._host.assumptions.bare_engines import asserting
 from trtparity._host.call import bindings, entry_points, examples, exporters, torch_compile
 from trtparity._host.call.forward import forward_of
 from trtparity._host.call.results import Results, attribute
@@ -38,7 +39,8 @@ def keeping_the_call(recovery_for: Callable[[GraphModule], Recovery]) -> Iterato
         signature = gm.meta.pop(SIGNATURE)
         gm.meta.pop("complex_input_names", None)  # or Torch-TensorRT would adapt the call too
         results = Results(gm, signature)
-        with _one_at_a_time:
+        in_the_engine = signature.conditions if bindings.is_for_tensorrts_own_runtime() else ()
+        with _one_at_a_time, asserting(in_the_engine, gm.graph):
             module = compile_recovering(attempt, recovery_for(gm))
         _close(module, signature, results)
         return module
@@ -49,6 +51,7 @@ def keeping_the_call(recovery_for: Callable[[GraphModule], Recovery]) -> Iterato
             _returning_a_graph(),
             examples.taking_any_example(),
             entry_points.reading_programs(),
+            entry_points.noting_mutable_modules(),
             entry_points.leaving_buffers_to_us(),
             entry_points.keeping_the_call_of_bare_engines(),
             entry_points.keeping_the_call_in_cuda_graphs(),

@@ -14,6 +14,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.bare_engines import asserting
+from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.assigned_buffers import with_old_values_apart
 from trtparity._host.call.results import without_assertions
 from trtparity._host.call.signature import outputs_of, read_early, read_program
@@ -44,6 +46,19 @@ def reading_programs() -> AbstractContextManager[None]:
         return stock_lowering(program, *args, **kwargs)
 
     return replaced_throughout("torch_tensorrt", stock_lowering, pre_export_lowering)
+
+
+def noting_mutable_modules() -> AbstractContextManager[None]:
+    """`MutableTorchTensorRTModule` exports its model by itself."""
+    mutable = upstream("dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule")
+    stock_export = mutable.get_exported_program
+
+    def get_exported_program(self: Any) -> ExportedProgram:
+        program: ExportedProgram = stock_export(self)
+        note_model(program, self.original_model)
+        return program
+
+    return replaced(mutable, "get_exported_program", get_exported_program)
 
 
 @only_on(since=(2, 14))
@@ -86,7 +101,8 @@ def keeping_the_call_of_bare_engines() -> AbstractContextManager[None]:
             )
         gm.graph.output_node().args = (tuple(results),)  # it adds the updated caches by itself
         state = upstream("dynamo.utils:prepare_inputs")(list(signature.state.values()))
-        built = stock_interpret(gm, [*inputs, *state], *rest, **options)
+        with asserting(signature.conditions, gm.graph):
+            built = stock_interpret(gm, [*inputs, *state], *rest, **options)
         if writes and len(built.aliased_io) < len(writes):
             _refuse_writes([names[place] for place in writes])
         return built

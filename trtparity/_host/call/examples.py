@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.inner_assignments import export_with_assignments
 from trtparity._host.call.signature import outputs_of
 from trtparity._host.loading import host, upstream
@@ -51,7 +52,7 @@ def taking_any_example() -> Iterator[None]:
             """Gets the flat examples, on their device and with their dynamic axes."""
             shapes = ShapesCollection()
             for key in filter(dynamic_shapes.get, specs):
-                shapes[kwargs[key]] = dynamic_shapes[key]
+                shapes[kwargs[key]] = _apart_unless_shared(dynamic_shapes[key], specs[key])
             examples = [kwargs.get(str(index), each) for index, each in enumerate(leaves)]
             numbers = {
                 int(key): vars(spec)["number"] for key, spec in specs.items() if "number" in vars(spec)
@@ -64,7 +65,10 @@ def taking_any_example() -> Iterator[None]:
                 return export_with_assignments(mod, args, named, dynamic_shapes=shapes or None, **options)
 
             may_split = not settings.get("require_full_compilation")
-            return _with_variable_numbers(with_values, numbers, examples, may_split)
+            with torch.no_grad():  # an engine is for inference, and a model may have a path for that
+                program = _with_variable_numbers(with_values, numbers, examples, may_split)
+            note_model(program, mod)
+            return program
 
         with replaced(upstream("dynamo._tracer"), "export", export):
             return stock_trace(mod, arg_inputs=[torch.empty(0)], kwarg_inputs=specs, **settings)
@@ -75,6 +79,15 @@ def taking_any_example() -> Iterator[None]:
         replaced(upstream("_compile"), "dynamo_trace", trace),
     ):
         yield
+
+
+def _apart_unless_shared(dims: dict[int, Any], spec: Any) -> dict[int, Any]:
+    """Torch-TensorRT names an axis after its `Input`, so those of two unnamed ones would have to be equal.
+
+    Without names, export joins the axes that the model needs equal, and no others.
+    """
+    shared = getattr(spec, "shared_dims", None) or {}
+    return {axis: x if axis in shared else Dim.DYNAMIC(min=x.min, max=x.max) for axis, x in dims.items()}
 
 
 def _with_variable_numbers(

@@ -15,6 +15,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 GUARDS: dict[str, Any] = {}
+_ARGUMENT = re.compile(r"args\[(\d+)\]")
+_SIZE = re.compile(r"args\[\d+\](\.shape\[\d+\])?")
 
 
 def _guard(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,22 +61,46 @@ def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]
 
 @functools.cache
 def _compiled(conditions: tuple[str, ...]) -> Any:
-    return eval(f"lambda args: [{', '.join(conditions)}]", {**SYMPY_INTERP, "math": math, "torch": torch})
+    """It reads each size once, since that takes longer than all the arithmetic."""
+    names: dict[str, str] = {}
+    test = " and ".join(f"({each})" for each in conditions) or "True"
+    test = _SIZE.sub(lambda size: names.setdefault(size[0], f"size{len(names)}"), test)
+    source = f"lambda args: (lambda {', '.join(names.values())}: {test})({', '.join(names)})"
+    return eval(source, {**SYMPY_INTERP, "math": math, "torch": torch})
+
+
+def _hold(conditions: tuple[str, ...], args: Sequence[Any]) -> bool:
+    try:
+        return bool(_compiled(conditions)(args))
+    except ZeroDivisionError:
+        return False
+
+
+def arguments_in(condition: str) -> list[int]:
+    return [int(each[1]) for each in _ARGUMENT.finditer(condition)]
+
+
+def in_words(condition: str, names: Sequence[str] | Mapping[int, str]) -> str:
+    return _ARGUMENT.sub(lambda each: names[int(each[1])], condition)
+
+
+def first_failure(conditions: tuple[str, ...], args: Sequence[Any]) -> str | None:
+    if _hold(conditions, args):
+        return None
+    return next(each for each in conditions if not _hold((each,), args))
 
 
 @_guard
 def require_sizes(conditions: tuple[str, ...], names: Sequence[str], *args: Any) -> None:
-    if not all(results := _compiled(conditions)(args)):
-        failed = conditions[list(map(bool, results)).index(False)]
-        used = {int(at): args[int(at)] for at in re.findall(r"args\[(\d+)\]", failed)}
+    if failed := first_failure(conditions, args):
+        used = {at: args[at] for at in arguments_in(failed)}
         found = (
             f"{names[at]} {f'has the shape {list(x.shape)}' if torch.is_tensor(x) else f'is {x}'}"
             for at, x in used.items()
         )
-        condition = re.sub(r"args\[(\d+)\]", lambda at: names[int(at[1])], failed)
         raise ValueError(
-            f"{' and '.join(found)}, but torch.export traced the model for {condition}; pass such "
-            "arguments, or export it again with these"
+            f"{' and '.join(found)}, but torch.export traced the model for {in_words(failed, names)}; "
+            "pass such arguments, or export it again with these"
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +16,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.conditions import condition_finder
 from trtparity._host.call import bindings
 from trtparity._host.call.assigned_buffers import assignments
-from trtparity._host.call.conditions import conditions_of
 from trtparity._host.call.guards import overlapping
 from trtparity._host.call.inner_assignments import require_one_form
 from trtparity.graph.constants import base_of, written_nodes
@@ -46,6 +46,7 @@ class Signature:
     """The arguments in whose place the graph reads another, since one tensor was the example of both."""
     conditions: list[str] = field(default_factory=list)
     """What export assumed of the sizes and the integer arguments."""
+    find_conditions: Callable[[GraphModule], list[str]] | None = None
     written: list[Place] = field(default_factory=list)
     """After the model's results, the graph gives the new values of these."""
     assertions: list[str] = field(default_factory=list)
@@ -113,7 +114,7 @@ def read_program(program: ExportedProgram) -> Signature:
             signature.returned[index] = state.get(result) or arguments.index(result)
 
     _require_lasting_forms(graph, state)
-    signature.conditions = conditions_of(program, [node.meta.get("val") for node in arguments])
+    signature.find_conditions = condition_finder(program)
     stored = {name: (program.state_dict | program.constants).get(name) for name in state.values()}
     require_separate(stored, [state[node] for node in written_nodes(graph.nodes) if node in state])
 
@@ -164,6 +165,8 @@ def take_signature(gm: GraphModule) -> None:
     """
     graph, signature = gm.graph, read_early.get() or Signature()
     read_early.set(None)
+    if signature.find_conditions:
+        signature.conditions, signature.find_conditions = signature.find_conditions(gm), None
     gm.meta[SIGNATURE] = signature
     arguments = graph.find_nodes(op="placeholder")
     signature.arguments = [node.meta.get("val") for node in arguments]

@@ -13,9 +13,10 @@ from typing import Any
 from torch._guards import TracingContext, detect_fake_mode
 from torch.fx import GraphModule
 
+from trtparity._host.assumptions.model import model_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
-from trtparity.graph.nodes import least_size
+from trtparity.graph.nodes import assumed_maximum, least_size
 
 _ON_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense", "_is_non_overlapping_and_dense_or_false")
 
@@ -27,13 +28,14 @@ def bounding_axes() -> Iterator[None]:
 
     def range_of(size: Any, *args: Any, **kwargs: Any) -> Any:
         found = dict(stock_range(size, *args, **kwargs))
-        # Torch-TensorRT takes 4,096 times the minimum. That is 0 for a saved program's plain `Dim`.
-        assumed, needed = 4096 * (found.get("min") or 0), 2 * (found.get("opt") or 0)
         if found.get("max") is None:
-            found["max"] = assumed if assumed >= max(needed, 1) else max(needed, 4096)
+            found["max"] = assumed_maximum(found.get("min") or 0, found.get("opt") or 0)
         # It starts a size `n` at 1, but `4 * n` at 8, so that a later engine refuses a batch of one.
+        at_least_two = model_of(size.node.shape_env).at_least_two
         if found.get("min") and not size.node.expr.is_Symbol:
-            found["min"] = min(found["min"], max(least_size(size, 1), 1))
+            found["min"] = min(found["min"], max(least_size(size, 1, at_least_two), 1))
+        elif size.node.expr in at_least_two:
+            found["min"] = max(found["min"], 2)
         if TracingContext.try_get() and size.node.has_hint():
             _compile_again_outside_of(found, size)
         return found

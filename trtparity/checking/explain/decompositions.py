@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtparity._host import compiling
-from trtparity.checking.inputs.borrowing import borrowed
 from trtparity.checking.running.calls import private
 from trtparity.checking.verdict.compare import TOLERANCES, compare_form, distance, precision_of
+from trtparity.graph.borrowing import borrowed
 from trtparity.graph.copying import copy_program
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from trtparity.checking.inputs.reach import has_state
+from trtparity.graph.reach import has_state
 
 _STATE = (torch.nn.Module, torch.Tensor, np.ndarray)
 

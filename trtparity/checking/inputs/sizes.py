@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.arguments import source_name
 from trtparity.graph.layers import factors, layer_kind
-from trtparity.graph.nodes import value_of
+from trtparity.graph.nodes import assumed_maximum, value_of
 from trtparity.report import text
 
 MOST_BYTES = 16 * 2**20
@@ -64,6 +66,14 @@ def _at(size: Any, point: Point) -> int:
     return int(size.xreplace(point)) if size.free_symbols <= point.keys() else 0
 
 
+def _of_named_dims(declared: Sequence[Any]) -> set[Any]:
+    """The symbols whose minimum is the user's own. A loaded program no longer tells."""
+    if (mode := detect_fake_mode(declared)) is None or (shape_env := mode.shape_env) is None:
+        return set()
+    named, sources = shape_env.source_name_to_debug_name, shape_env.var_to_sources
+    return {symbol for symbol in sources if any(source_name(each) in named for each in sources[symbol])}
+
+
 class _Axis(NamedTuple):
     smallest: int
     given: int
@@ -80,6 +90,9 @@ class Sizes:
 
     def __init__(self, program: ExportedProgram, inputs: Sequence[Any]) -> None:
         self.notes: list[str] = []
+        """Of the sizes that were left out."""
+        self.limits: list[str] = []
+        """Of the axes whose maximum was assumed."""
         self._has_skipped = False
         self._inputs, self._ranges = inputs, dict(program.range_constraints)
         self._declared = [node.meta.get("val") for node in user_inputs(program)]
@@ -97,7 +110,10 @@ class Sizes:
         """The sizes of each input by its name. An input that is a size has that one."""
         self.profiles: Sequence[Sequence[Mapping[Any, int]]] = ()
         """With these, only their shapes are tried."""
+        self.are_shipped = False
+        """Then an axis without a maximum is tried at the largest size that the engines take."""
         self._given = self._point_of(inputs)
+        self._named = _of_named_dims(self._declared)
         # Eager's `embedding_bag` may end the process if it gets indices and no offsets.
         self._may_be_empty = not any("embedding_bag" in str(node.target) for node in program.graph.nodes)
         self._byte_counts = _dynamic_byte_counts(program) if self._given else set()
@@ -167,7 +183,7 @@ class Sizes:
         examples, named = self._symbols_in(self._inputs), list(points[0])
         for symbol in examples.keys() - set(named):
             low, high = self._range(symbol)
-            own = low, examples[symbol], high if high < 2**31 - 1 else max(4096, 2 * examples[symbol])
+            own = low, examples[symbol], high if high < 2**31 - 1 else assumed_maximum(1, examples[symbol])
             twin = next((each for each in named if examples[each] == examples[symbol]), None)
             for point, size in zip(points, own, strict=True):
                 point[symbol] = size if twin is None or self._range(twin) != (low, high) else point[twin]
@@ -292,8 +308,22 @@ class Sizes:
             ranges = [self._ranges[each] for each in group]
             if self._may_be_empty and all(each.lower <= 0 for each in ranges):
                 yield self._given | dict.fromkeys(group, 0)
-            elif all(each.lower == 2 and not each.upper.is_Integer for each in ranges):
+            elif all(each.lower == 2 for each in ranges) and self._named.isdisjoint(group):
                 yield self._given | dict.fromkeys(group, 1)  # `Dim.DYNAMIC` starts at 2, and its engine at 1
+            if self.are_shipped and not any(each.upper.is_Integer for each in ranges):
+                yield self._at_the_assumed_maximum(group)
+
+    def _at_the_assumed_maximum(self, group: Sequence[Any]) -> Point:
+        most = min(assumed_maximum(self._range(each)[0], self._given[each]) for each in group)
+        name, axis = next(
+            (name, axis)
+            for name, shape in self.declared.items()
+            for axis, size in enumerate(shape)
+            if group[0] in getattr(size, "free_symbols", ())
+        )
+        largest = _at(self.declared[name][axis], self._given | dict.fromkeys(group, most))
+        self.limits.append(f"axis {axis} of {name} has no max, so the engines take up to {largest:,}")
+        return self._capped(self._given | dict.fromkeys(group, most))
 
     def _largest_tensor(self, point: Point) -> int:
         return max((_at(count, point) for count in self._byte_counts), default=0)

@@ -6,7 +6,7 @@ import io
 import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 import torch
@@ -14,14 +14,15 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.assigned_buffers import with_old_values_apart
 from trtparity._host.call.inner_assignments import export_with_assignments
-from trtparity.checking.inputs.borrowing import borrowed
 from trtparity.checking.inputs.functions import Function, state_behind
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.running import devices
 from trtparity.checking.running.calls import Call, calls, copies
 from trtparity.checking.verdict.compare import repeats
+from trtparity.graph.borrowing import borrowed
 from trtparity.graph.copying import copy_program
 from trtparity.graph.devices import CPU, gpu_of
 from trtparity.report import text
@@ -218,9 +219,16 @@ class Subject:
             torch.no_grad(),
             redirect_stderr(io.StringIO()),
         ):
-            return export_with_assignments(
+            program = export_with_assignments(
                 self._module, args, kwargs, dynamic_shapes=self._dynamic_shapes, strict=False
             )
+        note_model(program, self, Subject._lent)
+        return program
+
+    @contextmanager
+    def _lent(self, writes_parameters: bool) -> Iterator[torch.nn.Module]:
+        with borrowed(self._roots, tracing=not writes_parameters), self._device_mode():
+            yield self._module
 
     def exported_as(self, program: ExportedProgram) -> Subject:
         args, kwargs = pytree.tree_unflatten(self.inputs, self.structure)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
 
-from trtparity.graph.nodes import dtype_of, packet, value_of
+from trtparity.graph.nodes import argument, dtype_of, packet, value_of
 from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import node_repair
 
@@ -35,12 +36,22 @@ def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
 
 
-@node_repair(
-    aten.squeeze.default, when=lambda node: not is_dynamic(*value_of(node).shape), scope="unconverted"
-)
-def squeeze_each_axis(node: Node, x: Tensor) -> Tensor:
-    """Torch-TensorRT squeezes only the axes that are named."""
-    return x.reshape(value_of(node).shape)
+def _squeezes_unnamed_or_dynamic_axes(node: Node) -> bool:
+    shape = value_of(node.args[0]).shape
+    if has_free_unbacked_symbols(shape):  # only the data tell whether such an axis goes
+        return False
+    if node.target is aten.squeeze.default:
+        return True
+    return is_dynamic(*shape) and is_dynamic(*(shape[axis] for axis in tree_leaves(argument(node, "dim"))))
+
+
+@node_repair(aten.squeeze.default, when=_squeezes_unnamed_or_dynamic_axes, scope="unconverted")
+@node_repair(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_unnamed_or_dynamic_axes)
+def squeeze_each_axis(node: Node, x: Tensor, dim: Any = None) -> Tensor:
+    """Torch-TensorRT squeezes only static axes that are named."""
+    named = range(x.dim()) if dim is None else tree_leaves(dim)
+    static = [axis for axis in named if not is_dynamic(x.shape[axis])]
+    return x.squeeze(static) if static else x
 
 
 @node_repair(aten.all, scope="unconverted")

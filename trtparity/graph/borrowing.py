@@ -15,7 +15,7 @@ from torch.nn import Parameter
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from trtparity.checking.inputs.reach import CONTAINERS, Reach, Variable
+from trtparity.graph.reach import CONTAINERS, Reach, Variable
 
 
 def _contents(container: Any) -> list[Any]:

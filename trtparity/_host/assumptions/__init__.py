@@ -1,0 +1,1 @@
+"""What `torch.export` assumed of the sizes, and which of it a compiled module must test on each call."""

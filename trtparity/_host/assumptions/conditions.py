@@ -1,0 +1,32 @@
+"""The conditions on the sizes and the integer arguments under which a graph is its model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from trtparity._host.assumptions import small_sizes
+from trtparity._host.assumptions.arguments import Arguments
+from trtparity._host.assumptions.evidence import Evidence
+from trtparity._host.assumptions.guards import Guards
+
+
+def condition_finder(program: ExportedProgram) -> Callable[[GraphModule], list[str]]:
+    """Call this before the decompositions, which add guards, and its result on the decomposed graph."""
+    shape_env = Arguments(program).shape_env
+    guard_count = len(shape_env.guards) if shape_env else 0
+
+    def find(decomposed: GraphModule) -> list[str]:
+        arguments = Arguments(program)
+        if not arguments.sizes:
+            return []
+        evidence = Evidence(program, decomposed, arguments)
+        conditions = [*arguments.relations, *Guards(program, arguments, evidence).conditions(guard_count)]
+        conditions += small_sizes.refusals(arguments, evidence, tuple(conditions))
+        spelt = {axis: f"{arguments.spell(axis)} >= 2" for axis in arguments.axes}
+        evidence.model.at_least_two = {axis for axis, condition in spelt.items() if condition in conditions}
+        return list(dict.fromkeys(conditions))
+
+    return find

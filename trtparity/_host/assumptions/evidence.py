@@ -1,0 +1,233 @@
+"""Runs the model beside the graph that is to be compiled, at sizes that export did not trace."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trtparity._host.assumptions.arguments import Arguments
+from trtparity._host.assumptions.model import model_of
+from trtparity.graph.constants import written_nodes
+from trtparity.graph.node_shapes import NodeShapes, Point, number_at, shape_at
+from trtparity.graph.nodes import dtype_of
+
+State = dict[str, torch.Tensor]
+Outcome = Literal["agrees", "differs", "fails", "unknown"]
+"""Of the graph against the model. It is unknown if no inputs were found on which the two can be compared."""
+
+_INTEGER_RANGES = ((1, 4), (0, 2), (0, 1))
+"""Of made-up inputs. Each is tried, since ids, masks and positions take different ones."""
+
+
+class Results(NamedTuple):
+    values: list[Any]
+    """The outputs, and the arguments after each call."""
+    state: State
+
+
+def _state_of(module: torch.nn.Module) -> State:
+    return dict(module.named_buffers()) | dict(module.named_parameters())
+
+
+class Evidence:
+    """`gm` is the decomposed graph of the program. Without the model, the program stands for it."""
+
+    def __init__(self, program: ExportedProgram, gm: GraphModule, arguments: Arguments) -> None:
+        self._program, self.gm, self._arguments = program, gm, arguments
+        self.model = model_of(arguments.shape_env)
+        self._written = {node.target for node in written_nodes(gm.graph.nodes) if node.op == "get_attr"}
+        self._known: dict[Any, bool] = {}
+
+    @functools.cached_property
+    def _shapes(self) -> list[NodeShapes]:
+        return [NodeShapes(each, self._arguments.example) for each in (self._program.graph_module, self.gm)]
+
+    def keeps_shapes(self, point: Point) -> bool:
+        """Whether each op has there the shape that export gave it."""
+        return not any(any(each.mismatches(point)) for each in self._shapes)
+
+    def can_run(self, point: Point) -> bool:
+        """Whether each op of the graph has there at least the elements that export gave it."""
+        return all(each.keeps_elements for each in self._shapes[1].mismatches(point))
+
+    def compare(self, point: Point) -> Outcome:
+        outcome: Outcome = "unknown"
+        for fill in (None, *_INTEGER_RANGES):
+            wanted, got = self._results(point, fill)
+            if self._are_alike(wanted, got):
+                outcome = "agrees"
+            elif (wanted or got) and self._agrees_at_the_example(fill):
+                return "differs" if got else "fails"
+        return outcome
+
+    def _agrees_at_the_example(self, fill: Any) -> bool:
+        """If not, these inputs are invalid or the two always differ, and the size is not the cause."""
+        if fill not in self._known:
+            self._known[fill] = self._are_alike(*self._results(self._arguments.example, fill))
+        return self._known[fill]
+
+    def _results(self, point: Point, fill: Any) -> tuple[Results | None, Results | None]:
+        """The model's and the graph's."""
+        inputs = _inputs_at(self._program, self._arguments, point, fill)
+        if inputs is None:
+            return None, None
+        graph = _Graph(self.gm, point, self._written)
+        got = self._called(graph, graph.state, inputs, self.gm.graph.find_nodes(op="placeholder"))
+        if not self.model.lend:
+            graph = _Graph(self._exported, None, self._written)
+            return self._called(graph, graph.state, inputs, self._arguments.nodes), got
+        with self.model.lend(not self._written.isdisjoint(self._program.graph_signature.parameters)) as model:
+
+            def call(*flat: Any) -> Any:
+                args, kwargs = self._program.call_spec.in_spec.unflatten(flat)
+                return model(*args, **kwargs)
+
+            return self._called(call, lambda: _state_of(model), inputs, self._arguments.nodes), got
+
+    @functools.cached_property
+    def _exported(self) -> Any:
+        return self._program.module()
+
+    def _called(
+        self, function: Callable[..., Any], state: Callable[[], State], inputs: list[Any], nodes: list[Node]
+    ) -> Results | None:
+        """None if it raises. A second call shows whether it reads its state alike."""
+        pairs = zip(inputs, (node.meta.get("val") for node in nodes), strict=False)
+        given = [x.to(like.device, copy=True) if torch.is_tensor(x) else x for x, like in pairs]
+        gpus = {each.device for each in given if getattr(each, "is_cuda", False)}
+        values: list[Any] = []
+        with (
+            suppress(Exception),
+            _quietly(),
+            torch.no_grad(),
+            torch.random.fork_rng(list(gpus)),
+            _TryingIndicesOnTheCpu() if gpus else nullcontext(),
+        ):
+            for _ in range(2 if self._written else 1):
+                leaves = pytree.tree_leaves((function(*given), given))
+                values += [x.to("cpu", copy=True) if torch.is_tensor(x) else x for x in leaves]
+            return Results(values, state())
+        return None
+
+    def _are_alike(self, wanted: Results | None, got: Results | None) -> bool:
+        if wanted is None or got is None or len(wanted.values) != len(got.values):
+            return False
+        names = wanted.state.keys() & {*self._program.graph_signature.buffers, *self._written}
+        states = ((wanted.state[name], got.state[name]) for name in names & got.state.keys())
+        return all(itertools.starmap(self._is_close, [*zip(wanted.values, got.values, strict=True), *states]))
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        dtypes = {dtype_of(node) for node in self.gm.graph.nodes} & {torch.float16, torch.bfloat16}
+        return max([1e-4, *(4 * torch.finfo(each).eps for each in dtypes if each)])
+
+    def _is_close(self, wanted: Any, got: Any) -> bool:
+        """Another branch may round otherwise: by the tolerance overall, and by 8 times that in one value."""
+        if not torch.is_tensor(wanted) or not torch.is_tensor(got):
+            return not torch.is_tensor(wanted) and not torch.is_tensor(got) and repr(wanted) == repr(got)
+        if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
+            return False
+        if hasattr(wanted, "__tensor_flatten__"):  # a quantized weight, which nothing writes
+            return True
+        if torch.equal(wanted, got := got.to(wanted.device)):
+            return True
+        if not wanted.is_floating_point() and not wanted.is_complex():
+            return False
+        wanted, got = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (wanted, got))
+        scale = float(wanted[wanted.isfinite()].abs().square().mean().sqrt().nan_to_num())
+        error = float((got - wanted)[wanted.isfinite()].abs().square().mean().sqrt().nan_to_num())
+        widest = 8 * self._tolerance
+        return error <= self._tolerance * scale and torch.allclose(got, wanted, widest, widest * scale, True)
+
+
+def _inputs_at(program: ExportedProgram, arguments: Arguments, point: Point, fill: Any) -> list[Any] | None:
+    """The program's example, cropped or repeated; or with `fill`, made-up values with integers in it."""
+    generator = torch.Generator().manual_seed(0)
+    examples = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
+    inputs, made = [], dict[int, torch.Tensor]()
+    for value, example in itertools.zip_longest(arguments.values, examples):
+        if not torch.is_tensor(value):
+            inputs.append(number_at(value, point))
+            continue
+        shape = shape_at(value, point)
+        if fill is None:
+            if example is None or is_fake(example) or not example.numel():
+                return None
+            x = example.detach().cpu()
+            for axis, size in enumerate(shape):
+                x = x.index_select(axis, torch.arange(size) % x.shape[axis])
+        elif value.is_floating_point() or value.is_complex():
+            x = torch.randn(shape, generator=generator).to(value.dtype)
+        else:
+            x = torch.randint(*fill, shape, generator=generator).to(value.dtype)
+        inputs.append(x if example is None else made.setdefault(id(example), x))  # export merged such twins
+    return inputs
+
+
+class _Graph(Interpreter):
+    """Runs without export's guards. With a `point`, each result takes export's shape, as in an engine."""
+
+    def __init__(self, gm: GraphModule, point: Point | None, written: Collection[Any]) -> None:
+        super().__init__(gm)
+        self._point, self._written, self._copies = point, written, dict[int, Any]()
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """State is the model's own tensor, which may have several names."""
+        if not self._copies:
+            self._copies = {id(x): x.clone() for x in map(self.fetch_attr, self._written)}
+        value = self.fetch_attr(target)
+        return self._copies.get(id(value), value)
+
+    def state(self) -> State:
+        return {name: self._copies.get(id(each), each) for name, each in _state_of(self.module).items()}
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(*inputs, enable_io_processing=False)
+
+    def run_node(self, n: Node) -> Any:
+        if n.op == "call_module" and not n.users:
+            return None
+        if n.target is torch.ops.aten.view.default:  # export chose it for the example's strides
+            x, shape = self.fetch_args_kwargs_from_env(n)[0]
+            return torch.reshape(x, shape)
+        result, exported = super().run_node(n), n.meta.get("val")
+        if self._point is None or not torch.is_tensor(result) or not torch.is_tensor(exported):
+            return result
+        return result if result.dim() == exported.dim() else result.reshape(shape_at(exported, self._point))
+
+
+class _TryingIndicesOnTheCpu(TorchDispatchMode):
+    """A made-up index that is out of range raises on the CPU. On CUDA it would end the process's context."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        names = {each.name for each in func._schema.arguments}
+        if names & {"index", "indices", "target"} or func.overloadpacket is torch.ops.aten._assert_async:
+            given, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs or {}))
+            with suppress(NotImplementedError):
+                func(*given, **named)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A model may complain of made-up inputs, which are not the user's."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,171 @@
+"""Sorts export's guards: one is dropped only where an op asked it, and the graph is right where it fails.
+
+Most such guards chose a tensor's strides, which an engine does not have.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, map_arg
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeGuardPythonPrinter
+from torch.fx.node import map_aggregate
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._pytree import tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
+
+from trtparity._host.assumptions.arguments import Arguments, source_name
+from trtparity._host.assumptions.evidence import Evidence
+from trtparity._host.patching import replaced
+from trtparity.graph.node_shapes import Point, distinct_nodes
+
+_MOST_POINTS = 2048
+"""At so many sizes, a guard is evaluated in search of those at which it fails."""
+_STORES_GUARDS = torch.__version__ >= (2, 9)  # type: ignore[operator]
+
+
+class Guards:
+    def __init__(self, program: ExportedProgram, arguments: Arguments, evidence: Evidence) -> None:
+        self._program, self._arguments, self._evidence = program, arguments, evidence
+        self._shape_env = arguments.shape_env
+        self._agreeing: list[Point] = []
+
+    def conditions(self, exported_count: int) -> Iterator[str]:
+        """The first `exported_count` guards are the program's, and its decompositions have added the rest."""
+        arguments, recorded = self._arguments, list(self._shape_env.guards)
+        stored = set(self._program._guards_code if _STORES_GUARDS else ())
+        codes = list(map(self._code_of, recorded))
+        yield from arguments.read_stored(sorted(stored - set(codes)))
+
+        guards: dict[Any, Any] = {}  # and each one's place in the code, if export itself made it
+        for at, (guard, code) in enumerate(zip(recorded, codes, strict=True)):
+            is_exports = code in stored if _STORES_GUARDS else at < exported_count
+            test = self._shape_env.replace(guard.expr)
+            if test is not sympy.true and not arguments.is_on_layout(test):
+                guards.setdefault(test, guard.sloc.framework_loc if is_exports else None)
+        spelt = {test: arguments.spell(test) for test in guards}
+        self._equalities = [test for test, place in guards.items() if place and test.is_Equality]
+        for test, place in guards.items():
+            if test in self._equalities or not self._decides_nothing(test, place):
+                yield spelt[test]
+
+    def _code_of(self, guard: Any) -> str | None:
+        """As `ExportedProgram` stores it."""
+        sources = self._shape_env.var_to_sources
+        if not all(sources.get(each) for each in guard.expr.free_symbols):
+            return None
+        return str(ShapeGuardPythonPrinter(sources, source_name, sources).doprint(guard.expr))
+
+    def _decides_nothing(self, test: Any, place: Any) -> bool:
+        failing = list(self._where_it_fails(test))
+        if not failing:  # which proves it only if every size was tried
+            ranges = map(self._arguments.range_of, test.free_symbols)
+            return all(high <= _tried_of_each(test) for _, high in ranges)
+        samples = failing[:: math.ceil(len(failing) / 3)] + failing[-1:]
+        if place is not None and not all(self._is_asked_by_an_op(place, each) for each in samples):
+            return False
+        # Sizes 0 and 1 have no guard in most programs, and are judged apart.
+        traced = [each for each in failing if all(each[axis] >= 2 for axis in self._arguments.axes)]
+        if not traced:
+            return True
+        if not all(map(self._evidence.keeps_shapes, (traced[0], traced[len(traced) // 2], traced[-1]))):
+            return False
+        if any(not _holds(test, each) for each in self._agreeing):
+            return True
+        if self._evidence.compare(traced[0]) == "agrees":
+            self._agreeing.append(traced[0])
+            return True
+        return False
+
+    def _where_it_fails(self, test: Any) -> Iterator[Point]:
+        """The smallest sizes first. Only those that the model's equalities allow."""
+        symbols = sorted(test.free_symbols, key=str)
+        numbers = {abs(int(each)) + step for each in test.atoms(sympy.Integer) for step in (-1, 0, 1)}
+        tried = []
+        for symbol in symbols:
+            low, high = self._arguments.range_of(symbol)
+            low, example = (1 if low == 2 else max(low, 0)), self._arguments.example[symbol]
+            sizes = {*range(low, low + _tried_of_each(test) + 1), *numbers, example, 2 * example}
+            tried.append(sorted(each for each in sizes if low <= each <= high))
+        for sizes_tried in itertools.islice(itertools.product(*tried), 8 * _MOST_POINTS):
+            point = {**self._arguments.example, **dict(zip(symbols, sizes_tried, strict=True))}
+            if not _holds(test, point) and all(_holds(each, point) for each in self._equalities):
+                yield point
+
+    def _is_asked_by_an_op(self, place: Any, point: Point) -> bool:
+        """And not by the model, at a point where the guard from that place fails."""
+        model, example = self._evidence.model, self._arguments.example
+        if model.may_branch_apart(self._shape_env, point, example):
+            return False
+        if model.lend and not model.has_dynamo_parts:  # then the model itself will be compared there
+            return True
+        line = getattr(place, "filename", None), getattr(place, "lineno", None)
+        asked = (test for test, lines in self._questions_of_ops if line in lines)
+        return any(_holds(test, point) != _holds(test, example) for test in asked)
+
+    @functools.cached_property
+    def _questions_of_ops(self) -> set[tuple[Any, frozenset[Any]]]:
+        """What the program's ops ask of their sizes when they run without the model, and from which lines."""
+        found, stock_evaluate = set(), self._shape_env.evaluate_sym_node
+        mode: Any = detect_fake_mode(self._arguments.values)
+
+        def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
+            if question.pytype is bool and question.expr.free_symbols <= self._arguments.example.keys():
+                frames = itertools.takewhile(lambda each: each[0] is not here, traceback.walk_stack(None))
+                lines = frozenset((frame.f_code.co_filename, number) for frame, number in frames)
+                found.add((question.expr, lines))
+            return stock_evaluate(question, *args, **kwargs)
+
+        def fresh(value: Any) -> Any:  # a tensor remembers whether it is contiguous
+            if not isinstance(value, torch.Tensor):
+                return value
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+        here = sys._getframe()
+        graphs = (each for each in self._program.graph_module.modules() if isinstance(each, GraphModule))
+        with (
+            mode,
+            enable_python_dispatcher(),
+            replaced(mode, "cache_enabled", False),
+            replaced(self._shape_env, "evaluate_sym_node", evaluate),
+            self._shape_env.suppress_guards(),
+            self._shape_env.ignore_fresh_unbacked_symbols(),
+        ):
+            for node in itertools.chain.from_iterable(map(distinct_nodes, graphs)):
+                with suppress(Exception):  # then its guards stay
+                    operands = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+                    args, kwargs = map_aggregate(operands, fresh)
+                    results = node.target(*args, **kwargs)  # type: ignore[operator]
+                    tree_map_only(torch.Tensor, _extract_tensor_metadata, results)  # as the tracer does
+        return found
+
+
+def _tried_of_each(test: Any) -> int:
+    return int(_MOST_POINTS ** (1 / max(len(test.free_symbols), 1)))
+
+
+@functools.lru_cache(1024)
+def _as_function(test: Any) -> tuple[Sequence[Any], Any]:
+    symbols = list(test.free_symbols)
+    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(test)}"
+    return symbols, eval(source, {**SYMPY_INTERP, "math": math, "torch": torch})
+
+
+def _holds(test: Any, point: Point) -> bool:
+    symbols, function = _as_function(test)
+    try:
+        return bool(function(*map(point.__getitem__, symbols)))
+    except ZeroDivisionError:
+        return False

@@ -1,0 +1,112 @@
+"""What is known of the model behind a program, where the plugin saw its export."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch._guards import CompileContext, detect_fake_mode
+from torch._ops import _get_dispatch_mode_pre_dispatch
+from torch.export import ExportedProgram
+from torch.fx.experimental.sym_node import SymNode
+
+from trtparity._host.patching import replaced
+from trtparity.graph.borrowing import borrowed
+from trtparity.graph.node_shapes import Point, formula
+
+Lend = Callable[[bool], AbstractContextManager[Any]]
+"""Gives the model for some calls, and undoes what they change.
+
+It takes whether they write to parameters, which it otherwise need not copy."""
+
+_COMPARISONS = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), operator.lt)
+"""Export takes `range(min(n, 2))` for `range(2)`."""
+
+
+@dataclass
+class Model:
+    lend: Lend | None = None
+    comparisons: set[tuple[Any, Any, Any]] = field(default_factory=set)
+    """Those of sizes that its Python code made: the operator, and the formulas of both sides."""
+    has_dynamo_parts: bool = False
+    """As in a strict export, or the body of a `cond`. There, an op's comparisons look like the model's."""
+    at_least_two: set[Any] = field(default_factory=set)
+    """The size symbols that are refused at 1, so that the engines' profiles start above it."""
+
+    def may_branch_apart(self, shape_env: Any, point: Point, other: Point) -> bool:
+        """Whether one of its comparisons has different answers at the two points."""
+
+        def answer(compare: Any, *sides: Any, at: Point) -> Any:
+            values = {symbol: sympy.Integer(size) for symbol, size in at.items()}
+            try:
+                return compare(*(float(shape_env.replace(each).xreplace(values)) for each in sides))
+            except (TypeError, ArithmeticError):  # it depends on data, or divides by an empty size
+                return None
+
+        return any(answer(*each, at=point) != answer(*each, at=other) for each in self.comparisons)
+
+
+_models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+"""By the `ShapeEnv`, which all copies of a program share."""
+
+
+def model_of(shape_env: Any) -> Model:
+    return _models.setdefault(shape_env, Model())
+
+
+@contextmanager
+def _lend_module(module: torch.nn.Module, writes_parameters: bool) -> Iterator[torch.nn.Module]:
+    with borrowed([module], tracing=not writes_parameters):
+        yield module
+
+
+def note_model(
+    program: ExportedProgram,
+    owner: Any,
+    lend: Callable[[Any, bool], AbstractContextManager[Any]] = _lend_module,
+) -> None:
+    """`owner` is the model, or holds it. The note ends with it: a compiled module must not keep it."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    if (mode := detect_fake_mode(values)) and mode.shape_env:
+        model, reference = model_of(mode.shape_env), weakref.ref(owner)
+        model.lend = lambda writes_parameters: lend(reference(), writes_parameters)
+        weakref.finalize(owner, setattr, model, "lend", None)
+
+
+def _note(name: str, size: Any, other: Any) -> None:
+    model = model_of(size.node.shape_env)
+    if CompileContext.try_get() is not None:
+        model.has_dynamo_parts = True
+    # Export's tracer is off while an op runs, and its function modes are off during any call into PyTorch.
+    elif _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None and (
+        torch._C._len_torch_function_stack() > 0 or name in _CHOICES
+    ):
+        sides = sympy.sympify(formula(size)), sympy.sympify(formula(other) * 1)
+        model.comparisons.add(((_COMPARISONS | _CHOICES)[name], *sides))
+
+
+@contextmanager
+def noting_comparisons() -> Iterator[None]:
+    """Export keeps no guard for `n == 1`, since it takes each size for 2 or more; nor a guard twice."""
+
+    def noting(name: str, stock: Any) -> Any:
+        def method(size: Any, other: Any) -> Any:
+            is_of_numbers = isinstance(other, int | float | torch.SymInt | torch.SymFloat)
+            if is_of_numbers and isinstance(size.node, SymNode) and size.node.shape_env is not None:
+                _note(name, size, other)
+            return stock(size, other)
+
+        return method
+
+    with ExitStack() as stack:
+        for kind, name in itertools.product((torch.SymInt, torch.SymFloat), _COMPARISONS | _CHOICES):
+            stack.enter_context(replaced(kind, name, noting(name, getattr(kind, name))))
+        yield

@@ -1,0 +1,83 @@
+"""Export traces each dynamic axis as 2 or more, with no guard. This finds where 0 or 1 is another model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trtparity._host.assumptions.arguments import Arguments
+from trtparity._host.assumptions.evidence import Evidence, Outcome
+from trtparity.graph.marks import warn
+from trtparity.graph.node_shapes import Point
+
+_MOST_COMBINED = 4
+"""Up to so many axes, each combination of them is tried at size 1."""
+
+_REFUSED = (
+    "the model differs from its export where {}, so that size is refused; torch.export takes a dynamic size "
+    "for 2 or more, so compile size 1 on its own, or branch with torch.cond"
+)
+
+Axes = frozenset[Any]
+
+
+def refusals(arguments: Arguments, evidence: Evidence, conditions: Sequence[str]) -> Iterator[str]:
+    """`conditions` are those known so far. Sizes that they refuse need no second look."""
+    axes = [each for each in arguments.axes if arguments.range_of(each)[0] <= 2]
+    outcomes: dict[Axes, Outcome] = {}
+    for chosen in _combinations(axes, arguments.example):
+        point = {**arguments.example, **dict.fromkeys(chosen, 1)}
+        if arguments.satisfy(conditions, point):
+            outcomes[chosen] = _outcome_at(point, arguments, evidence)
+    kept = [chosen for chosen, outcome in outcomes.items() if outcome == "agrees"]
+    refused = [chosen for chosen in outcomes if chosen not in kept]
+
+    def spelt(chosen: Axes, test: str) -> list[str]:
+        return [f"{arguments.spell(axis)} {test}" for axis in axes if axis in chosen]
+
+    for chosen in refused:
+        if any(part < chosen and not any(part < each < chosen for each in kept) for part in refused):
+            continue  # the condition for that part covers it
+        exceptions = (" and ".join(spelt(each - chosen, "== 1")) for each in kept if chosen < each)
+        yield " or ".join([*spelt(chosen, ">= 2"), *exceptions])
+        if outcomes[chosen] == "differs":
+            warn(evidence.gm.graph, _REFUSED.format(arguments.in_words(" and ".join(spelt(chosen, "is 1")))))
+    for axis in (each for each in axes if frozenset([each]) not in refused):
+        if _differs_when_empty(axis, arguments, evidence, conditions):
+            yield f"{arguments.spell(axis)} >= 1"
+
+
+def _combinations(axes: Sequence[Any], example: Point) -> list[Axes]:
+    """Of many axes: each alone, those of one size together, as ids and their mask must be, and all."""
+    if len(axes) <= _MOST_COMBINED:
+        chosen = [each for count in range(len(axes)) for each in itertools.combinations(axes, count + 1)]
+    else:
+        alike = (tuple(other for other in axes if example[other] == example[each]) for each in axes)
+        chosen = [*((each,) for each in axes), *alike, tuple(axes)]
+    return list(dict.fromkeys(map(frozenset, chosen)))
+
+
+def _outcome_at(point: Point, arguments: Arguments, evidence: Evidence) -> Outcome:
+    """The model runs only if one of its ops or its comparisons may go another way there."""
+    model = evidence.model
+    if not evidence.keeps_shapes(point):
+        return evidence.compare(point) if evidence.can_run(point) else "fails"
+    if not model.lend:  # then the program is the model, and has no branches
+        return "agrees"
+    if model.may_branch_apart(arguments.shape_env, point, arguments.example):
+        return evidence.compare(point)
+    outcome = evidence.compare(point) if model.has_dynamo_parts else "agrees"
+    return "agrees" if outcome == "unknown" else outcome
+
+
+def _differs_when_empty(
+    axis: Any, arguments: Arguments, evidence: Evidence, conditions: Sequence[str]
+) -> bool:
+    empty, single = ({**arguments.example, axis: size} for size in (0, 1))
+    return (
+        evidence.model.lend is not None
+        and arguments.satisfy(conditions, empty)
+        and evidence.model.may_branch_apart(arguments.shape_env, empty, single)
+        and evidence.compare(empty) != "agrees"
+    )

@@ -1,0 +1,116 @@
+"""Export gives each node a formula for its shape. This finds the sizes at which the op has another shape."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
+
+from trtparity.graph.bodies import COND
+
+Point = Mapping[Any, int]
+"""A value for each size symbol."""
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_META = torch.device("meta")
+
+
+def formula(number: Any) -> Any:
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def number_at(number: Any, point: Point) -> Any:
+    """Raises `TypeError` for a number that depends on data."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    expression = number.node.expr
+    values = {each: sympy.Integer(point[each]) for each in expression.free_symbols if each in point}
+    return number.node.pytype(expression.xreplace(values))
+
+
+def shape_at(tensor: torch.Tensor, point: Point) -> list[int]:
+    return [number_at(size, point) for size in tensor.shape]
+
+
+def _operands(node: Node) -> Any:
+    return map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, *map(formula, value.shape), *map(formula, value.stride())
+    return formula(value)
+
+
+def distinct_nodes(gm: GraphModule) -> list[Node]:
+    """One for each op and form of its arguments. A deep model repeats a few dozen."""
+    found: dict[Any, Node] = {}
+    for node in gm.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            forms = map(_form, pytree.tree_leaves((_operands(node), node.meta.get("val"))))
+            found.setdefault((node.target, *forms), node)
+    return list(found.values())
+
+
+class Mismatch(NamedTuple):
+    node: Node
+    keeps_elements: bool
+    """The op only has more or fewer axes of size 1 than its formula, as `squeeze` may."""
+
+
+class NodeShapes:
+    def __init__(self, gm: GraphModule, example: Point) -> None:
+        self._example, self._nodes = example, distinct_nodes(gm)
+        self._bodies = {
+            node: NodeShapes(body, example)
+            for node in gm.graph.find_nodes(op="get_attr")
+            if isinstance(body := operator.attrgetter(node.target)(gm), GraphModule)
+        }
+
+    def mismatches(self, point: Point) -> Iterator[Mismatch]:
+        """An op that cannot be tried at the example's sizes either says nothing."""
+        for node in self._nodes:
+            if (found := _mismatch(node, point)) and not _mismatch(node, self._example):
+                yield found
+        for holder, body in self._bodies.items():
+            if _may_run(holder, point):
+                yield from (Mismatch(each.node, False) for each in body.mismatches(point))
+
+
+def _may_run(holder: Node, point: Point) -> bool:
+    """A `cond` on a size may be there to keep that size from its other branch."""
+    for user in holder.users:
+        predicate = _operands(user)[0][0] if user.target is COND else None
+        if not isinstance(predicate, torch.SymBool) or not formula(predicate).free_symbols <= point.keys():
+            return True
+        if user.args[1 if number_at(predicate, point) else 2] is holder:
+            return True
+    return False
+
+
+def _mismatch(node: Any, point: Point) -> Mismatch | None:
+    def on_meta(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty(shape_at(value, point), dtype=value.dtype, device=_META)
+        return _META if isinstance(value, torch.device) else number_at(value, point)
+
+    try:
+        with unset_fake_temporarily():
+            args, kwargs = map_aggregate(_operands(node), on_meta)
+            results = _tensors(node.target(*args, **kwargs))
+            exported = map(on_meta, _tensors(node.meta.get("val")))
+            pairs = [(a.shape, b.shape) for a, b in zip(results, exported, strict=True) if a.shape != b.shape]
+    except Exception:
+        return Mismatch(node, False)
+    return Mismatch(node, all(a.numel() == b.numel() for a, b in pairs)) if pairs else None
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
