@@ -281,7 +281,7 @@ def test_a_bare_engine_refuses_those_sizes_itself(tmp_path, monkeypatch):
     assert (report.bindings[0].smallest, report.bindings[0].largest) == ([2, 3], [4096, 3])
     assert any("axis 0 of x has no max, so the engines take up to 4,096" in each for each in report.notes)
     torch.testing.assert_close(engines[0](x := torch.randn(4095, 3)), model(x))
-    with pytest.raises(ValueError, match=r"exported for .*x.shape\[0\] % 4"):
+    with pytest.raises(trtparity.reference.EvaluationError, match=r"exported for .*x.shape\[0\] % 4"):
         engines[0](torch.randn(8, 3))
 
 
