@@ -82,6 +82,8 @@ def note_model(
 
 
 def _note(name: str, size: Any, other: Any) -> None:
+    if name in _CHOICES and isinstance(other, int) and other <= 1:  # as in each stride that PyTorch computes
+        return
     model = model_of(size.node.shape_env)
     if CompileContext.try_get() is not None:
         model.has_dynamo_parts = True
