@@ -151,6 +151,17 @@ def test_a_guard_that_an_op_asked_first_is_kept_if_the_model_asks_it_too():
         module(ones(2, 2, 3))
 
 
+def test_a_comparison_that_an_ops_guard_implied_is_kept_without_that_guard():
+    def step(self, x):
+        blocks = ONE_ROW_INSIDE["one padded block"](self, x)
+        return blocks * 2 if x.shape[1] > 2 else blocks
+
+    module = compiled(model := Stateful(step), (ones(2, 8, 3),), dynamic_shapes=({1: Dim.AUTO},))
+    assert_same(module(ones(2, 3, 3)), model(ones(2, 3, 3)))
+    with pytest.raises(ValueError, match=r"x has the shape \[2, 2, 3\]"):
+        module(ones(2, 2, 3))
+
+
 def test_a_stored_guard_is_mapped_to_its_argument_or_is_an_error():
     def step(self, *xs, **options):
         return xs[0] * (2 if (xs[1].shape[0] + options["y"]["z"].shape[0]) % 4 == 0 else 3)

@@ -12,7 +12,7 @@ import torch
 from trtparity._host.call.guards import in_words
 from trtparity.converters.net import Net, Tensor
 
-_OPERATIONS = {ast.Add: "SUM", ast.Sub: "SUB", ast.Mult: "PROD", ast.FloorDiv: "FLOOR_DIV"}
+_OPERATIONS: dict[Any, str] = {ast.Add: "SUM", ast.Sub: "SUB", ast.Mult: "PROD", ast.FloorDiv: "FLOOR_DIV"}
 _OPERATIONS |= {ast.And: "AND", ast.Or: "OR"}
 _FUNCTIONS = {"min": "MIN", "max": "MAX"}
 _COMPARISONS = {ast.Eq: "EQUAL", ast.Lt: "LESS", ast.Gt: "GREATER"}

@@ -21,7 +21,7 @@ from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.model import model_of
 from trtparity.graph.constants import written_nodes
 from trtparity.graph.node_shapes import NodeShapes, Point, number_at, shape_at
-from trtparity.graph.nodes import dtype_of
+from trtparity.graph.nodes import dtype_of, value_of
 
 State = dict[str, torch.Tensor]
 Outcome = Literal["agrees", "differs", "fails", "unknown"]
@@ -47,6 +47,8 @@ class Evidence:
     def __init__(self, program: ExportedProgram, gm: GraphModule, arguments: Arguments) -> None:
         self._program, self.gm, self._arguments = program, gm, arguments
         self.model = model_of(arguments.shape_env)
+        self.answers = self.model.answers(arguments.shape_env, arguments.example)
+        """What the model's own code found of the sizes while it was traced."""
         self._written = {node.target for node in written_nodes(gm.graph.nodes) if node.op == "get_attr"}
         self._known: dict[Any, bool] = {}
 
@@ -104,8 +106,8 @@ class Evidence:
         self, function: Callable[..., Any], state: Callable[[], State], inputs: list[Any], nodes: list[Node]
     ) -> Results | None:
         """None if it raises. A second call shows whether it reads its state alike."""
-        pairs = zip(inputs, (node.meta.get("val") for node in nodes), strict=False)
-        given = [x.to(like.device, copy=True) if torch.is_tensor(x) else x for x, like in pairs]
+        pairs = zip(inputs, nodes, strict=False)
+        given = [x.to(value_of(node).device, copy=True) if torch.is_tensor(x) else x for x, node in pairs]
         gpus = {each.device for each in given if getattr(each, "is_cuda", False)}
         values: list[Any] = []
         with (
@@ -171,7 +173,7 @@ def _inputs_at(program: ExportedProgram, arguments: Arguments, point: Point, fil
         elif value.is_floating_point() or value.is_complex():
             x = torch.randn(shape, generator=generator).to(value.dtype)
         else:
-            x = torch.randint(*fill, shape, generator=generator).to(value.dtype)
+            x = torch.randint(fill[0], fill[1], shape, generator=generator).to(value.dtype)
         inputs.append(x if example is None else made.setdefault(id(example), x))  # export merged such twins
     return inputs
 

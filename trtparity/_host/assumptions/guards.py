@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -20,14 +19,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, map_arg
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeGuardPythonPrinter
+from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.fx.node import map_aggregate
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_map_only
-from torch.utils._sympy.printers import PythonPrinter
 
 from trtparity._host.assumptions.arguments import Arguments, source_name
 from trtparity._host.assumptions.evidence import Evidence
+from trtparity._host.assumptions.formulas import as_function, holds
 from trtparity._host.patching import replaced
 from trtparity.graph.node_shapes import Point, distinct_nodes
 
@@ -58,8 +57,18 @@ class Guards:
         spelt = {test: arguments.spell(test) for test in guards}
         self._equalities = [test for test, place in guards.items() if place and test.is_Equality]
         for test, place in guards.items():
-            if test in self._equalities or not self._decides_nothing(test, place):
+            failing = [] if test in self._equalities else list(self._where_it_fails(test))
+            if test in self._equalities or not self._decides_nothing(test, place, failing):
                 yield spelt[test]
+                continue
+            # Export records no guard for what the model asks afterwards, if the dropped one implies it.
+            traced = list(filter(self._has_no_small_size, failing))
+            implied = (x for x in self._evidence.answers if not all(holds(x, each) for each in traced))
+            yield from (f"{spelt[test]} or {arguments.spell(each)}" for each in implied)
+
+    def _has_no_small_size(self, point: Point) -> bool:
+        """Sizes 0 and 1 have no guard in most programs, and are judged apart."""
+        return all(point[axis] >= 2 for axis in self._arguments.axes)
 
     def _code_of(self, guard: Any) -> str | None:
         """As `ExportedProgram` stores it."""
@@ -68,30 +77,26 @@ class Guards:
             return None
         return str(ShapeGuardPythonPrinter(sources, source_name, sources).doprint(guard.expr))
 
-    def _decides_nothing(self, test: Any, place: Any) -> bool:
-        failing = list(self._where_it_fails(test))
+    def _decides_nothing(self, test: Any, place: Any, failing: Sequence[Point]) -> bool:
+        evidence = self._evidence
         if not failing:  # which proves it only if every size was tried
             ranges = map(self._arguments.range_of, test.free_symbols)
             return all(high <= _tried_of_each(test) for _, high in ranges)
-        samples = failing[:: math.ceil(len(failing) / 3)] + failing[-1:]
+        samples = _ends_and_middle(failing)
         if place is not None and not all(self._is_asked_by_an_op(place, each) for each in samples):
             return False
-        # Sizes 0 and 1 have no guard in most programs, and are judged apart.
-        traced = [each for each in failing if all(each[axis] >= 2 for axis in self._arguments.axes)]
-        if not traced:
-            return True
-        if not all(map(self._evidence.keeps_shapes, (traced[0], traced[len(traced) // 2], traced[-1]))):
+        traced = list(filter(self._has_no_small_size, failing))
+        if not (allowed := [x for x in traced if all(holds(each, x) for each in evidence.answers)]):
+            return not traced
+        if not all(map(evidence.keeps_shapes, _ends_and_middle(allowed))):
             return False
-        if any(not _holds(test, each) for each in self._agreeing):
-            return True
-        if self._evidence.compare(traced[0]) == "agrees":
-            self._agreeing.append(traced[0])
-            return True
-        return False
+        if all(holds(test, each) for each in self._agreeing) and evidence.compare(allowed[0]) == "agrees":
+            self._agreeing.append(allowed[0])
+        return not all(holds(test, each) for each in self._agreeing)
 
     def _where_it_fails(self, test: Any) -> Iterator[Point]:
         """The smallest sizes first. Only those that the model's equalities allow."""
-        symbols = sorted(test.free_symbols, key=str)
+        symbols, function = as_function(test)
         numbers = {abs(int(each)) + step for each in test.atoms(sympy.Integer) for step in (-1, 0, 1)}
         tried = []
         for symbol in symbols:
@@ -99,21 +104,20 @@ class Guards:
             low, example = (1 if low == 2 else max(low, 0)), self._arguments.example[symbol]
             sizes = {*range(low, low + _tried_of_each(test) + 1), *numbers, example, 2 * example}
             tried.append(sorted(each for each in sizes if low <= each <= high))
-        for sizes_tried in itertools.islice(itertools.product(*tried), 8 * _MOST_POINTS):
-            point = {**self._arguments.example, **dict(zip(symbols, sizes_tried, strict=True))}
-            if not _holds(test, point) and all(_holds(each, point) for each in self._equalities):
-                yield point
+        for combination in itertools.islice(itertools.product(*tried), 8 * _MOST_POINTS):
+            if not function(*combination):
+                point = {**self._arguments.example, **dict(zip(symbols, combination, strict=True))}
+                if all(holds(each, point) for each in self._equalities):
+                    yield point
 
     def _is_asked_by_an_op(self, place: Any, point: Point) -> bool:
-        """And not by the model, at a point where the guard from that place fails."""
+        """At a point where the guard from that place fails."""
         model, example = self._evidence.model, self._arguments.example
-        if model.may_branch_apart(self._shape_env, point, example):
-            return False
-        if model.lend and not model.has_dynamo_parts:  # then the model itself will be compared there
+        if model.lend and not model.has_dynamo_parts:  # then the model's own comparisons are all known
             return True
         line = getattr(place, "filename", None), getattr(place, "lineno", None)
         asked = (test for test, lines in self._questions_of_ops if line in lines)
-        return any(_holds(test, point) != _holds(test, example) for test in asked)
+        return any(holds(test, point) != holds(test, example) for test in asked)
 
     @functools.cached_property
     def _questions_of_ops(self) -> set[tuple[Any, frozenset[Any]]]:
@@ -156,16 +160,5 @@ def _tried_of_each(test: Any) -> int:
     return int(_MOST_POINTS ** (1 / max(len(test.free_symbols), 1)))
 
 
-@functools.lru_cache(1024)
-def _as_function(test: Any) -> tuple[Sequence[Any], Any]:
-    symbols = list(test.free_symbols)
-    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(test)}"
-    return symbols, eval(source, {**SYMPY_INTERP, "math": math, "torch": torch})
-
-
-def _holds(test: Any, point: Point) -> bool:
-    symbols, function = _as_function(test)
-    try:
-        return bool(function(*map(point.__getitem__, symbols)))
-    except ZeroDivisionError:
-        return False
+def _ends_and_middle(points: Sequence[Point]) -> list[Point]:
+    return [points[at] for at in sorted({0, len(points) // 2, len(points) - 1})]

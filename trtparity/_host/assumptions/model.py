@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -17,6 +16,7 @@ from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
 
+from trtparity._host.assumptions.formulas import holds
 from trtparity._host.patching import replaced
 from trtparity.graph.borrowing import borrowed
 from trtparity.graph.node_shapes import Point, formula
@@ -26,8 +26,8 @@ Lend = Callable[[bool], AbstractContextManager[Any]]
 
 It takes whether they write to parameters, which it otherwise need not copy."""
 
-_COMPARISONS = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), operator.lt)
+_COMPARISONS = {f"__{name.lower()}__": getattr(sympy, name) for name in ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")}
+_CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), sympy.Lt)
 """Export takes `range(min(n, 2))` for `range(2)`."""
 
 
@@ -35,23 +35,20 @@ _CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), operator.lt)
 class Model:
     lend: Lend | None = None
     comparisons: set[tuple[Any, Any, Any]] = field(default_factory=set)
-    """Those of sizes that its Python code made: the operator, and the formulas of both sides."""
+    """Those of sizes that its Python code made: the relation, and the formulas of both sides."""
     has_dynamo_parts: bool = False
     """As in a strict export, or the body of a `cond`. There, an op's comparisons look like the model's."""
     at_least_two: set[Any] = field(default_factory=set)
     """The size symbols that are refused at 1, so that the engines' profiles start above it."""
 
-    def may_branch_apart(self, shape_env: Any, point: Point, other: Point) -> bool:
-        """Whether one of its comparisons has different answers at the two points."""
-
-        def answer(compare: Any, *sides: Any, at: Point) -> Any:
-            values = {symbol: sympy.Integer(size) for symbol, size in at.items()}
-            try:
-                return compare(*(float(shape_env.replace(each).xreplace(values)) for each in sides))
-            except (TypeError, ArithmeticError):  # it depends on data, or divides by an empty size
-                return None
-
-        return any(answer(*each, at=point) != answer(*each, at=other) for each in self.comparisons)
+    def answers(self, shape_env: Any, example: Point) -> list[Any]:
+        """Each comparison of the arguments' sizes, or its negation: whichever holds at the example."""
+        tests = (
+            relation(shape_env.replace(left), shape_env.replace(right), evaluate=False)
+            for relation, left, right in self.comparisons
+        )
+        of_sizes = (each for each in tests if each.free_symbols and each.free_symbols <= example.keys())
+        return sorted({each if holds(each, example) else each.negated for each in of_sizes}, key=str)
 
 
 _models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()

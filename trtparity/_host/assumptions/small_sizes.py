@@ -8,6 +8,7 @@ from typing import Any
 
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.evidence import Evidence, Outcome
+from trtparity._host.assumptions.formulas import holds
 from trtparity.graph.marks import warn
 from trtparity.graph.node_shapes import Point
 
@@ -65,7 +66,7 @@ def _outcome_at(point: Point, arguments: Arguments, evidence: Evidence) -> Outco
         return evidence.compare(point) if evidence.can_run(point) else "fails"
     if not model.lend:  # then the program is the model, and has no branches
         return "agrees"
-    if model.may_branch_apart(arguments.shape_env, point, arguments.example):
+    if not all(holds(each, point) for each in evidence.answers):
         return evidence.compare(point)
     outcome = evidence.compare(point) if model.has_dynamo_parts else "agrees"
     return "agrees" if outcome == "unknown" else outcome
@@ -78,6 +79,6 @@ def _differs_when_empty(
     return (
         evidence.model.lend is not None
         and arguments.satisfy(conditions, empty)
-        and evidence.model.may_branch_apart(arguments.shape_env, empty, single)
+        and any(holds(each, single) and not holds(each, empty) for each in evidence.answers)
         and evidence.compare(empty) != "agrees"
     )
