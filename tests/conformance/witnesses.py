@@ -107,6 +107,7 @@ WITNESSES = {
     ),
     # attention.py
     "zero_rows_that_see_no_key": Witness(lambda x: attend(x, x, x, x > 2), HEAD),
+    "attend_in_float32": Witness(lambda x: attend(x, x, x, x.float() * -1e9), HEAD.half()),
     "attend_by_matmuls": Witness(lambda x: attend(x, x, x[..., :1]), HEAD, falls_back=True),
     # dynamic_sizes.py
     "split_into_slices": Witness(lambda x: x.repeat(2).split([x.shape[0]] * 2), IDS, dynamic=True),

@@ -43,7 +43,9 @@ def convert_attend(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> 
     net.report("native", "one kernel reads the keys and values where they lie")
     query, key, value, mask, lengths = (None if each is None else net.tensor(each) for each in tensors)
     # The layer does not scale, and a 16-bit type would round the factor.
-    query = net.cast(net.binary("PROD", net.cast(query, torch.float32), float(scale)), net.dtype(query))
+    # It is no constant, since the builder crashes where it moves one constant factor into two attentions.
+    factor = net.filled(float(scale), torch.float32, net.rank(query))
+    query = net.cast(net.binary("PROD", net.cast(query, torch.float32), factor), net.dtype(query))
     softmax, unmasked = net.trt.AttentionNormalizationOp.SOFTMAX, net.trt.CausalMaskKind.NONE
     attention = net.network.add_attention_v2(query, key, value, softmax, unmasked)
     attention.decomposable = True

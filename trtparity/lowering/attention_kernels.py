@@ -51,8 +51,9 @@ def _public_attention(graph: Lowering, node: Any) -> Node:
 
 def _is_causal(bias: Tensor) -> bool:
     """The attention layer's flag is cheaper than the same mask as a tensor."""
-    causal = torch.full(bias.shape[-2:], -math.inf, dtype=bias.dtype).triu(1)
-    return bias.shape[-2] == bias.shape[-1] > 1 and bool((bias == causal).all())
+    if bias.dim() < 2 or not bias.is_floating_point() or not bias.shape[-2] == bias.shape[-1] > 1:
+        return False
+    return bool((bias == torch.full(bias.shape[-2:], -math.inf, dtype=bias.dtype).triu(1)).all())
 
 
 def _with_a_causal_mask(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -146,8 +146,11 @@ def _in_the_exported_types(decompose: Any, *args: Any, **kwargs: Any) -> Any:
 def decompose_attention(
     stock: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Torch-TensorRT's gives NaN for a query that sees no key."""
-    result = stock(query, key, value, attn_mask, *args, **kwargs)
+    """Torch-TensorRT's gives NaN for a query that sees no key, and adds a mask to scores of 16 bits."""
+    dtype = query.dtype
+    if attn_mask is not None and attn_mask.is_floating_point():
+        query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
+    result = stock(query, key, value, attn_mask, *args, **kwargs).to(dtype)
     return result if attn_mask is None else torch.where(sees_a_key(attn_mask), result, 0.0)
 
 

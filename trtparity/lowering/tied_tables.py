@@ -1,6 +1,7 @@
 """A table that is both an embedding and the last layer's weight is stored once.
 
 The builder shares the two, unless it has to pad an odd number of rows for the matmul.
+The values stay if the two are one constant in one layout, and the padding is cut from each product again.
 """
 
 from __future__ import annotations
@@ -45,14 +46,17 @@ def _products(user: Any, names: list[Node]) -> list[Node]:
 
 
 def _share(graph: Lowering, table: Node, rows: int, lookups: list[Node], products: list[Any]) -> None:
-    def padded(x: Tensor) -> Tensor:
-        return aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1) + [0, 1]) if rows % 2 else x
+    def padded(table: Tensor) -> Tensor:
+        return aten.constant_pad_nd(table, [0, 0, 0, 1]) if rows % 2 else table
+
+    def padded_bias(bias: Tensor) -> Tensor:
+        return aten.constant_pad_nd(bias.expand(*bias.shape[:-1], rows), [0, 1]) if rows % 2 else bias
 
     table = graph.emit(table.next, padded, table)
     for lookup in lookups:
         lookup.update_arg(0, table)
     for product in products:
-        bias = [graph.emit(product, padded, each) for each in product.args[2:] if each is not None]
+        bias = [graph.emit(product, padded_bias, each) for each in product.args[2:] if each is not None]
         result = graph.call(product, aten.linear.default, product.args[0], table, *bias)
         graph.replace(
             product, graph.call(product, aten.slice.Tensor, result, -1, 0, rows) if rows % 2 else result

@@ -1,4 +1,12 @@
-"""Attention reads a group's one head by itself. Repeating the heads first copies the cache several times."""
+"""Attention reads a group's one head by itself. Repeating the heads first copies the cache several times.
+
+Leaving the repeats out keeps the values if:
+
+1. Each head is repeated in a row, as grouped attention reads them, and not tiled.
+2. The ops after the repeat treat all heads alike.
+3. The keys and the values have the same heads, and all three operands have a batch and a head axis.
+4. The query has all the result's heads, and is not broadcast against the keys'.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host import host_api
 from trtparity.graph.nodes import argument, dtype_of, has_shape, value_of
@@ -21,8 +30,13 @@ _ON_EACH_ELEMENT = (aten._to_copy.default, aten.mul.Tensor, aten.div.Tensor, ate
 
 def group_repeated_heads(graph: Lowering) -> None:
     for node in filter(graph.may_rewrite, graph.nodes(ATTENTION)):
+        query, result = value_of(node.args[0]), value_of(node)
+        if any(value_of(each).dim() != 4 for each in (node, *node.args[:3])):
+            continue
+        if not statically_known_true(query.shape[1] == result.shape[1]):
+            continue
         key, value = (without_repeats(graph, each, 1, node) for each in node.args[1:3])
-        if key and value and value_of(node).dim() == 4 and has_shape(key, value_of(value).shape):
+        if key and value and has_shape(key, value_of(value).shape):
             options = {**node.kwargs, "enable_gqa": True}
             grouped = graph.call(node, ATTENTION, node.args[0], key, value, *node.args[3:], **options)
             if host_api.accepts(grouped, graph.settings):

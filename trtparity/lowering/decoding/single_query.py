@@ -1,6 +1,15 @@
 """Gives one token's attention to the kernel that reads the cache where it lies.
 
-The builder copies the cache for a slice of it, and for attention that is spelt as matmuls.
+The builder copies the cache for a slice of it, and for attention that is spelt as matmuls. The kernel takes
+a scaled query and a mask, both in the cache's type, and computes in fp32. That keeps eager's values if:
+
+1. The query, the keys and the values have the result's type, and the masks broadcast nothing else.
+2. Nothing else reads the scores or the softmax, and no cast rounds them to a third type.
+3. The scaled query stays within its type's range.
+4. An added mask loses no more in the query's type than eager's scores do. See `_as_added_mask`.
+5. A score that is replaced counts for nothing, whatever its key holds. See `_as_visible_keys`.
+
+Any other attention stays as the model wrote it.
 """
 
 from __future__ import annotations
@@ -20,25 +29,28 @@ from trtparity.graph.nodes import argument, dtype_of, has_shape, value_of
 from trtparity.graph.views import RESHAPES
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.decoding.repeated_heads import ATTENTION, without_repeats
-from trtparity.lowering.repairs.attention import sees_a_key
+from trtparity.lowering.repairs.attention import has_wider_mask, sees_a_key
 from trtparity.lowering.repairs.indexing import number_of
 
 aten = torch.ops.aten
 
 SOFTMAX = aten._softmax.default
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_HIDES = -1e4
-"""A score at or below this has no weight beside an ordinary one."""
+_HIDES = -(2.0**29)
+"""No usable score is this low: fp32 has steps of 64 there. Beside a fill of -1e4, one may be."""
+_ABSORBS = 4
+"""Where a sum has steps of this size, eager's scores no longer show in it."""
 
 
 class _Scores(NamedTuple):
     query: Node
     key: Node
     scale: float
-    added: Node | None = None
-    hidden: Node | None = None
-    """True for the keys whose scores are replaced by `fill`."""
-    fill: float = -math.inf
+    masked: Node | None = None
+    """The node that applies the mask."""
+    mask: Node | None = None
+    fill: float | None = None
+    """What replaces the scores where `mask` is False. None if `mask` is added."""
 
 
 def attend_to_caches(graph: Lowering) -> None:
@@ -69,8 +81,11 @@ def _whole(key: Any, value: Any) -> tuple[Node, Node, Any]:
     return key, value, None
 
 
-def _fits(query: Node, key: Node, value: Node) -> bool:
+def _fits(query: Node, key: Node, value: Node, scale: float) -> bool:
     if value_of(query).dim() != 4 or value_of(key).dim() != 4 or not has_shape(value, value_of(key).shape):
+        return False
+    least, most = (2**-10, 1) if dtype_of(query) == torch.float16 else (2**-32, 2**32)
+    if not least <= abs(scale) <= most:
         return False
     (batch, heads, _, size), (_, groups, length, _) = value_of(query).shape, value_of(key).shape
     is_static = all(isinstance(each, int) for each in (heads, groups, size))
@@ -87,25 +102,23 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, end:
     if mask is not None:
         mask = mask.reshape([1] * (4 - mask.dim()) + list(mask.shape))
         mask = mask if mask.dtype == torch.bool else mask.to(query.dtype)
+        mask = mask.expand(-1, -1, -1, count) if statically_known_true(mask.shape[3] == 1) else mask
     if end is not None:
         last = (torch.zeros(1, dtype=torch.int64) + end).clamp(max=count) - 1
         lengths = (last + 1).expand(query.shape[0])
-        if mask is not None and not statically_known_true(mask.shape[3] == 1):  # as wide as the whole cache
+        if mask is not None:  # as wide as the whole cache
             mask = mask.index_select(3, torch.arange(count).minimum(last))
     return ATTEND(query, key, value, mask, lengths, scale)
 
 
 def _attend_to_a_slice(graph: Lowering, node: Any) -> Node | None:
     query, (key, value, end) = node.args[0], _whole(*node.args[1:3])
-    if (
-        end is None
-        or argument(node, "is_causal")
-        or argument(node, "dropout_p")
-        or not _fits(query, key, value)
-    ):
+    if end is None or argument(node, "is_causal") or argument(node, "dropout_p") or has_wider_mask(node):
         return None
     scale = argument(node, "scale")
-    scale = value_of(query).shape[3] ** -0.5 if scale is None else scale
+    scale = value_of(query).shape[-1] ** -0.5 if scale is None else scale
+    if not isinstance(scale, int | float) or not _fits(query, key, value, scale):
+        return None
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, end: Any) -> Tensor:
         result = _attend(query, key, value, mask, end, scale)
@@ -114,26 +127,33 @@ def _attend_to_a_slice(graph: Lowering, node: Any) -> Node | None:
     return graph.emit(node, attend, query, key, value, argument(node, "attn_mask"), end)
 
 
-def _behind_casts(node: Any) -> Any:
-    """Only casts to a type that is as wide, or back from one, which the kernel's own fp32 stands for."""
+def _behind_casts(node: Any, dtype: torch.dtype) -> Any:
+    """Only casts between the attention's own type and fp32, which the kernel's own fp32 stands for."""
     while node.target in (*RESHAPES, aten._to_copy.default) and len(node.users) == 1:
-        if not has_shape(node.args[0], value_of(node).shape) or dtype_of(node.args[0]) not in _FLOATS:
+        source = node.args[0]
+        if not has_shape(source, value_of(node).shape) or dtype_of(source) not in (dtype, torch.float32):
             break
-        node = node.args[0]
+        node = source
     return node
 
 
-def _number(graph: Lowering, given: Any) -> float | None:
-    if isinstance(given, Node):
-        is_number = graph.constants.is_foldable(given) and value_of(given).numel() == 1
-        return float(graph.constants.value(given)) if is_number else None
-    return float(given)
+def _number(graph: Lowering, given: Any, dtype: torch.dtype | None = None) -> float | None:
+    if not isinstance(given, Node):
+        return float(given)
+    if graph.constants.is_foldable(given) and dtype_of(given) and value_of(given).numel() == 1:
+        return float(graph.constants.value(given).to(dtype))
+    return None
 
 
-def _scores(graph: Lowering, node: Any) -> _Scores | None:
-    """A product of queries and keys, then its scale, and then its mask."""
-    node = _behind_casts(node)
-    if len(node.users) != 1 or node.op != "call_function" or node.kwargs:
+def _scores(graph: Lowering, node: Any, dtype: torch.dtype) -> _Scores | None:
+    """A product of queries and keys, then its scale, and then one mask."""
+
+    def unmasked(operand: Any) -> _Scores | None:
+        scores = _scores(graph, operand, dtype) if dtype_of(operand) else None
+        return scores if scores and not scores.masked else None
+
+    node = _behind_casts(node, dtype)
+    if len(node.users) != 1 or node.kwargs or dtype_of(node) not in (dtype, torch.float32):
         return None
     if node.target is aten.matmul.default:
         query, key = node.args
@@ -142,47 +162,74 @@ def _scores(graph: Lowering, node: Any) -> _Scores | None:
             key = key.args[0] if order == sorted(order) else graph.call(node, key.target, key.args[0], order)
             return _Scores(query, key, 1.0)
     elif node.target in (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar):
-        factor, scores = _number(graph, node.args[1]), _scores(graph, node.args[0])
-        if factor and scores and not scores.added and not scores.hidden:
+        if (factor := _number(graph, node.args[1])) and (scores := unmasked(node.args[0])):
             return scores._replace(scale=scores.scale * (factor if "mul" in str(node.target) else 1 / factor))
-    elif node.target is aten.add.Tensor and all(map(dtype_of, node.args)):
+    elif node.target is aten.add.Tensor:
         for product, mask in (node.args, node.args[::-1]):
-            if (scores := _scores(graph, product)) and not scores.added and not scores.hidden:
-                return scores._replace(added=mask) if dtype_of(mask) in _FLOATS else None
+            if dtype_of(mask) in _FLOATS and (scores := unmasked(product)):
+                return scores._replace(masked=node, mask=mask)
     elif node.target is aten.where.self:
         condition, *sides = node.args
+        highest = max(_HIDES, torch.finfo(dtype).min)
         for product, other in (sides, sides[::-1]):
-            fill, scores = _number(graph, other), _scores(graph, product)
-            if fill is not None and fill <= _HIDES and scores and not scores.hidden and not scores.added:
-                hidden = (
-                    condition if other is sides[0] else graph.call(node, aten.logical_not.default, condition)
-                )
-                return scores._replace(hidden=hidden, fill=fill)
+            fill = _number(graph, other, dtype_of(node))
+            if fill is not None and fill <= highest and (scores := unmasked(product)):
+                if other is sides[0]:
+                    condition = graph.call(node, aten.logical_not.default, condition)
+                return scores._replace(masked=node, mask=condition, fill=fill)
     return None
 
 
+def _is_narrowed(node: Any, masked: Node) -> bool:
+    """Whether a cast between the mask and this node may round the masked scores, or make them infinite."""
+    while node is not masked:
+        if value_of(node).itemsize < value_of(masked).itemsize:
+            return True
+        node = node.args[0]
+    return False
+
+
+def _as_added_mask(query: Tensor, mask: Tensor, sum_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The query and the mask for the kernel, where eager adds the mask in `sum_dtype`.
+
+    A softmax does not change with a shift. After it, the keys that count have a mask as small as their scores.
+    A row that is all hidden by a large number loses its scores in eager's sum, and is a plain mean.
+    """
+    top = mask.amax(-1, keepdim=True) if mask.dim() else mask
+    query = torch.where(top.abs() >= _ABSORBS / torch.finfo(sum_dtype).eps, 0.0, query)
+    return query, mask if mask.dtype == query.dtype else mask.float() - top.float()
+
+
+def _as_visible_keys(query: Tensor, is_visible: Tensor, fill: float) -> tuple[Tensor, Tensor]:
+    """A mask of booleans replaces scores, as eager does. A row that is all one finite fill is a plain mean."""
+    if fill == -math.inf:
+        return query, is_visible
+    sees = sees_a_key(is_visible)
+    return torch.where(sees, query, 0.0), is_visible | ~sees
+
+
 def _attend_for_matmuls(graph: Lowering, node: Any) -> Node | None:
-    softmax = _behind_casts(node.args[0])
+    dtype = value_of(node).dtype
+    softmax = _behind_casts(node.args[0], dtype)
     if softmax.target is not SOFTMAX or softmax.args[1] % 4 != 3 or len(softmax.users) != 1:
         return None
-    if graph.settings.decompose_attention or not (scores := _scores(graph, softmax.args[0])):
+    if graph.settings.decompose_attention or not (scores := _scores(graph, softmax.args[0], dtype)):
+        return None
+    if scores.masked and _is_narrowed(softmax.args[0], scores.masked):
         return None
     query, given = scores.query, (scores.key, node.args[1])
     grouped = [without_repeats(graph, each, 1, node) for each in given]
     key, value, end = _whole(*(grouped if all(grouped) else given))
     is_copied = all(grouped) or end is not None or base_of(key).target is WRITE_CACHE
-    is_alike = has_shape(query, value_of(node).shape) and {*map(dtype_of, (query, key, value))} == {
-        dtype_of(node)
-    }
-    if not is_copied or not is_alike or not _fits(query, key, value):
+    is_alike = has_shape(query, value_of(node).shape) and {*map(dtype_of, (query, key, value))} == {dtype}
+    if not is_copied or not is_alike or not _fits(query, key, value, scores.scale):
         return None
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, hidden: Any, end: Any) -> Tensor:
-        if hidden is not None and scores.fill == -math.inf:
-            mask = ~hidden
-        elif hidden is not None:  # where all keys are hidden, all have the same score
-            mask = torch.where(hidden, max(scores.fill, torch.finfo(query.dtype).min), 0.0)
-            query = torch.where(sees_a_key(~hidden), query, 0.0)
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, end: Any) -> Tensor:
+        if scores.fill is not None:
+            query, mask = _as_visible_keys(query, mask, scores.fill)
+        elif scores.masked:
+            query, mask = _as_added_mask(query, mask, value_of(scores.masked).dtype)
         return _attend(query, key, value, mask, end, scores.scale)
 
-    return graph.emit(node, attend, query, key, value, scores.added, scores.hidden, end)
+    return graph.emit(node, attend, query, key, value, scores.mask, end)

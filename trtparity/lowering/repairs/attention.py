@@ -7,17 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from trtparity._host import capabilities
-from trtparity.graph.nodes import argument, value_of
+from trtparity.graph.nodes import argument, dtype_of, value_of
+from trtparity.graph.views import behind_views
 from trtparity.lowering.operands import is_stored, stored_value
 from trtparity.lowering.sizes import positions
+from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
 ATTENTION = aten.scaled_dot_product_attention.default
+_FILLS = {aten.scalar_tensor.default: 0, aten.full.default: 1, aten.full_like.default: 1}
+"""Which argument is the value."""
 
 
 def sees_a_key(mask: Tensor) -> Tensor:
@@ -39,6 +44,38 @@ def zero_rows_that_see_no_key(
 ) -> Tensor:
     """A softmax over nothing is NaN, where eager gives zeros. Left padding makes such rows."""
     return torch.where(sees_a_key(attn_mask), ATTENTION(query, key, value, attn_mask, *args, **kwargs), 0.0)
+
+
+def _fits_into(mask: Any, dtype: torch.dtype) -> bool:
+    """Whether that type holds every value that the mask can have."""
+    mask, _ = behind_views(mask)
+    if dtype_of(mask) in (torch.bool, dtype):
+        return True
+    if mask.target is aten._to_copy.default:
+        return _fits_into(mask.args[0], dtype)
+    if mask.target is aten.where.self:
+        return all(_fits_into(each, dtype) for each in mask.args[1:])
+    with unset_fake_temporarily():
+        if mask.op == "get_attr":
+            values = stored_value(mask)
+        elif mask.target in _FILLS and isinstance(number := mask.args[_FILLS[mask.target]], int | float):
+            values = torch.tensor(number, dtype=torch.float64, device="cpu")
+        else:
+            return False
+        return torch.equal(values.to(dtype).to(values.dtype), values)
+
+
+def has_wider_mask(node: Node) -> bool:
+    mask, dtype = argument(node, "attn_mask"), value_of(node).dtype
+    return mask is not None and dtype in HALVES and not _fits_into(mask, dtype)
+
+
+@node_repair(ATTENTION, when=lambda node: _is_inference(node) and has_wider_mask(node))
+def attend_in_float32(
+    node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Torch-TensorRT rounds an fp32 mask to the query's 16 bits, where -1e9 is infinite and a bias is coarse."""
+    return ATTENTION(query.float(), key.float(), value.float(), *args, **kwargs).to(query.dtype)
 
 
 def causal_mask(query: Tensor, key: Tensor) -> Tensor:

@@ -27,7 +27,9 @@ def attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, *extras: Te
     if key.shape[1] != query.shape[1]:  # several query heads share one key head
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT
-    hidden = hidden_keys(settings, scores, optional("key_value_lengths"))
+    hidden = hidden_keys(settings, scores, lengths := optional("key_value_lengths"))
+    if lengths is not None:  # a sequence ends at its length, whatever lies in the memory behind it
+        value = value.where(torch.arange(value.shape[2])[:, None] < lengths.reshape(-1, 1, 1, 1), 0)
     if (mask := optional("mask")) is not None:
         if mask.dtype == torch.bool:
             hidden.append(~mask)
