@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 from benchmarks.checkpoint_writers import PackedLinear
-from tests.kernels.layers import HALF, assert_reads
+from tests.kernels.layers import FLOAT, HALF, assert_reads
 from tests.weights.models import Holding
 from trtparity.testing import assert_parity
 
@@ -21,9 +21,9 @@ def layer(name, inputs=256, dtype=HALF, **options):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_kernel_reads_int4(name):
     x, sizes = torch.randn(2, 3, 256, dtype=HALF), ({1: Dim("length", max=8)},)
-    report = assert_reads(layer(name), x, "int4", dynamic_shapes=sizes)
+    report = assert_reads(layer(name), x, "int4", dtype=FLOAT, dynamic_shapes=sizes)
     assert report.constants["INT4"] == 256 * 48
-    assert report.constants["HALF"] < 256 * 48 / 16
+    assert report.constants["FLOAT"] < 256 * 48 / 16
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -53,7 +53,8 @@ def test_layers_on_one_input_with_a_dynamic_batch_and_length(name):
     def model(x):
         return linear(x, gate()).tanh() * linear(x, up()), linear(x.reshape(-1, 128), beside())
 
-    report = assert_reads(model, torch.randn(2, 4, 128).half(), format, layers=3, dynamic_shapes=sizes)
+    x, dtype = torch.randn(2, 4, 128).half(), FLOAT if "zero_points" in options else HALF
+    report = assert_reads(model, x, format, dtype=dtype, layers=3, dynamic_shapes=sizes)
     assert not any("at compile time" in node.reason for node in report.nodes)
 
 
@@ -126,48 +127,6 @@ def test_a_table_that_is_also_the_output_layer():
         return linear(embedding(ids, table), table)
 
     assert assert_parity(model, (torch.tensor([[3, 47]]),)).layers[0].reads == ["float16", "int4"]
-
-
-@pytest.mark.parametrize("dtype", [HALF, BF16], ids=str)
-@pytest.mark.parametrize("groups", [1, 32])
-def test_zero_points_of_one_sign_on_positive_inputs(groups, dtype):
-    """The product with the bare codes is then far larger than the result, unless the mean is taken out."""
-    scale, zero_point = torch.full((16, groups), 0.01).to(dtype), torch.full((16, groups), 3)
-    codes = (3 + 2.5 * torch.randn(16, 4096)).round().clamp(-2, 7)
-    codes[:, 0] = -8  # so that the zero point does not fit into the codes
-
-    def model(x):
-        return linear(
-            x, trtparity.dequantize(codes.to(torch.int8), scale, zero_point, format="int4", dtype=dtype)
-        )
-
-    codes = codes.to(torch.int8)
-    assert_reads(model, (torch.rand(4, 4096) + 2).to(dtype), "int4")
-
-
-def test_weights_that_are_mostly_their_zero_point_are_multiplied_in_fp32():
-    codes, scale = torch.full((16, 512), -8, dtype=torch.int8), torch.full((16, 4), 0.013).bfloat16()
-    codes[:, ::128] = 7
-
-    def model(x):
-        zero_point = torch.full((16, 4), -8)
-        return linear(x, trtparity.dequantize(codes, scale, zero_point, format="int4", dtype=BF16))
-
-    assert_reads(model, torch.randn(4, 512).bfloat16(), "int4", dtype=FLOAT)
-
-
-def test_an_outlier_on_weights_of_zero_is_named_with_its_way_out():
-    codes, x = torch.randint(-8, 8, (16, 128), dtype=torch.int8), torch.randn(4, 128).bfloat16()
-    scale, zero_point = (torch.rand(16, 4) + 1).bfloat16() / 100, torch.full((16, 4), 3)
-    codes[:, 5], x[:, 5] = 3, 8000
-
-    def model(x):
-        return linear(x, trtparity.dequantize(codes, scale, zero_point, format="int4", dtype=BF16))
-
-    report = trtparity.check(model, (x,), min_block_size=1)
-    assert report.first_divergence.op == "aten.linear.default"
-    assert "exact_rounding=True" in str(report)
-    assert_parity(model, (x,), exact_rounding=True)
 
 
 def test_scales_below_the_range_of_fp16_are_multiplied_in_fp32():

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch.fx import Node
 
+from trtparity.graph.marks import READS_NARROW
 from trtparity.graph.nodes import argument, schema
 
 
@@ -39,7 +40,14 @@ _OPS = {
 }
 
 
+def is_sum_of_products(node: Node) -> bool:
+    """The products of a matmul that lowering has spelt so."""
+    return READS_NARROW in node.meta and schema(node).name == "aten::mul"
+
+
 def _op(node: Node) -> _Op | None:
+    if is_sum_of_products(node):
+        return _Op("matmul", ("self", "other"))
     return _OPS.get(schema(node).name) if schema(node) else None
 
 

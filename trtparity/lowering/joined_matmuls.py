@@ -1,7 +1,7 @@
 """Joins the float matmuls on one input where an engine has several profiles.
 
 The builder joins them too, but anew for each profile, and then stores the joined weight once for each.
-The values stay if the weights are constant matrices, and each bias is a constant vector that stays in the layer:
+The values stay if each weight is a constant matrix, and each bias a constant vector that stays in the layer:
 a product that is rounded before its bias is added may overflow, or lose what the bias would have left.
 """
 

@@ -94,8 +94,8 @@ def _refusing(refusal: Refusal) -> Callable[..., NoReturn]:
     return refuse
 
 
-def needs_repair(node: Node) -> bool:
-    return any(_picking(node))
+def needs_repair(node: Node, unless: Callable[..., Any] | None = None) -> bool:
+    return any(each.function is not unless for each in _picking(node))
 
 
 def apply_repairs(graph: Lowering, only: Callable[[Node], object] = bool) -> None:

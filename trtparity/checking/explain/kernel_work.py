@@ -69,6 +69,7 @@ def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shape
     """A kernel computes in a narrow type only where it reads both factors so."""
     work: Counter[str] = Counter()
     casts = {each.get_output(0).name: each.get_input(0) for each in layers if layer_type(each) == "CAST"}
+    products = {each.get_output(0).name for each in layers if layer_type(each) == "ELEMENTWISE"}
     for index, layer in enumerate(layers):
         if (kind := layer_type(layer)) in MULTIPLYING and kind != "ATTENTION_OUTPUT":
             indices = {index, index + (kind == "ATTENTION_INPUT")}
@@ -80,6 +81,10 @@ def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shape
                 if all(casts.get(each.name, each).dtype.name == "HALF" for each in inputs_of(layer)[:2]):
                     dtype = "HALF"  # casts of both factors only ask for sums in fp32
                 work[next(narrow, _FLOATS.get(dtype, dtype.lower()))] += _products(kind, layer, shapes)
+        elif kind == "REDUCE" and layer.get_input(0).name in products:  # a matmul as a sum of products
+            own = [each for each in kernels if index in each.layers]
+            if any(each.type in NARROW for kernel in own for each in kernel.constants):
+                work["float32"] += math.prod(_shape(layer.get_input(0), shapes))
     return +work
 
 

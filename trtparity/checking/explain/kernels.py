@@ -16,6 +16,7 @@ from trtparity.checking.explain.kernel_sizes import KernelSizes
 from trtparity.checking.explain.kernel_work import MULTIPLYING, multiply_adds, touched
 from trtparity.checking.explain.layer_report import layer_reports
 from trtparity.checking.running.compiled import Compiled
+from trtparity.graph.layers import is_sum_of_products
 from trtparity.graph.marks import WARNINGS
 from trtparity.report import Kernel, Profile, Report
 
@@ -102,4 +103,6 @@ def _multiplying_kernels(partition: Partition, profile: int) -> Iterator[tuple[s
     layers = _layers(partition)
     for kernel in _kernels(partition, profile):
         own = (layers[index] for index in kernel.layers)
-        yield from ((node.name, kernel) for node, layer in own if layer_type(layer) in MULTIPLYING)
+        for node, layer in own:
+            if is_sum_of_products(node) or layer_type(layer) in MULTIPLYING:
+                yield node.name, kernel

@@ -121,7 +121,9 @@ def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list
         return []
     element = next((each for each in NARROW if each in types), None)
     own = [each.type for each in given if each.outcome == "float"]
-    floats = next((each for each in (*own, *types) if "float" in each and each in types), types[0])
+    # Beside a narrow weight, the constants are its scales and zero points.
+    data = [each.type for each in kernel.inputs if element and "float" in each.type] or types
+    floats = next((each for each in (*own, *data) if "float" in each and each in data), types[0])
     if element is None or (types.count(element) >= len(given) and not own):
         return [element or floats] * len(given)
     is_narrow = [each.constant for each in given] if any(each.constant for each in given) else []

@@ -206,8 +206,13 @@ def _folded(compiled: Compiled) -> Iterator[NodeReport]:
 def constant_elements(compiled: Compiled) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for partition in compiled.partitions:
-        for layer in (layer for layers in partition.layers.values() for layer in layers):
-            if layer_type(layer) == "CONSTANT":
-                tensor = layer.get_output(0)
-                counts[tensor.dtype.name] += torch.Size(tensor.shape).numel()
+        elements: dict[Any, tuple[str, int]] = {}
+        for node, layers in partition.layers.items():
+            for tensor in (each.get_output(0) for each in layers if layer_type(each) == "CONSTANT"):
+                entry = tensor.dtype.name, torch.Size(tensor.shape).numel()
+                # The builder stores codes once, however many dequantizes read them.
+                is_codes = node.target is DEQUANTIZE and tensor.dtype.name in ("INT8", "INT4")
+                elements[(node.args[0], entry) if is_codes else tensor.name] = entry
+        for dtype, count in elements.values():
+            counts[dtype] += count
     return dict(counts)

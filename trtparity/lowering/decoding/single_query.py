@@ -192,7 +192,7 @@ def _is_narrowed(node: Any, masked: Node) -> bool:
 def _as_added_mask(query: Tensor, mask: Tensor, sum_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The query and the mask for the kernel, where eager adds the mask in `sum_dtype`.
 
-    A softmax does not change with a shift. After it, the keys that count have a mask as small as their scores.
+    A softmax does not change with a shift. After it, the keys that count have a mask of their scores' size.
     A row that is all hidden by a large number loses its scores in eager's sum, and is a plain mean.
     """
     top = mask.amax(-1, keepdim=True) if mask.dim() else mask
@@ -201,7 +201,7 @@ def _as_added_mask(query: Tensor, mask: Tensor, sum_dtype: torch.dtype) -> tuple
 
 
 def _as_visible_keys(query: Tensor, is_visible: Tensor, fill: float) -> tuple[Tensor, Tensor]:
-    """A mask of booleans replaces scores, as eager does. A row that is all one finite fill is a plain mean."""
+    """A boolean mask replaces scores, as eager does. A row that is all one finite fill is a plain mean."""
     if fill == -math.inf:
         return query, is_visible
     sees = sees_a_key(is_visible)

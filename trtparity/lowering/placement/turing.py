@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from trtparity._host import capabilities
-from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution
+from trtparity.graph.layers import factors, is_convolution, is_sum_of_products, is_transposed_convolution
 from trtparity.graph.nodes import dtype_of, value_of
 from trtparity.lowering.context import Lowering
 
@@ -20,7 +20,7 @@ _NO_3D = "TensorRT-RTX runs no such 3-D convolution on compute capability 7.5; b
 
 
 def multiplies(node: Node) -> bool:
-    return bool(factors(node))
+    return bool(factors(node)) and not is_sum_of_products(node)
 
 
 def layers_that_turing_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:

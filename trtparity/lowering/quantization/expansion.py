@@ -152,4 +152,4 @@ def _obstacle(graph: Lowering, layer: Node, op: Dequantize) -> str:
         return f"no kernel reads {name} in blocks, only with a scale per channel"
     if graph.options.exact_rounding:
         return "exact_rounding keeps their last bit, which the kernel would not"
-    return "no kernel takes their scales or their layout"
+    return "no kernel takes their scales, their zero points or their layout"

@@ -2,6 +2,16 @@
 
 INT8 and FP8 need one scale, or one per channel. INT4 needs blocks, with scales in the activation's type.
 Both sizes must be even, and an 8-bit weight must meet more than one row. No kernel takes a zero point.
+
+The form keeps eager's values if:
+
+1. Its scales are positive and normal, and each is within a rounding of its own value in the matmul's type.
+   Otherwise the matmul is in fp32.
+2. Eager has not rounded the weight to a type that is coarser than the layer's.
+3. Offsets, which a second matmul adds, cancel in a type far finer than the layer's. So both matmuls are in
+   fp32, and an fp32 layer has no such form.
+4. Codes and offsets add up to eager's weight, element by element. A huge input shows any weight that is near
+   zero where eager's is zero.
 """
 
 from __future__ import annotations
@@ -21,8 +31,6 @@ from trtparity.quant.packing import pack
 
 _SMALLEST_BLOCK = 4
 """With fewer elements to a scale, the scales alone move half as much as float weights."""
-_MOST_CANCELLATION = 1.5
-"""How much larger than the weight it may be without its offsets, for 16 bits to hold the difference."""
 
 
 class KernelForm(NamedTuple):
@@ -34,7 +42,7 @@ class KernelForm(NamedTuple):
     dtype: torch.dtype
     """Of the matmul."""
     offsets: Tensor | None
-    """For each output: the sum of the offsets in each group of inputs, and last that of all its weights."""
+    """For each output and each group of inputs, in fp32."""
     is_exact: bool
     """It has eager's values to the last bit."""
     factor: float
@@ -77,13 +85,12 @@ class KernelForm(NamedTuple):
         outputs, inputs = self.codes.shape
         rows, factor = x.reshape(-1, inputs).to(self.dtype), self.factor
         rows = rows if self.order is None else rows.index_select(1, self.order)
-        correction = None
+        # Negating twice is exact, and joins the ops before. Without an op here, the builder moves the reshape
+        # onto the weight, or joins this matmul with one on floats, and then expands the weight.
+        rows, factor, correction = -rows, -factor, None
         if self.offsets is not None:
-            rows, correction = _with_offsets(rows, self.offsets)
-        if self.offsets is None or self.dtype not in HALVES:
-            # Exact, and joins the ops before. Without an op here, the builder moves the reshape onto the
-            # weight, or joins this matmul with one on floats, and then expands the weight.
-            rows, factor = -rows, -factor
+            groups = self.offsets.shape[1]
+            correction = rows.reshape(-1, groups, inputs // groups).sum(2) @ -self.offsets.t().contiguous()
         is_one_row = self.format.bits == 8 and isinstance(rows.shape[0], int) and rows.shape[0] == 1
         rows = pad(rows, (0, 1)) if inputs % 2 else rows
         y = (torch.cat([rows, rows]) if is_one_row else rows) @ transposed
@@ -91,18 +98,6 @@ class KernelForm(NamedTuple):
         y = y[:, :outputs] if outputs % 2 else y
         y = y if factor == 1 else y * factor
         return y if correction is None else y + correction
-
-
-def _with_offsets(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows to multiply with the codes, and what the offsets add to that product."""
-    groups, means = offsets.shape[1] - 1, []
-    if rows.dtype in HALVES:  # a row's mean gives a large product, which the offsets would have to cancel
-        means = [rows.float().mean(1, keepdim=True).to(rows.dtype)]
-        rows = rows - means[0]
-    by_group = rows.float().reshape(-1, groups, rows.shape[1] // groups).mean(2).to(rows.dtype)
-    if not means:
-        return rows, by_group @ offsets[:, :groups].t().contiguous()
-    return rows, torch.cat([by_group, *means], 1) @ offsets.t()
 
 
 def joined(forms: Sequence[KernelForm]) -> KernelForm:
@@ -117,8 +112,12 @@ def joined(forms: Sequence[KernelForm]) -> KernelForm:
     )
 
 
-def kernel_form(weight: NarrowWeight, element: Format, dtype: torch.dtype) -> KernelForm | None:
-    """`element` is the codes' format in the engine. None if the weight has no such form."""
+def kernel_form(
+    weight: NarrowWeight, element: Format, dtype: torch.dtype, in_float32: bool = False
+) -> KernelForm | None:
+    """`element` is the codes' format in the engine, and `dtype` the layer's. None if it has no such form."""
+    if any(torch.finfo(each).eps > torch.finfo(dtype).eps for each in weight.roundings):
+        return None
     scale = _in_blocks(weight) if element.bits == 4 else _per_channel(weight)
     if scale is None or not is_sound(scale):
         return None
@@ -126,25 +125,22 @@ def kernel_form(weight: NarrowWeight, element: Format, dtype: torch.dtype) -> Ke
         return None
     order = None if weight.order is None else weight.order.flatten().int()
     is_exact = weight.is_plain and weight.roundings <= {scale.dtype, dtype, torch.float32}
-    offsets = None
-    if weight.offset is not None and weight.offset.any():
-        if (found := _offsets(weight, weight.offset)) is None:
+    codes, offsets = weight.codes, None
+    if weight.has_offsets:
+        if dtype not in HALVES or (found := _with_offsets(weight)) is None:
             return None
-        offsets, cancellation = found
-        fits = bool(offsets.to(dtype).isfinite().all())
-        dtype = dtype if fits and cancellation <= _MOST_CANCELLATION else torch.float32
+        codes, offsets = found
+    dtype = torch.float32 if in_float32 or offsets is not None else dtype
     if element.bits == 4 and scale.dtype != dtype:
         error = (scale.to(dtype).double() - scale.double()).abs()
         is_exact &= not error.any() and (scale.dtype not in HALVES or dtype in HALVES)
-        is_close = (error <= torch.finfo(dtype).eps / 2 * (scale.double() + scale.double().mean())).all()
+        is_close = (error <= torch.finfo(dtype).eps * scale.double()).all()
         dtype = dtype if is_close else torch.float32  # fp16 has too few exponents for some scales
-        limits = torch.finfo(dtype)
-        scale = scale.to(dtype).clamp(min=limits.tiny * limits.eps if dtype == torch.float16 else 0)
-    offsets = None if offsets is None else offsets.to(dtype)
+        scale = scale.to(dtype)
     factor = 1.0
     if weight.codes.dim() == 2 and (scale == 1).all():  # the builder would drop it, and then see no DQ
         scale, factor = scale / 2, 2.0
-    return KernelForm(element, weight.codes, scale, dtype, offsets, is_exact, factor, weight.format, order)
+    return KernelForm(element, codes, scale, dtype, offsets, is_exact, factor, weight.format, order)
 
 
 def _per_channel(weight: NarrowWeight) -> Tensor | None:
@@ -168,16 +164,24 @@ def _in_blocks(weight: NarrowWeight) -> Tensor | None:
     return scale if scale.shape == shape else spread(scale, shape).expand(shape)
 
 
-def _offsets(weight: NarrowWeight, offset: Tensor) -> tuple[Tensor, float] | None:
-    """Also says how much larger than the weight it is without them, in its worst row."""
+def _with_offsets(weight: NarrowWeight) -> tuple[Tensor, Tensor] | None:
+    """The codes and the offsets. An output whose weights are all zero gets neither, and stays zero."""
+    offset = weight.offsets()
     if weight.codes.dim() > 2 or not offset.isfinite().all():
         return None
     (outputs, inputs), groups = weight.codes.shape, offset.shape[1]
     if inputs // groups < _SMALLEST_BLOCK:
         return None
-    bare = in_blocks(torch.mul, weight.codes.float(), weight.scale.float())
-    whole = in_blocks(torch.add, bare, offset)
-    sizes = whole.norm(dim=1)
-    cancellation = (bare.norm(dim=1) / (sizes + sizes.square().mean().sqrt())).max()
-    per_group = spread(offset, (outputs, groups)).expand(outputs, groups) * (inputs // groups)
-    return torch.cat([per_group, whole.sum(1, keepdim=True)], 1), float(cancellation)
+    offsets = spread(offset, (outputs, groups)).expand(outputs, groups)
+    is_unused = ~weight.values().any(1, keepdim=True)
+    codes = weight.codes.view(torch.uint8).masked_fill(is_unused, 0).view(weight.codes.dtype)
+    return codes, offsets.masked_fill(is_unused, 0)
+
+
+def adds_up_to(weight: NarrowWeight, eager: Tensor) -> bool:
+    """Where eager rounds a product before it adds the offset, a small weight is mostly that rounding."""
+    values, limits = weight.values(), torch.finfo(eager.dtype)
+    values = values if weight.order is None else values.take_along_dim(weight.order.argsort(-1), -1)
+    errors = values.sub_(eager).abs_().sub_(eager.abs().add_(limits.tiny), alpha=2 * limits.eps)
+    noise = 4 * torch.finfo(torch.float32).eps * weight.offsets().abs()
+    return bool(in_blocks(torch.le, errors, noise).all())

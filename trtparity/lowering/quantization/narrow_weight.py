@@ -16,7 +16,7 @@ from trtparity.graph.views import REARRANGEMENTS, TRANSPOSES, VIEWS
 from trtparity.lowering.patterns.recognition import coarsest
 from trtparity.lowering.quantization.canonical import Dequantize
 from trtparity.quant import DEQUANTIZE, Format
-from trtparity.quant.blocks import spread, varying_axes
+from trtparity.quant.blocks import in_blocks, spread, varying_axes
 from trtparity.quant.ops import product_dtype
 from trtparity.quant.packing import unpack
 
@@ -55,6 +55,16 @@ class NarrowWeight(NamedTuple):
 
     def offsets(self) -> Tensor:
         return self.scale.new_zeros([1] * self.codes.dim()).float() if self.offset is None else self.offset
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.offset is not None and bool(self.offset.any())
+
+    def values(self) -> Tensor:
+        """In fp32, and in the order of the codes."""
+        return in_blocks(
+            torch.add, in_blocks(torch.mul, self.codes.float(), self.scale.float()), self.offsets()
+        )
 
 
 def narrow_weight(constants: Constants, node: Any) -> NarrowWeight | None:

@@ -37,12 +37,16 @@ _JOINED = "the builder cannot concatenate constants behind a DQ; join the weight
 _KEEP_EVERY_ELEMENT = {op.overloadpacket for op in (*RESHAPES, aten.permute.default, aten._to_copy.default)}
 
 
-def _last_two_bits(args: Any, kwargs: Any, result: torch.Tensor) -> torch.Tensor:
+def _last_bits(args: Any, kwargs: Any, result: torch.Tensor) -> torch.Tensor:
+    """The factor moves the product by up to fp32's `eps`, and its rounding may then fall one step further.
+
+    That is at most twice the step that is seen in 16 bits, and four times in fp32.
+    """
     limits = torch.finfo(torch.float32 if result.dtype == torch.float64 else result.dtype)
-    return 2 * limits.eps * (result.float().abs() + limits.tiny)
+    return (limits.eps + torch.finfo(torch.float32).eps) * result.float().abs().clamp(min=limits.tiny)
 
 
-ROUNDED_SCALE = Lossy("its scale is rounded to an fp32 factor", _last_two_bits, is_total=True)
+ROUNDED_SCALE = Lossy("its scale is rounded to an fp32 factor", _last_bits, is_total=True)
 
 
 def choose_recipes(graph: Lowering) -> None:

@@ -1,4 +1,11 @@
-"""Rebuilds each matmul of floats and a narrow weight in the form whose kernel reads the weight narrow."""
+"""Rebuilds each matmul of floats and a narrow weight in the form whose kernel reads the weight narrow.
+
+`kernel_form.py` lists the conditions on the weight. On the layer, they are:
+
+1. No converter or repair of the user's wants its node.
+2. Its `alpha` cannot bring back a product that left fp16's range. Otherwise the matmul is in fp32.
+3. `alpha` and `beta` scale in fp32, and a `beta` of 0 leaves the addend unread.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +28,20 @@ from trtparity.graph.views import RESHAPES, TRANSPOSES
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import recipe_of
-from trtparity.lowering.quantization.kernel_form import KernelForm, joined, kernel_form
+from trtparity.lowering.quantization.kernel_form import KernelForm, adds_up_to, joined, kernel_form
 from trtparity.lowering.quantization.narrow_weight import NarrowWeight, narrow_weight
 from trtparity.lowering.repairing import needs_repair
+from trtparity.lowering.repairs.half_precision import scale_a_product_in_float32
 from trtparity.lowering.replacing import is_ours
 from trtparity.quant import FORMATS, HALVES, Format
 
 aten = torch.ops.aten
 
+_FEW_ROWS = 8
+"""Up to here a layer waits for its weight, and can do without tensor cores."""
 
-def _rounding_of_the_largest(args: Any, kwargs: Any, result: Tensor) -> Tensor:
-    share = max(torch.finfo(result.dtype).eps, 32 * torch.finfo(torch.float32).eps)
-    return share * result.float().abs().nan_to_num(0, 0).max()
-
-
-_OFFSETS = Lossy("a second matmul takes out the weight's zero points", _rounding_of_the_largest)
+# Neither has a bound: the result is held to its type's tolerance, and the weight not to its last bit.
+_OFFSETS = Lossy("a second matmul takes out the weight's zero points")
 _FUSED_SCALES = Lossy("its kernel rounds the weight's scales or their products unlike eager")
 
 
@@ -44,6 +50,11 @@ class _Layer(NamedTuple):
     x: Node
     operand: Node
     weight_first: bool
+
+    @property
+    def has_outputs_first(self) -> bool:
+        """Whether the operand is a weight of outputs by inputs."""
+        return self.weight_first or self.node.target is aten.linear.default
 
 
 def reach_weight_kernels(graph: Lowering) -> None:
@@ -59,7 +70,9 @@ def reach_weight_kernels(graph: Lowering) -> None:
         elif not constants.is_known(second):
             layers.append(_Layer(node, second, first, weight_first=True))
     layers = [
-        each for each in layers if _has_narrow_weight(constants, each) and may_rebuild(graph, each.node)
+        each
+        for each in layers
+        if _has_narrow_weight(constants, each) and may_rebuild(graph, each.node, scale_a_product_in_float32)
     ]
     equal, by_input = first_equals(nodes if layers else (), constants), dict[Any, list[_Layer]]()
     for layer in layers:
@@ -72,10 +85,12 @@ def _has_narrow_weight(constants: Constants, layer: _Layer) -> bool:
     return constants.is_known(layer.operand) and not constants.is_foldable(layer.operand)
 
 
-def may_rebuild(graph: Lowering, node: Node) -> bool:
-    """A user's converter or repair for the op must still get its node."""
+def may_rebuild(graph: Lowering, node: Node, replaced_repair: Any = None) -> bool:
+    """A converter or a repair for the op must still get its node, unless the pass does that repair itself."""
     is_empty = any(isinstance(size, int) and not size for size in value_of(node).shape)
-    return graph.may_rewrite(node) and not (is_empty or is_ours(node) or needs_repair(node))
+    return graph.may_rewrite(node) and not (
+        is_empty or is_ours(node) or needs_repair(node, unless=replaced_repair)
+    )
 
 
 def _without_broadcast(layer: Node, weight: Any) -> Node:
@@ -94,16 +109,18 @@ def has_weight_kernel(element: Format) -> bool:
     return exists and capabilities.has(f"{name}_weight_kernel")
 
 
-def _form_of(graph: Lowering, weight: NarrowWeight, dtype: torch.dtype) -> KernelForm | None:
-    element = weight.format
+def _form_of(graph: Lowering, layer: _Layer, weight: NarrowWeight) -> KernelForm | None:
+    element, dtype = weight.format, value_of(layer.node).dtype
     if element.name == "int4" and not (graph.settings.immutable_weights and capabilities.has("int4")):
         element = FORMATS["int8"]
     if dtype not in (*HALVES, torch.float32) or weight.codes.shape[-2] <= 2 or not has_weight_kernel(element):
         return None
-    if any(torch.finfo(each).eps > torch.finfo(dtype).eps for each in weight.roundings):
-        return None  # eager's weight has lost bits that the result's type would show
-    form = kernel_form(weight, element, dtype)
+    alpha = layer.node.kwargs.get("alpha", 1)
+    keeps_the_range = dtype != torch.float16 or (isinstance(alpha, int | float) and 1 <= abs(alpha) <= 2)
+    form = kernel_form(weight, element, dtype, in_float32=not keeps_the_range)
     if form is None or (graph.options.exact_rounding and not (form.is_exact and form.dtype == dtype)):
+        return None
+    if weight.has_offsets and not adds_up_to(weight, _as_matrix(layer, graph.constants.value(layer.operand))):
         return None
     block = weight.codes.shape[-1] // form.scale.shape[-1]
     return form if element.bits == 8 or block in (64, 128) or capabilities.has("any_block_size") else None
@@ -118,9 +135,12 @@ def _rebuild(graph: Lowering, sharing: list[_Layer]) -> None:
             continue
         if weight.codes.shape[:-2].numel() == 1:  # as `einsum` leaves it
             weight = weight.as_matrix()
-        by_outputs = layer.weight_first or node.target is aten.linear.default
+        by_outputs = layer.has_outputs_first
         weight = weight if by_outputs else weight.transposed(lambda each: each.mT)
-        if (form := _form_of(graph, weight, value_of(node).dtype)) is None:
+        if weight.has_offsets and weight.codes.dim() == 2 and _has_few_rows(layer, len(weight.codes)):
+            _sum_products(graph, layer, len(weight.codes))
+            continue
+        if (form := _form_of(graph, layer, weight)) is None:
             continue
         if weight.codes.dim() == 2:
             alike.setdefault(form.layout() or node, []).append((layer, weight, form))
@@ -139,34 +159,79 @@ def _rebuild(graph: Lowering, sharing: list[_Layer]) -> None:
         _multiply(graph, layers, [len(each.codes) for each in forms], form, values)
 
 
+def _as_matrix(layer: _Layer, operand: Tensor) -> Tensor:
+    """The weight as outputs by inputs."""
+    matrix = operand if operand.dim() == 2 else operand.reshape(operand.shape[-2:])
+    return matrix if layer.has_outputs_first else matrix.t()
+
+
+def _input(layer: _Layer) -> Node:
+    """An earlier layer may have replaced `layer.x`."""
+    return factors(layer.node)[layer.weight_first]
+
+
+def _as_rows(layer: _Layer, x: Tensor) -> Tensor:
+    return x.mT if layer.weight_first and x.dim() > 1 else x
+
+
+def _has_few_rows(layer: _Layer, outputs: int) -> bool:
+    result = value_of(layer.node)
+    is_few = isinstance(result.numel(), int) and result.numel() <= _FEW_ROWS * outputs
+    return is_few and result.dtype in (*HALVES, torch.float32)
+
+
+def _sum_products(graph: Lowering, layer: _Layer, outputs: int) -> None:
+    """No matmul takes a zero point, but the builder fuses all that makes a weight into a sum of products.
+
+    That kernel reads the codes once and forms eager's own weights, so nothing cancels in it.
+    """
+
+    def product(x: Tensor, operand: Tensor) -> Tensor:
+        weight = _as_matrix(layer, operand).float()
+        return (_as_rows(layer, x).reshape(-1, 1, weight.shape[1]).float() * weight).sum(2)
+
+    with graph.collecting(layer.node) as added:
+        y = graph.emit(layer.node, product, _input(layer), layer.operand)
+    (products,) = (each for each in added if each.target is aten.mul.Tensor)
+    _replace(graph, [layer], [outputs], products, y, None)
+
+
 def _multiply(
     graph: Lowering, layers: Sequence[_Layer], widths: list[int], form: KernelForm, values: Node
 ) -> None:
-    x = factors(layers[0].node)[layers[0].weight_first]  # an earlier layer may have replaced `layer.x`
-    is_swapped = layers[0].weight_first and value_of(x).dim() > 1
-
     def product(x: Tensor, values: Tensor) -> Tensor:
-        return form.product(x.mT if is_swapped else x, values)
-
-    def result(node: Node, start: int, width: int, y: Tensor, x: Tensor, addend: Tensor | None) -> Tensor:
-        like, y = value_of(node), y if len(layers) == 1 else y[:, start : start + width]
-        y = y.reshape(*x.mT.shape[:-1], width).mT if is_swapped else y
-        y = _scaled(y.reshape(like.shape), node.kwargs.get("alpha", 1))
-        return (y if addend is None else y + _scaled(addend, node.kwargs.get("beta", 1))).to(like.dtype)
+        return form.product(_as_rows(layers[0], x), values)
 
     with graph.collecting(layers[0].node) as added:
-        y = graph.emit(layers[0].node, product, x, values)
+        y = graph.emit(layers[0].node, product, _input(layers[0]), values)
     *corrections, matmul = filter(layer_kind, added)
-    matmul.meta[READS_NARROW] = [(each.node.name, each.node.meta.get(ORIGIN)) for each in layers]
+    loss = _OFFSETS if corrections else None if form.is_exact else _FUSED_SCALES
+    _replace(graph, layers, widths, matmul, y, loss)
     for each in corrections:
         each.meta[CORRECTS_OFFSETS] = matmul.meta[READS_NARROW]
-    for (node, *_), start, width in zip(layers, accumulate([0, *widths]), widths, strict=False):
-        own = functools.partial(result, node, start, width)
-        replacement = graph.emit(node, own, y, x, _addend(node))
-        if corrections or not form.is_exact:
-            replacement.meta[LOSSY] = _OFFSETS if corrections else _FUSED_SCALES
-        graph.replace(node, replacement)
-    matmul.name = layers[0].node.name
+        graph.settings.disable_tf32 = True  # TF32 would round what the two matmuls must cancel
+
+
+def _replace(
+    graph: Lowering, layers: Sequence[_Layer], widths: list[int], reader: Node, y: Node, loss: Lossy | None
+) -> None:
+    """`y` is a matrix with the products of all the layers, and `reader` the node that multiplies."""
+
+    def result(layer: _Layer, start: int, width: int, y: Tensor, x: Tensor, addend: Tensor | None) -> Tensor:
+        like, y = value_of(layer.node), y if len(layers) == 1 else y[:, start : start + width]
+        y = y.reshape(*x.mT.shape[:-1], width).mT if layer.weight_first and x.dim() > 1 else y
+        alpha, beta = (layer.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+        y = _scaled(y.reshape(like.shape), alpha)
+        return (y if addend is None else y + _scaled(addend, beta)).to(like.dtype)
+
+    x = _input(layers[0])
+    reader.meta[READS_NARROW] = [(each.node.name, each.node.meta.get(ORIGIN)) for each in layers]
+    for layer, start, width in zip(layers, accumulate([0, *widths]), widths, strict=False):
+        own = functools.partial(result, layer, start, width)
+        replacement = graph.emit(layer.node, own, y, x, _addend(layer.node))
+        replacement.meta.update({LOSSY: loss} if loss else {})
+        graph.replace(layer.node, replacement)
+    reader.name = layers[0].node.name
 
 
 def _is_unshared(operand: Any, source: Node) -> bool:
@@ -183,7 +248,7 @@ def _is_unshared(operand: Any, source: Node) -> bool:
 
 
 def _scaled(x: Tensor, factor: Any) -> Tensor:
-    return x if factor == 1 else x * factor
+    return x if factor == 1 else x.float() * factor
 
 
 def _addend(node: Node) -> Any:

@@ -63,15 +63,14 @@ class WeightedLayer(NamedTuple):
             return graph.call(node, node.target, self.input, weight, None, *node.args[3:])
         return graph.call(node, aten.matmul.default, self.input, weight)
 
-    def unpadded(self, graph: Rewriter, x: Node, weight: Node, bias: Node | None) -> Node:
-        """Inserts this layer on other operands, without its padding."""
+    def unpadded(self, graph: Rewriter, x: Node, weight: Node) -> Node:
+        """Inserts this layer on other operands, without its padding and its bias."""
         node = self.node
         if is_convolution(node):
             stride, dilation, groups = (argument(node, name) for name in ("stride", "dilation", "groups"))
             zeros = [0] * len(self.summed_axes[1:])
             geometry = (stride, zeros, dilation, False, zeros, groups)
-            return graph.call(node, aten.convolution.default, x, weight, bias, *geometry)
+            return graph.call(node, aten.convolution.default, x, weight, None, *geometry)
         if node.target is aten.linear.default:
-            return graph.call(node, aten.linear.default, x, weight, bias)
-        product = graph.call(node, aten.matmul.default, x, weight)
-        return product if bias is None else graph.call(node, aten.add.Tensor, product, bias)
+            return graph.call(node, aten.linear.default, x, weight, None)
+        return graph.call(node, aten.matmul.default, x, weight)

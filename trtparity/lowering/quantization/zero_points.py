@@ -1,13 +1,20 @@
 """Brings affine and dynamic activations onto narrow kernels, which take one constant scale and no zero point.
 
 A layer is linear in its input, so it can run on the bare codes: `layer((q - z) * s)` is
-`layer(q * s) - s * z * sum(weight)`. The two terms cancel, so both stay in fp32 until they are joined.
+`(layer(q) - z * sum(weight)) * s`. That keeps eager's values if:
+
+1. The scale is the same along the summed axes, and eager does not round its product to a third type.
+2. The two terms cancel exactly. So they are whole numbers that fp32 holds: with a zero point the layer runs
+   on the weight's bare codes too, and both scales come afterwards.
+3. Padding holds the zero point.
+
 A transposed convolution has another offset at each phase of its stride, and is left as it is.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,10 +23,10 @@ from torch.fx import Node
 
 from trtparity._host import capabilities
 from trtparity.graph.layers import is_convolution
-from trtparity.graph.marks import LOSSY, Lossy
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, is_sound
+from trtparity.lowering.quantization.narrow_weight import NarrowWeight, narrow_weight
 from trtparity.lowering.quantization.weighted_layer import WeightedLayer
 from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE, HALVES, QUANTIZE, Rounding
@@ -27,7 +34,8 @@ from trtparity.quant.blocks import blocked_axes, varying_axes
 
 _PAD = torch.ops.aten.constant_pad_nd.default
 _KERNELS = {"int8": "int8", "uint8": "int8", "fp8": "fp8"}
-_SUM_ROUNDING = 8 * torch.finfo(torch.float32).eps
+_UNIT = 0.5
+"""The scale of bare codes. It rounds nothing, and the builder would drop a scale of 1."""
 
 
 def move_zero_points_into_biases(graph: Rewriter) -> None:
@@ -36,10 +44,8 @@ def move_zero_points_into_biases(graph: Rewriter) -> None:
         if source.target is not DEQUANTIZE:
             continue
         move = _Move(graph, layer, source, views, Dequantize.of(source.args))
-        if move.is_exact() and move.reaches_a_kernel() and move.cancels_within_fp32():
-            loss = move.loss()
-            result = move.through_the_bias() if move.is_static(move.op) else move.after_the_layer()
-            result.meta.update({LOSSY: loss} if loss else {})
+        if move.is_exact() and move.reaches_a_kernel() and move.cancels_exactly():
+            result = move.after_the_layer()
             graph.replace(layer.node, graph.emit(layer.node, Tensor.to, result, value_of(layer.node).dtype))
 
 
@@ -102,73 +108,69 @@ class _Move:
             return False
         return not is_convolution(self.layer.node) or capabilities.has(f"{kernel}_convolution")
 
-    def cancels_within_fp32(self) -> bool:
-        """Many weights of one sign make the offset so large that fp32 loses whole products beside it."""
-        if self.op.zero_point is None and not self.centre:
-            return True
-        is_static = self.is_static(self.op)
-        offset = abs(float(self.value(self.op.zero_point) or 0) - self.centre) if is_static else 128
-        weight, axes = self.value(self.layer.weight), self.layer.summed_axes
-        sums, step = weight.sum(axes, dtype=torch.float32), weight.abs().amax(axes).float() / 127
-        return not bool((offset * sums.abs() > 2**23 * step).any())
+    @property
+    def has_offset(self) -> bool:
+        return self.op.zero_point is not None or bool(self.centre)
 
-    def loss(self) -> Lossy | None:
-        """The sums round at the size of the bare codes, however small their result is."""
-        op, axes = self.op, self.layer.summed_axes
-        if op.zero_point is None and not self.centre:
+    @cached_property
+    def weight(self) -> NarrowWeight | None:
+        """None unless it is codes with one scale for each output, and as precise as the layer."""
+        weight, layer = narrow_weight(self.graph.constants, self.layer.weight), self.layer
+        if weight is None or weight.has_offsets or not is_sound(weight.scale):
             return None
-        weight = self.value(self.layer.weight).float()
-        sizes = 1.5 * torch.linalg.vector_norm(weight, dim=axes) + weight.sum(axes).abs()
-        per_step = _SUM_ROUNDING * (op.format.highest - op.format.lowest) * self.layer.per_output(sizes)
+        is_precise = weight.roundings <= {value_of(layer.node).dtype, torch.float32, torch.float64}
+        is_per_output = set(varying_axes(weight.scale.shape)).isdisjoint(layer.summed_axes)
+        is_blocked = blocked_axes(weight.codes.shape, weight.scale.shape)
+        return weight if is_precise and is_per_output and not is_blocked else None
 
-        def bound(scale: Tensor) -> Tensor:
-            steps = scale.float().reciprocal() if op.divide else scale.float()
-            return per_step * steps.abs().nan_to_num(0, 0).max()
-
-        reason = "the input's zero point went into the bias, and cancels there in fp32"
-        if self.graph.constants.is_foldable(op.scale):
-            known = bound(self.value(op.scale))
-            return Lossy(reason, lambda *_: known)
-        return Lossy(reason, lambda args, kwargs, result, scale: bound(scale), reads=(op.scale.name,))
-
-    def through_the_bias(self) -> Node:
-        graph, layer, op, weight = self.graph, self.layer, self.op, self._float32_weight()
-        scale = self.value(op.scale).double()
-        offset = (self.value(op.zero_point) or 0) - self.centre + torch.zeros_like(scale)
-        correction = (
-            -(offset / scale if op.divide else offset * scale).flatten() * self._sums(weight)
-        ).float()
-        bias = graph.emit(
-            layer.node, lambda b: correction if b is None else b.float() + correction, layer.bias
-        )
-        codes = self._padded_codes() if any(layer.padding) else graph.replay(layer.node, op.codes, self.views)
-        return layer.unpadded(graph, self._bare(codes, float(scale), op.divide), weight, bias)
+    def cancels_exactly(self) -> bool:
+        """Many weights of one sign make the offset so large that fp32 loses whole products beside it."""
+        if not self.has_offset:
+            return True
+        if self.weight is None or not self.op.format.is_integer:
+            return False
+        offset = 128.0
+        if self.op.zero_point is None or self.graph.constants.is_foldable(self.op.zero_point):
+            zero_point = torch.as_tensor(0 if self.op.zero_point is None else self.value(self.op.zero_point))
+            if zero_point.double().frac().any():
+                return False
+            offset = float((zero_point.double() - self.centre).abs().max())
+        return offset * float(self._sums(self.weight).abs().max()) <= 2**23
 
     def after_the_layer(self) -> Node:
-        """For scales that vary by token or are known only at run time."""
-        graph, layer, op, weight = self.graph, self.layer, self.op, self._float32_weight()
-        sums = layer.per_output(self._sums(weight).float())
+        graph, layer, op = self.graph, self.layer, self.op
+        narrow = self.weight if self.has_offset else None
 
         def rescale(y: Tensor, bias: Tensor | None, scale: Tensor, zero_point: Tensor | None) -> Tensor:
             def aligned(parameter: Tensor) -> Tensor:
-                return parameter.float().reshape([1] * y.dim()) if self.views else parameter.float()
+                is_single = self.views or self.is_static(op)
+                return parameter.float().reshape([1] * y.dim()) if is_single else parameter.float()
 
-            def scaled(steps: Tensor) -> Tensor:
-                return steps / aligned(scale) if op.divide else steps * aligned(scale)
+            factor = aligned(scale).reciprocal() if op.divide else aligned(scale)
+            if narrow is not None:
+                offset = self.centre - (0 if zero_point is None else aligned(zero_point))
+                y = y + offset * layer.per_output(_UNIT * self._sums(narrow).float())
+                factor = factor * layer.per_output(narrow.scale.float().flatten() / _UNIT)
+            return y * factor if bias is None else y * factor + layer.per_output(bias.float())
 
-            bias = None if bias is None else layer.per_output(bias.float())
-            if zero_point is not None or self.centre:
-                # One run-time bias: the builder would store each constant beside `y` at the size of `y`.
-                shift = scaled((self.centre - (0 if zero_point is None else aligned(zero_point))) * sums)
-                bias = shift if bias is None else shift + bias
-            return scaled(y) if bias is None else scaled(y) + bias
+        if any(layer.padding) and self.has_offset:
+            x = self._bare(self._padded_codes())
+        else:
+            x = self._bare(graph.replay(layer.node, op.codes, self.views))
+            x = graph.call(layer.node, _PAD, x, layer.padding, 0.0) if any(layer.padding) else x
+        weight = self._float32_weight() if narrow is None else self._bare_weight(narrow)
+        return graph.emit(layer.node, rescale, layer.unpadded(graph, x, weight), layer.bias, *op[1:3])
 
-        x = self._bare(graph.replay(layer.node, op.codes, self.views), 1.0, divide=False)
-        x = graph.call(layer.node, _PAD, x, layer.padding, 0.0) if any(layer.padding) else x
-        return graph.emit(layer.node, rescale, layer.unpadded(graph, x, weight, None), layer.bias, *op[1:3])
+    def _sums(self, weight: NarrowWeight) -> Tensor:
+        return weight.codes.sum(self.layer.summed_axes, dtype=torch.int64)
 
-    def _sums(self, weight: Node) -> Tensor:
-        return self.value(weight).sum(self.layer.summed_axes, dtype=torch.float64)
+    def _bare_weight(self, weight: NarrowWeight) -> Node:
+        """From the weight's own dequantize, so that codes which several layers share are stored once."""
+        op, (_, views) = Dequantize.of(weight.source.args), behind_views(self.layer.weight)
+        shape = [1] * value_of(weight.source).dim()
+        unit = self.graph.emit(self.layer.node, lambda: torch.full(shape, _UNIT, device=weight.codes.device))
+        op = op._replace(scale=unit, zero_point=None, dtype=torch.float32, divide=False)
+        return self.graph.replay(self.layer.node, self._add(DEQUANTIZE, op, weight.source), views)
 
     def _number(self, value: float, dtype: torch.dtype = torch.float32) -> Node:
         like = value_of(self.layer.input)
@@ -180,9 +182,9 @@ class _Move:
         with self.graph.gm.graph.inserting_before(self.layer.node):
             return self.graph.add(stands_for, target, op.args(), {})
 
-    def _bare(self, codes: Node, scale: float, divide: bool) -> Node:
+    def _bare(self, codes: Node) -> Node:
         centre = self._number(self.centre) if self.centre else None
-        op = Dequantize(codes, self._number(scale), centre, self.op.format, torch.float32, divide)
+        op = Dequantize(codes, self._number(1.0), centre, self.op.format, torch.float32, False)
         return self._add(DEQUANTIZE, op, self.source)
 
     def _padded_codes(self) -> Node:

@@ -74,7 +74,7 @@ def has_wider_mask(node: Node) -> bool:
 def attend_in_float32(
     node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Torch-TensorRT rounds an fp32 mask to the query's 16 bits, where -1e9 is infinite and a bias is coarse."""
+    """Torch-TensorRT rounds an fp32 mask to 16 bits, where -1e9 is infinite and a bias is coarse."""
     return ATTENTION(query.float(), key.float(), value.float(), *args, **kwargs).to(query.dtype)
 
 

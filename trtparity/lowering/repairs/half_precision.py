@@ -10,12 +10,10 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from trtparity._host import releases
-from trtparity.graph.layers import factors
 from trtparity.graph.marks import ON_CUDA
 from trtparity.graph.nodes import dtype_of, is_number, packet, value_of
-from trtparity.graph.views import behind_views
 from trtparity.lowering import operands
-from trtparity.quant import DEQUANTIZE, HALVES
+from trtparity.quant import HALVES
 from trtparity.registry import node_repair, repair
 
 aten = torch.ops.aten
@@ -75,14 +73,9 @@ def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
 
 
-def _has_quantized_factor(node: Node) -> bool:
-    return any(behind_views(each)[0].target is DEQUANTIZE for each in factors(node))
-
-
 def _scales_a_term(node: Node) -> bool:
-    """A cast would take a quantized factor off its kernel."""
     is_scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) not in (0, 1)
-    return is_scaled and dtype_of(node) == torch.float16 and not _has_quantized_factor(node)
+    return is_scaled and dtype_of(node) == torch.float16
 
 
 @node_repair(aten.addmm, when=_scales_a_term)
