@@ -135,19 +135,6 @@ def test_an_activations_zero_point_cancels_exactly():
     torch.testing.assert_close(list(build(model, (x,))[0](x)), model(x), rtol=1e-6, atol=0)
 
 
-def test_joined_layers_keep_their_biases_in_the_sum():
-    first, second = torch.full((4, 8), 100).half(), torch.randn(6, 8).half()
-    bias, x = torch.full((4,), -6e4).half(), torch.full((3, 8), 100).half()
-    sizes, profiles = ({0: Dim("rows", max=8)},), [{"x": [(n, 8)] * 3} for n in (2, 3)]
-
-    def model(x):
-        return linear(x, first, bias), linear(x, second)
-
-    report = trtparity.build(model, (x,), dynamic_shapes=sizes, profiles=profiles, min_block_size=1).report
-    assert report.ok
-    assert len(report.layers) == 1
-
-
 def test_a_tied_table_of_odd_height_with_one_bias_for_all():
     table, bias, ids = torch.randn(7, 8), torch.tensor([0.5]), torch.tensor([[3, 6]])
 

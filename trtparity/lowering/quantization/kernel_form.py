@@ -96,8 +96,9 @@ class KernelForm(NamedTuple):
         y = (torch.cat([rows, rows]) if is_one_row else rows) @ transposed
         y = y[:1] if is_one_row else y
         y = y[:, :outputs] if outputs % 2 else y
-        y = y if factor == 1 else y * factor
-        return y if correction is None else y + correction
+        if correction is None:
+            return y * factor
+        return correction - (y if factor == -1 else y * -factor)  # which joins the second matmul's kernel
 
 
 def joined(forms: Sequence[KernelForm]) -> KernelForm:

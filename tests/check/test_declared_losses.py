@@ -25,7 +25,7 @@ def plant(register, op, operation, factors):
 
 @pytest.mark.parametrize(
     ("zero_point", "op", "operation"),
-    [(torch.full((64, 4), 3), aten.add.Tensor, "SUM"), (None, aten.mul.Tensor, "PROD")],
+    [(torch.full((64, 4), 3), aten.sub.Tensor, "SUB"), (None, aten.mul.Tensor, "PROD")],
     ids=["a second matmul", "rounded scales"],
 )
 @pytest.mark.parametrize("gain", [1, 0, 1.06])
