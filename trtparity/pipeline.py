@@ -46,7 +46,7 @@ from trtparity.lowering.quantization.recipes import choose_recipes
 from trtparity.lowering.quantization.recoding import recode
 from trtparity.lowering.quantization.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weight_layout import dequantize_whole_matrices
-from trtparity.lowering.quantization.zero_points import move_zero_points_into_biases
+from trtparity.lowering.quantization.zero_points import move_zero_points_after_layers
 from trtparity.lowering.read_numbers import READ, keep_numbers_in_tensors
 from trtparity.lowering.repairing import (
     apply_repairs,
@@ -152,7 +152,7 @@ PASSES = [
     Pass(Stage.LAST, lower_block_activations, _is_quantized),
     # It removes the zero points that fit into the codes, so that only real ones are moved.
     Pass(Stage.LAST, recode, _is_quantized),
-    Pass(Stage.LAST, move_zero_points_into_biases, _is_quantized),
+    Pass(Stage.LAST, move_zero_points_after_layers, _is_quantized),
     # The next three passes need to know which activations reach a DQ layer.
     Pass(Stage.LAST, choose_recipes, _is_quantized),
     Pass(Stage.LAST, reach_weight_kernels, _is_quantized),

@@ -100,10 +100,15 @@ def test_alpha_and_beta_bring_back_what_fp16_cannot_hold():
     signs = torch.randint(0, 2, (16, 1), dtype=torch.int8) * 2 - 1
     codes, scale = signs * torch.randint(4, 8, (16, 128), dtype=torch.int8), torch.full((16, 1), 2.0).half()
 
+    other = -codes
+
     def model(x, addend):
         int8, int4 = (trtparity.dequantize(codes, scale, format=f, dtype=HALF) for f in ("int8", "int4"))
         return [
             torch.addmm(addend, x, int8.t(), alpha=1e-3, beta=1e-3),
+            torch.addmm(
+                addend, x * 1.5, trtparity.dequantize(other, scale * 2, dtype=HALF).t(), alpha=1e-3, beta=0
+            ),
             torch.addmm(addend, x, int4.t(), alpha=1e-3, beta=0),
             torch.addmm(addend, x, with_zero_points().t(), alpha=1e-3, beta=0),
             torch.addmm(
@@ -133,6 +138,18 @@ def test_an_activations_zero_point_cancels_exactly():
         return [linear(steps, dq_channels(codes, scales)), linear(steps, floats)]
 
     torch.testing.assert_close(list(build(model, (x,))[0](x)), model(x), rtol=1e-6, atol=0)
+
+
+def test_the_smallest_product_of_fp8_codes_beside_large_scales():
+    codes, scales = torch.full((16, 512), 448.0), torch.rand(16, 1) + 8
+    codes[:, 0], x = 2**-9, (torch.eye(4, 512) * 2**-9).half()
+    codes, one = codes.to(torch.float8_e4m3fn), torch.ones(1, 1)
+
+    def model(x):
+        x = trtparity.dequantize(trtparity.quantize(x, one, format="fp8"), one, dtype=HALF)
+        return linear(x, trtparity.dequantize(codes, scales, dtype=HALF))
+
+    torch.testing.assert_close(build(model, (x,))[0](x), model(x), rtol=4e-3, atol=0)
 
 
 def test_a_tied_table_of_odd_height_with_one_bias_for_all():

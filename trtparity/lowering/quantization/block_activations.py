@@ -1,4 +1,7 @@
-"""Decides for MX and NVFP4 activations between TensorRT's dynamic quantize layer and the source's steps."""
+"""Decides for MX and NVFP4 activations between TensorRT's dynamic quantize layer and the source's steps.
+
+The layer keeps eager's values where `_obstacle` finds nothing: its scale rule is then the source's own.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,12 @@
 
 With such scales in the DQ, the kernel writes fp32 and another kernel scales that. With one scale for the
 whole weight it writes 16 bits, and the channels' scales join the pointwise ops that follow.
+
+That keeps eager's values if:
+
+1. The weight has one scale for each output and no offset, and eager rounds it to no third type.
+2. The one scale is a power of two, at which no input can make the layer overflow.
+3. The layer's result underflows no sooner than eager's does.
 """
 
 from __future__ import annotations
@@ -64,6 +70,10 @@ def _move(graph: Lowering, layer: WeightedLayer) -> None:
         return
     common = torch.full([1] * weight.codes.dim(), 2.0**exponent, device=weight.codes.device)
     factors = layer.per_output(weight.scale.float().flatten() / 2.0**exponent)
+    least_product = float(steps.reciprocal().min() if x.divide else steps.min()) * 2.0**exponent
+    least_product *= 1 if weight.format.is_integer else float(weight.format.magnitudes()[1]) ** 2
+    if least_product < torch.finfo(dtype).tiny and factors.max() > 1:
+        return
 
     def scaled(y: Tensor, bias: Tensor | None) -> Tensor:
         y = y.float() * factors

@@ -125,7 +125,7 @@ def kernel_form(
     if weight.order is not None and weight.order.shape != (1, weight.codes.shape[-1]):
         return None
     order = None if weight.order is None else weight.order.flatten().int()
-    is_exact = weight.is_plain and weight.roundings <= {scale.dtype, dtype, torch.float32}
+    is_exact = weight.is_plain and not in_float32 and weight.roundings <= {scale.dtype, dtype, torch.float32}
     codes, offsets = weight.codes, None
     if weight.has_offsets:
         if dtype not in HALVES or (found := _with_offsets(weight)) is None:

@@ -2,6 +2,7 @@
 
 Their scales are powers of two, so a block's exponent can move into 8-bit codes. That takes twice the space
 of FP4, but half that of the floats which `prefer="speed"` would store otherwise.
+The new codes are compared with the weight, element by element, so no value changes.
 """
 
 from __future__ import annotations

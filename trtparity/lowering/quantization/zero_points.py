@@ -38,7 +38,7 @@ _UNIT = 0.5
 """The scale of bare codes. It rounds nothing, and the builder would drop a scale of 1."""
 
 
-def move_zero_points_into_biases(graph: Rewriter) -> None:
+def move_zero_points_after_layers(graph: Rewriter) -> None:
     for layer in filter(None, map(WeightedLayer.of, list(graph.gm.graph.nodes))):
         source, views = behind_views(layer.input)
         if source.target is not DEQUANTIZE:
