@@ -26,6 +26,12 @@ def test_the_kernel_reads_int4(name):
     assert report.constants["FLOAT"] < 256 * 48 / 16
 
 
+@pytest.mark.parametrize("name", ["awq", "ordered"])
+def test_one_token_reads_the_codes_once(name):
+    report = assert_reads(layer(name), torch.randn(1, 256, dtype=HALF), "int4")
+    assert report.bytes_moved < 256 * 48
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_exact_rounding_keeps_every_bit(name):
     report = assert_parity(layer(name), (torch.eye(256, dtype=HALF),), exact_rounding=True)

@@ -13,7 +13,7 @@ from trtparity._host.kernel_plan import PlannedKernel
 from trtparity.checking.explain.kernel_work import NARROW
 from trtparity.checking.explain.outcomes import origin_of
 from trtparity.graph.constants import Constants
-from trtparity.graph.layers import factors, is_convolution, layer_kind
+from trtparity.graph.layers import factors, is_convolution, is_sum_of_products, layer_kind
 from trtparity.graph.marks import (
     CORRECTS_OFFSETS,
     HAS_FP8_KERNEL,
@@ -71,7 +71,7 @@ def layer_reports(
         elif is_seen_through(node) and inputs and inputs[0] in dequantized:
             dequantized[node] = dequantized[inputs[0]]
         if layer_kind(node) and CORRECTS_OFFSETS not in node.meta:
-            given = [operand(each) for each in factors(node)]
+            given = [operand(each) for each in _factors_as_read(node)]
             reads = _types_read(given, kernels.get(node.name, ()))
             weight = _as_planned(node, reads) if rows[node.name].partition else None
             weights += [weight] if weight else []
@@ -91,6 +91,12 @@ def layer_reports(
             op, module = origin.op if origin else rows[node.name].op, (origin or origin_of(node)).module
             layers.append(LayerReport(name, op, list(map(str, given)), quantization, advice, module, reads))
     return layers, list(filter(None, [warning(weights)]))
+
+
+def _factors_as_read(node: Node) -> list[Any]:
+    """A sum of products widens its factors inside its kernel."""
+    widens = is_sum_of_products(node)
+    return [x.args[0] if widens and x.target is torch.ops.aten._to_copy.default else x for x in factors(node)]
 
 
 def _is_residual(node: Node, constants: Constants, quantized_results: set[Node]) -> bool:
@@ -121,9 +127,7 @@ def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list
         return []
     element = next((each for each in NARROW if each in types), None)
     own = [each.type for each in given if each.outcome == "float"]
-    # Beside a narrow weight, the constants are its scales and zero points.
-    data = [each.type for each in kernel.inputs if element and "float" in each.type] or types
-    floats = next((each for each in (*own, *data) if "float" in each and each in data), types[0])
+    floats = next((each for each in (*own, *types) if "float" in each and each in types), types[0])
     if element is None or (types.count(element) >= len(given) and not own):
         return [element or floats] * len(given)
     is_narrow = [each.constant for each in given] if any(each.constant for each in given) else []

@@ -18,7 +18,7 @@ from trtparity.lowering.quantization.canonical import Dequantize
 from trtparity.quant import DEQUANTIZE, Format
 from trtparity.quant.blocks import in_blocks, spread, varying_axes
 from trtparity.quant.ops import product_dtype
-from trtparity.quant.packing import unpack
+from trtparity.quant.packing import pack, unpack
 
 aten = torch.ops.aten
 
@@ -59,6 +59,17 @@ class NarrowWeight(NamedTuple):
     @property
     def has_offsets(self) -> bool:
         return self.offset is not None and bool(self.offset.any())
+
+    def with_zero_points(self, dtype: torch.dtype) -> Dequantize:
+        """As one dequantize, whose codes are in their own order."""
+        zero_point = -_combined(torch.div, self.offsets(), self.scale)
+        whole = zero_point.round()
+        zero_point = whole.where((zero_point - whole).abs() <= 1e-6 * whole.abs(), zero_point)
+        scale = spread(self.scale, zero_point.shape).expand(zero_point.shape)
+        scale = scale.to(dtype) if torch.equal(scale.to(dtype).to(scale.dtype), scale) else scale
+        codes = self.codes.contiguous()
+        codes = pack(codes, self.format) if self.format.bits == 4 and codes.shape[-1] % 2 == 0 else codes
+        return Dequantize(codes, scale.contiguous(), zero_point.contiguous(), self.format, dtype, False)
 
     def values(self) -> Tensor:
         """In fp32, and in the order of the codes."""

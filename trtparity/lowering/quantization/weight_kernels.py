@@ -33,7 +33,7 @@ from trtparity.lowering.quantization.narrow_weight import NarrowWeight, narrow_w
 from trtparity.lowering.repairing import needs_repair
 from trtparity.lowering.repairs.half_precision import scale_a_product_in_float32
 from trtparity.lowering.replacing import is_ours
-from trtparity.quant import FORMATS, HALVES, Format
+from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, Format
 
 aten = torch.ops.aten
 
@@ -138,7 +138,7 @@ def _rebuild(graph: Lowering, sharing: list[_Layer]) -> None:
         by_outputs = layer.has_outputs_first
         weight = weight if by_outputs else weight.transposed(lambda each: each.mT)
         if weight.has_offsets and weight.codes.dim() == 2 and _has_few_rows(layer, len(weight.codes)):
-            _sum_products(graph, layer, len(weight.codes))
+            _sum_products(graph, layer, weight)
             continue
         if (form := _form_of(graph, layer, weight)) is None:
             continue
@@ -180,20 +180,28 @@ def _has_few_rows(layer: _Layer, outputs: int) -> bool:
     return is_few and result.dtype in (*HALVES, torch.float32)
 
 
-def _sum_products(graph: Lowering, layer: _Layer, outputs: int) -> None:
-    """No matmul takes a zero point, but the builder fuses all that makes a weight into a sum of products.
+def _sum_products(graph: Lowering, layer: _Layer, weight: NarrowWeight) -> None:
+    """No matmul takes a zero point, but the builder fuses a whole dequantize into a sum of products.
 
-    That kernel reads the codes once and forms eager's own weights, so nothing cancels in it.
+    That kernel reads the codes once and forms eager's own weights, so nothing cancels in it. It takes in no
+    transpose or gather, so the codes are laid out anew, unless that would change a weight.
     """
+    eager = _as_matrix(layer, graph.constants.value(layer.operand))
+    op, order = weight.with_zero_points(eager.dtype), weight.order
+    is_same = order is None or order.shape == (1, eager.shape[1])
+    is_same = is_same and torch.equal(DEQUANTIZE(*op.args()), eager if order is None else eager[:, order[0]])
 
     def product(x: Tensor, operand: Tensor) -> Tensor:
-        weight = _as_matrix(layer, operand).float()
-        return (_as_rows(layer, x).reshape(-1, 1, weight.shape[1]).float() * weight).sum(2)
+        rows = _as_rows(layer, x).reshape(-1, 1, eager.shape[1])
+        rows = rows.index_select(2, order[0].int()) if is_same and order is not None else rows
+        values = operand if is_same else _as_matrix(layer, operand)
+        return (rows.float() * values.float()).sum(2)
 
+    operand = graph.emit(weight.source, lambda: DEQUANTIZE(*op.args())) if is_same else layer.operand
     with graph.collecting(layer.node) as added:
-        y = graph.emit(layer.node, product, _input(layer), layer.operand)
+        y = graph.emit(layer.node, product, _input(layer), operand)
     (products,) = (each for each in added if each.target is aten.mul.Tensor)
-    _replace(graph, [layer], [outputs], products, y, None)
+    _replace(graph, [layer], [len(eager)], products, y, None)
 
 
 def _multiply(
