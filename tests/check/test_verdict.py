@@ -323,7 +323,7 @@ def test_a_sum_of_masks_is_a_mask():
     assert_parity(lambda a, b: a + b, (torch.tensor([True, True, False]), torch.tensor([True, False, False])))
 
 
-def test_the_rounding_of_a_bias_that_holds_a_zero_point_is_no_fault():
+def test_a_zero_point_beside_an_outlier_needs_no_exemption():
     codes, scale = torch.randint(-60, 128, (64, 256), dtype=torch.int8), torch.rand(64, 1) / 100 + 0.01
     x, bias, step = torch.randn(96, 256) / 50, torch.randn(64) / 10, torch.tensor([[0.0931]])
     zero_point = torch.tensor([[2]])
@@ -333,7 +333,7 @@ def test_the_rounding_of_a_bias_that_holds_a_zero_point_is_no_fault():
         return torch.nn.functional.linear(x, trtparity.dequantize(codes, scale), bias)
 
     x[0, 0] = 23.0
-    assert "zero point went into the bias" in reasons(assert_parity(model, (x,)))
+    assert "zero point" not in reasons(assert_parity(model, (x,)))
 
 
 def test_a_dropped_cast_is_found(register):

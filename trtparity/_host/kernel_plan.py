@@ -6,6 +6,7 @@ Neither wording is a stable API. What cannot be read in full is not read at all.
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +58,15 @@ class PlannedKernel(NamedTuple):
     @property
     def multiplies(self) -> bool:
         """False for the generated kernels that only prepare a layer's operands or scale its result."""
-        return self.kind not in ("kgen", "runtime_function", "Reformat") or "_mha" in self.name
+        is_generated = self.kind in ("kgen", "runtime_function", "Reformat")
+        return not is_generated or "_mha" in self.name or self._sums_products_of_codes
+
+    @property
+    def _sums_products_of_codes(self) -> bool:
+        """The builder ends a long name with "Etc". A kernel that expands codes writes as many floats."""
+        codes = [math.prod(each.shape) for each in self.constants if each.type in ("int4", "int8")]
+        is_smaller = all(abs(math.prod(each.shape)) < max(codes, default=0) for each in self.outputs)
+        return is_smaller and ("MulSum" in self.name or "Etc_" in self.name)
 
 
 class KernelPlan(NamedTuple):

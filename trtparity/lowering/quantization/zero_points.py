@@ -13,6 +13,7 @@ A transposed convolution has another offset at each phase of its stride, and is 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -34,8 +35,6 @@ from trtparity.quant.blocks import blocked_axes, varying_axes
 
 _PAD = torch.ops.aten.constant_pad_nd.default
 _KERNELS = {"int8": "int8", "uint8": "int8", "fp8": "fp8"}
-_UNIT = 0.5
-"""The scale of bare codes. It rounds nothing, and the builder would drop a scale of 1."""
 
 
 def move_zero_points_after_layers(graph: Rewriter) -> None:
@@ -140,36 +139,42 @@ class _Move:
     def after_the_layer(self) -> Node:
         graph, layer, op = self.graph, self.layer, self.op
         narrow = self.weight if self.has_offset else None
+        unit = 1.0 if narrow is None else self._unit(narrow)
 
         def rescale(y: Tensor, bias: Tensor | None, scale: Tensor, zero_point: Tensor | None) -> Tensor:
             def aligned(parameter: Tensor) -> Tensor:
                 is_single = self.views or self.is_static(op)
                 return parameter.float().reshape([1] * y.dim()) if is_single else parameter.float()
 
-            factor = aligned(scale).reciprocal() if op.divide else aligned(scale)
             if narrow is not None:
                 offset = self.centre - (0 if zero_point is None else aligned(zero_point))
-                y = y + offset * layer.per_output(_UNIT * self._sums(narrow).float())
-                factor = factor * layer.per_output(narrow.scale.float().flatten() / _UNIT)
-            return y * factor if bias is None else y * factor + layer.per_output(bias.float())
+                steps = y * torch.tensor([1 / unit]) + offset * layer.per_output(self._sums(narrow).float())
+                y = steps * layer.per_output(narrow.scale.float().flatten())
+            y = y / aligned(scale) if op.divide else y * aligned(scale)
+            return y if bias is None else y + layer.per_output(bias.float())
 
         if any(layer.padding) and self.has_offset:
             x = self._bare(self._padded_codes())
         else:
             x = self._bare(graph.replay(layer.node, op.codes, self.views))
             x = graph.call(layer.node, _PAD, x, layer.padding, 0.0) if any(layer.padding) else x
-        weight = self._float32_weight() if narrow is None else self._bare_weight(narrow)
+        weight = self._float32_weight() if narrow is None else self._bare_weight(narrow, unit)
         return graph.emit(layer.node, rescale, layer.unpadded(graph, x, weight), layer.bias, *op[1:3])
 
     def _sums(self, weight: NarrowWeight) -> Tensor:
         return weight.codes.sum(self.layer.summed_axes, dtype=torch.int64)
 
-    def _bare_weight(self, weight: NarrowWeight) -> Node:
+    def _unit(self, weight: NarrowWeight) -> float:
+        """A scale that rounds nothing, and leaves the sums near their real size. The builder drops a 1."""
+        step = float(self.value(self.op.scale)) if self.is_static(self.op) and not self.op.divide else 1.0
+        return float(2.0 ** min(max(math.floor(math.log2(step * float(weight.scale.min()))), -64), -1))
+
+    def _bare_weight(self, weight: NarrowWeight, unit: float) -> Node:
         """From the weight's own dequantize, so that codes which several layers share are stored once."""
         op, (_, views) = Dequantize.of(weight.source.args), behind_views(self.layer.weight)
         shape = [1] * value_of(weight.source).dim()
-        unit = self.graph.emit(self.layer.node, lambda: torch.full(shape, _UNIT, device=weight.codes.device))
-        op = op._replace(scale=unit, zero_point=None, dtype=torch.float32, divide=False)
+        scale = self.graph.emit(self.layer.node, lambda: torch.full(shape, unit, device=weight.codes.device))
+        op = op._replace(scale=scale, zero_point=None, dtype=torch.float32, divide=False)
         return self.graph.replay(self.layer.node, self._add(DEQUANTIZE, op, weight.source), views)
 
     def _number(self, value: float, dtype: torch.dtype = torch.float32) -> Node:
