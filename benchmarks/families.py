@@ -34,7 +34,7 @@ import trtparity
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
 from benchmarks.measure import hardware, print_table, quiet
 from trtparity._host.loading import host, versions
-from trtparity.graph.nodes import size_range
+from trtparity.graph.sizes import size_range
 from trtparity.storage.atomic import replacing
 from trtparity.testing import without_gpu
 

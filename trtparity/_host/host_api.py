@@ -9,10 +9,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from trtparity._host.loading import unsupported_host, upstream
+from trtparity.graph.sizes import shape_env_of
 
 Pass = Callable[[GraphModule, Any], GraphModule]
 
@@ -35,8 +35,7 @@ def stock_converters() -> dict[Any, list[Any]]:
 
 def validates(converter: Any, node: Node, settings: Any) -> bool:
     """A validator that compares a dynamic size must not narrow its range: the node may yet be replaced."""
-    values = (each.meta.get("val") for each in node.all_input_nodes)
-    sizes = next((x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor)), None)
+    sizes = shape_env_of(node.all_input_nodes)
     try:
         with sizes.suppress_guards() if sizes else nullcontext():
             return bool(converter.capability_validator(node, settings))

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from trtparity._host.assumptions.model import model_of
 from trtparity._host.loading import host
+from trtparity.graph.sizes import formula, is_dynamic, number_at
 
 Profile = Sequence[Mapping[Any, int]]
 """Each size symbol's value at the smallest, the usual and the largest shapes."""
@@ -61,13 +62,13 @@ def _profiled(spec: Any, shape: Sequence[Any], profiles: Sequence[Profile]) -> A
     def ranges(profile: Profile) -> dict[str, tuple[int, ...]]:
         axes = []
         for axis, size in enumerate(shape):
-            expression: Any = size.node.expr if isinstance(size, torch.SymInt) else None
-            if expression is None or not expression.free_symbols <= profile[0].keys():
+            expression = formula(size)
+            if not is_dynamic(size) or not expression.free_symbols <= profile[0].keys():
                 axes.append([spec.shape[end][axis] for end in ENDS])
             else:  # a size such as `100 - n` shrinks as its symbol grows
                 refused = model_of(size.node.shape_env).at_least_two & expression.free_symbols
                 points = ({**point, **{each: max(point[each], 2) for each in refused}} for point in profile)
-                sizes = [int(expression.xreplace(point)) for point in points]
+                sizes = [number_at(size, point) for point in points]
                 axes.append([min(sizes), sizes[1], max(sizes)])
         return dict(zip(ENDS, zip(*axes, strict=True), strict=True))
 

@@ -22,6 +22,7 @@ from trtparity._host.offline import Partition
 from trtparity._host.patching import replaced
 from trtparity._host.releases import is_before
 from trtparity.graph.nodes import is_number
+from trtparity.graph.sizes import fake_mode_of
 
 UNLOADED_ENGINE = "tensorrt.no_op_placeholder_for_execute_engine.default"
 
@@ -61,8 +62,7 @@ def _as_tensor(given: Node) -> Node:
     if not is_number(given):
         return given
     dtype = torch.int64 if isinstance(given.meta["val"], torch.SymInt) else torch.float32
-    modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in given.graph.nodes)
-    with next(filter(None, modes)):
+    with fake_mode_of(given.graph.nodes):
         value = torch.empty((), dtype=dtype)
     return call(torch.ops.aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu"))
 

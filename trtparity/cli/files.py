@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity.checking.inputs.subject import InputError, first_line
+from trtparity.graph.sizes import mend_derived_sizes
 
 # A saved program names its ops, but loads only once the libraries that define them are imported.
 _LIBRARIES = {
@@ -118,21 +119,8 @@ def load_program(path: Path) -> ExportedProgram:
         raise InputError(
             f"{path} does not load in PyTorch {torch.__version__}: {first_line(cause)}"
         ) from error
-    _mend_derived_sizes(program)
+    mend_derived_sizes(program.graph.nodes)
     return program
-
-
-def _mend_derived_sizes(program: ExportedProgram) -> None:
-    """PyTorch loads a size such as `2 * Dim("n")` as if it were a symbol, and then cannot decompose it."""
-    import sympy
-
-    modes = {getattr(node.meta.get("val"), "fake_mode", None) for node in program.graph.nodes}
-    for sizes in (mode.shape_env for mode in modes if mode and mode.shape_env):
-        examples = getattr(sizes, "backed_var_to_val", None) or sizes.var_to_val
-        for size in [each for each in sizes.var_to_range if not each.is_Symbol]:
-            del sizes.var_to_range[size]
-            if size in examples and len(size.free_symbols) == 1:
-                examples[next(iter(size.free_symbols))] = sympy.solve(size - examples.pop(size))[0]
 
 
 def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:

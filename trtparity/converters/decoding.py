@@ -9,7 +9,8 @@ import torch
 from trtparity._host.loading import upstream
 from trtparity.converters.net import Net, Tensor
 from trtparity.graph.cache_ops import ATTEND, WRITE_CACHE
-from trtparity.graph.nodes import size_range, value_of
+from trtparity.graph.nodes import value_of
+from trtparity.graph.sizes import size_range
 from trtparity.registry import converter
 
 

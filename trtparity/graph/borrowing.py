@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
 from trtparity.graph.reach import CONTAINERS, Reach, Variable
+from trtparity.graph.sizes import shape_env_of
 
 
 def _contents(container: Any) -> list[Any]:
@@ -144,15 +145,13 @@ def borrowed(
 @contextmanager
 def keeping_dynamic_sizes(program: ExportedProgram) -> Iterator[None]:
     """Copies of a program share what is known of its sizes, where a decomposition may freeze one."""
-    modes = {getattr(node.meta.get("val"), "fake_mode", None) for node in program.graph.nodes}
-    known = [vars(mode.shape_env) for mode in modes if mode and mode.shape_env]
-    containers = [
-        (each, _contents(each)) for facts in known for each in facts.values() if isinstance(each, CONTAINERS)
-    ]
+    shape_env = shape_env_of(program.graph.nodes)
+    facts = vars(shape_env) if shape_env else {}
+    containers = [(each, _contents(each)) for each in facts.values() if isinstance(each, CONTAINERS)]
     try:
         yield
     finally:
         for container, contents in containers:
             _fill(container, contents)
-        for facts in known:  # its caches are keyed by these counters
-            facts.update({name: facts[name] + 1 for name in facts if name.endswith("_version_counter")})
+        # Its caches are keyed by these counters.
+        facts.update({name: facts[name] + 1 for name in facts if name.endswith("_version_counter")})

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node, map_arg
@@ -14,29 +13,9 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.bodies import COND
+from trtparity.graph.sizes import Point, formula, number_at, shape_at
 
-Point = Mapping[Any, int]
-"""A value for each size symbol."""
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _META = torch.device("meta")
-
-
-def formula(number: Any) -> Any:
-    return number.node.expr if isinstance(number, SYMBOLIC) else number
-
-
-def number_at(number: Any, point: Point) -> Any:
-    """Raises `TypeError` for a number that depends on data."""
-    if not isinstance(number, SYMBOLIC):
-        return number
-    expression = number.node.expr
-    values = {each: sympy.Integer(point[each]) for each in expression.free_symbols if each in point}
-    return number.node.pytype(expression.xreplace(values))
-
-
-def shape_at(tensor: torch.Tensor, point: Point) -> list[int]:
-    return [number_at(size, point) for size in tensor.shape]
 
 
 def _operands(node: Node) -> Any:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from trtparity.graph.sizes import SYMBOLIC
 
 UNTAGGED_POINTWISE = (torch.ops.aten.floor_divide, torch.ops.aten.hardtanh, torch.ops.prims.div)
 """They lack PyTorch's tag in some or all releases."""
@@ -37,7 +37,7 @@ def has_shape(node: Any, shape: Sequence[Any]) -> bool:
 
 def is_number(node: Node) -> bool:
     """A size, or another Python number that is computed at run time."""
-    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return isinstance(node.meta.get("val"), SYMBOLIC)
 
 
 def is_integral(dtype: torch.dtype | None) -> bool:
@@ -85,33 +85,3 @@ def argument(node: Node, name: str) -> Any:
                 else node.kwargs.get(name, declared.default_value)
             )
     raise LookupError(f"{node.target} has no argument {name!r}")
-
-
-def usual_count(node: Any) -> int:
-    """A tensor's elements at the example's sizes."""
-    sizes: Any = value_of(node).shape
-    return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in sizes)
-
-
-def least_size(size: Any, least_symbol: int, at_least_two: Collection[Any] = ()) -> int:
-    """Export starts each symbol's range at 2, also where the user wrote 0 or 1."""
-    if isinstance(size, int):
-        return size
-    ranges = {each: size.node.shape_env.bound_sympy(each) for each in size.node.expr.free_symbols}
-    widened = (x for x, each in ranges.items() if each.lower == 2 and x not in at_least_two)
-    wider = {x: ValueRanges(least_symbol, ranges[x].upper) for x in widened}
-    return int(max(bound_sympy(size.node.expr, ranges | wider).lower, 0))
-
-
-def assumed_maximum(least: int, usual: int) -> int:
-    """For an axis without one. Torch-TensorRT takes 4,096 times the minimum, which may be 0."""
-    return 4096 * least if 4096 * least >= max(2 * usual, 1) else max(2 * usual, 4096)
-
-
-def size_range(size: Any) -> tuple[int, int | None]:
-    """The least and the most that a static or dynamic size can be; None where it has no limit."""
-    if isinstance(size, int):
-        return size, size
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
-    # PyTorch writes "no limit" as infinity, or as a number near the largest int64.
-    return int(max(bounds.lower, 0)), int(bounds.upper) if bounds.upper < 2**40 else None

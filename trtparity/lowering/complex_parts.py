@@ -18,9 +18,9 @@ from torch.utils import _pytree as pytree
 
 from trtparity.graph.marks import EQUALS
 from trtparity.graph.nodes import dtype_of
+from trtparity.graph.sizes import is_dynamic
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.sizes import is_dynamic
 
 aten = torch.ops.aten
 

@@ -15,11 +15,12 @@ from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from trtparity.graph.nodes import is_integral
+from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE
 from trtparity.lowering.late_decompositions import DECOMPOSED_LATE
 from trtparity.lowering.repairs.attention import sees_a_key
 from trtparity.lowering.repairs.indexing import first_position
-from trtparity.lowering.sizes import is_dynamic, positions
+from trtparity.lowering.sizes import positions
 
 aten = torch.ops.aten
 

@@ -10,15 +10,14 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from trtparity import registry
 from trtparity._host import host_api
 from trtparity._host.blaming import raised
 from trtparity.graph.marks import CONVERSION, EQUALS, HELD_BACK, RECIPE, REPAIRS, Repair, hold_back
 from trtparity.graph.nodes import dtype_of, packet, schema
+from trtparity.graph.sizes import shape_env_of
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.placement.dtypes import lacking_dtype
 from trtparity.lowering.replacing import FrontendError, misfit
@@ -81,10 +80,7 @@ def _picking(node: Node) -> Iterator[Registration]:
 
 
 def _size_guard(node: Node) -> SizeGuard:
-    values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-    return SizeGuard(
-        next((each.fake_mode.shape_env for each in values if isinstance(each, FakeTensor)), None)
-    )
+    return SizeGuard(shape_env_of([node, *node.all_input_nodes]))
 
 
 def _refusing(refusal: Refusal) -> Callable[..., NoReturn]:

@@ -13,6 +13,7 @@ from trtparity import registry
 from trtparity._host.blaming import raised
 from trtparity.graph.marks import CONVERSION, ORIGIN, WIDE_CONSTANTS, Conversion
 from trtparity.graph.nodes import value_of
+from trtparity.graph.sizes import example_of
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.rewriting import Rewriter
 from trtparity.quant import DEQUANTIZE, format_named
@@ -88,14 +89,10 @@ def misfit(result: Any, wanted: Any) -> str | None:
         fits = isinstance(result, tuple | list) and len(result) == len(wanted)
         return None if fits else f"must return {len(wanted)} tensors, as the op does"
     got = value_of(result) if isinstance(result, Node) else result
-    if isinstance(wanted, torch.Tensor) and _described(got, _example) != _described(wanted, _example):
+    # Two ways to compute one dynamic size need not give the same formula.
+    if isinstance(wanted, torch.Tensor) and _described(got, example_of) != _described(wanted, example_of):
         return f"returned {_described(got)} where the op returns {_described(wanted)}"
     return None
-
-
-def _example(size: Any) -> Any:
-    """Two ways to compute one dynamic size need not give the same expression."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def _described(value: Any, show: Callable[[Any], Any] = lambda size: size) -> str:

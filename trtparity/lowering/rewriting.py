@@ -27,6 +27,7 @@ from typing_extensions import Self
 from trtparity._host import host_api
 from trtparity.graph.constants import Constants
 from trtparity.graph.marks import EQUALS, ORIGIN, REPAIRS, REWRITTEN
+from trtparity.graph.sizes import fake_mode_of
 from trtparity.lowering.size_formulas import in_integers
 from trtparity.quant import DEQUANTIZE
 from trtparity.registry import Refusal
@@ -46,9 +47,7 @@ class Rewriter:
         self.gm = gm
         self._modes = ExitStack()
         self._numbers = itertools.count()
-        values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
-        modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
-        self.fake_mode = next(modes, None) or FakeTensorMode()
+        self.fake_mode = fake_mode_of(gm.graph.nodes) or FakeTensorMode()
 
     def __enter__(self) -> Self:
         for mode in (unset_fake_temporarily(), _disable_current_modes(), torch.no_grad()):

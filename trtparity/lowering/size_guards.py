@@ -10,9 +10,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import sympy
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from trtparity._host.patching import replaced
+from trtparity.graph.sizes import called_range
 from trtparity.registry import Refusal
 
 
@@ -47,10 +48,6 @@ class SizeGuard:
             self._is_lifted = before
 
     def _answer(self, comparison: sympy.Basic) -> Any:
-        ranges = {size: self._shape_env.var_to_range[size] for size in comparison.free_symbols}
-        # PyTorch starts a range at 2 where the user wrote 1, and an engine takes 1.
-        ranges = {
-            size: ValueRanges(1, each.upper) if each.lower == 2 else each for size, each in ranges.items()
-        }
+        ranges = {size: called_range(self._shape_env.var_to_range[size]) for size in comparison.free_symbols}
         answers = bound_sympy(comparison, ranges)
         return answers.lower if answers.is_singleton() else None

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from trtparity.graph.nodes import is_number, least_size, size_range
+from trtparity.graph.nodes import is_number
+from trtparity.graph.sizes import formula, least_size, size_range
 from trtparity.lowering.context import Lowering
 
 _MOST_ENTRIES = 2**17 + 1
@@ -40,7 +41,7 @@ def _is_read_from_a_shape(node: Node) -> bool:
 
 
 def _formula(node: Node) -> Any:
-    return node.meta["val"].node.expr
+    return formula(node.meta["val"])
 
 
 def _sources(node: Node, is_known: Callable[[Node], bool]) -> dict[Any, Node]:
@@ -52,7 +53,7 @@ def _sources(node: Node, is_known: Callable[[Node], bool]) -> dict[Any, Node]:
 def _values(size: Node) -> range:
     """Empty where they have no limit, or may be negative."""
     value = size.meta["val"]
-    if not isinstance(value, torch.SymInt) or not value.node.expr.is_nonnegative:
+    if not isinstance(value, torch.SymInt) or not formula(value).is_nonnegative:
         return range(0)
     most = size_range(value)[1]
     return range(0) if most is None else range(least_size(value, 0), most + 1)

@@ -16,9 +16,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.marks import CONVERSION, Conversion, hold_back
-from trtparity.graph.nodes import size_range
+from trtparity.graph.sizes import is_dynamic, size_range
 from trtparity.lowering.context import Lowering
-from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
@@ -27,6 +26,7 @@ from torch.utils._pytree import tree_map_only
 from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.nodes import packet, value_of
+from trtparity.graph.sizes import fake_mode_of
 from trtparity.ptq.batches import Call
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ class ProgramEditor:
         self._state: dict[Node, Any] = {
             node: stored[spec.target or ""] for node, spec in self._specs.items() if spec.kind in _STATE
         }
-        self._fake_mode: Any = detect_fake_mode([node.meta.get("val") for node in inputs])
+        self._fake_mode: Any = fake_mode_of(inputs)
         self._mutated = set(self._find_mutated())
         self._outputs = copy.deepcopy(program.graph_signature.output_specs)
         self._rename_written_builtins()

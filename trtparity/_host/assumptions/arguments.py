@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 from trtparity._host.call.guards import first_failure, in_words
-from trtparity.graph.node_shapes import SYMBOLIC, Point, formula, number_at, shape_at
+from trtparity.graph.sizes import SYMBOLIC, Point, called_range, formula, number_at, shape_at
 
 _ON_LAYOUT = re.compile(r"\.(stride\(\)|storage_offset\(\)|_base\b)")
 
@@ -61,8 +61,8 @@ class Arguments:
         return min(max(low, 2), high) if hint is None else int(hint)
 
     def range_of(self, symbol: Any) -> tuple[int, int]:
-        """As export has it, which starts an axis at 2. TensorRT holds a size in 32 bits."""
-        bounds = self.shape_env.var_to_range[symbol]
+        """TensorRT holds a size in 32 bits."""
+        bounds = called_range(self.shape_env.var_to_range[symbol])
         return int(max(bounds.lower, -(2**31))), int(min(bounds.upper, 2**31 - 1))
 
     def _read_relations(self) -> Iterator[str]:

@@ -11,11 +11,12 @@ from trtparity._host.assumptions import small_sizes
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.evidence import Evidence
 from trtparity._host.assumptions.guards import Guards
+from trtparity.graph.sizes import shape_env_of
 
 
 def condition_finder(program: ExportedProgram) -> Callable[[GraphModule], list[str]]:
     """Call this before the decompositions, which add guards, and its result on the decomposed graph."""
-    shape_env = Arguments(program).shape_env
+    shape_env = shape_env_of(program.graph.nodes)
     guard_count = len(shape_env.guards) if shape_env else 0
 
     def find(decomposed: GraphModule) -> list[str]:

@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.model import model_of
 from trtparity.graph.constants import written_nodes
-from trtparity.graph.node_shapes import NodeShapes, Point, number_at, shape_at
+from trtparity.graph.node_shapes import NodeShapes
 from trtparity.graph.nodes import dtype_of, value_of
+from trtparity.graph.sizes import Point, number_at, shape_at
 
 State = dict[str, torch.Tensor]
 Outcome = Literal["agrees", "differs", "fails", "unknown"]

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
-from trtparity.graph.node_shapes import Point
+from trtparity.graph.sizes import Point
 
 
 @functools.lru_cache(1024)

@@ -16,7 +16,6 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
@@ -28,7 +27,8 @@ from trtparity._host.assumptions.arguments import Arguments, source_name
 from trtparity._host.assumptions.evidence import Evidence
 from trtparity._host.assumptions.formulas import as_function, holds
 from trtparity._host.patching import replaced
-from trtparity.graph.node_shapes import Point, distinct_nodes
+from trtparity.graph.node_shapes import distinct_nodes
+from trtparity.graph.sizes import Point, fake_mode_of
 
 _MOST_POINTS = 2048
 """At so many sizes, a guard is evaluated in search of those at which it fails."""
@@ -101,7 +101,7 @@ class Guards:
         tried = []
         for symbol in symbols:
             low, high = self._arguments.range_of(symbol)
-            low, example = (1 if low == 2 else max(low, 0)), self._arguments.example[symbol]
+            low, example = max(low, 0), self._arguments.example[symbol]
             sizes = {*range(low, low + _tried_of_each(test) + 1), *numbers, example, 2 * example}
             tried.append(sorted(each for each in sizes if low <= each <= high))
         for combination in itertools.islice(itertools.product(*tried), 8 * _MOST_POINTS):
@@ -123,7 +123,7 @@ class Guards:
     def _questions_of_ops(self) -> set[tuple[Any, frozenset[Any]]]:
         """What the program's ops ask of their sizes when they run without the model, and from which lines."""
         found, stock_evaluate = set(), self._shape_env.evaluate_sym_node
-        mode: Any = detect_fake_mode(self._arguments.values)
+        mode = fake_mode_of(self._arguments.nodes)
 
         def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
             if question.pytype is bool and question.expr.free_symbols <= self._arguments.example.keys():

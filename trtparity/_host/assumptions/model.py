@@ -11,7 +11,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._guards import CompileContext, detect_fake_mode
+from torch._guards import CompileContext
 from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
@@ -19,7 +19,7 @@ from torch.fx.experimental.sym_node import SymNode
 from trtparity._host.assumptions.formulas import holds
 from trtparity._host.patching import replaced
 from trtparity.graph.borrowing import borrowed
-from trtparity.graph.node_shapes import Point, formula
+from trtparity.graph.sizes import Point, formula, shape_env_of
 
 Lend = Callable[[bool], AbstractContextManager[Any]]
 """Gives the model for some calls, and undoes what they change.
@@ -71,9 +71,8 @@ def note_model(
     lend: Callable[[Any, bool], AbstractContextManager[Any]] = _lend_module,
 ) -> None:
     """`owner` is the model, or holds it. The note ends with it: a compiled module must not keep it."""
-    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    if (mode := detect_fake_mode(values)) and mode.shape_env:
-        model, reference = model_of(mode.shape_env), weakref.ref(owner)
+    if shape_env := shape_env_of(program.graph.nodes):
+        model, reference = model_of(shape_env), weakref.ref(owner)
         model.lend = lambda writes_parameters: lend(reference(), writes_parameters)
         weakref.finalize(owner, setattr, model, "lend", None)
 

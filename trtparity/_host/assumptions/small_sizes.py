@@ -10,7 +10,7 @@ from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.evidence import Evidence, Outcome
 from trtparity._host.assumptions.formulas import holds
 from trtparity.graph.marks import warn
-from trtparity.graph.node_shapes import Point
+from trtparity.graph.sizes import Point
 
 _MOST_COMBINED = 4
 """Up to so many axes, each combination of them is tried at size 1."""
@@ -25,7 +25,7 @@ Axes = frozenset[Any]
 
 def refusals(arguments: Arguments, evidence: Evidence, conditions: Sequence[str]) -> Iterator[str]:
     """`conditions` are those known so far. Sizes that they refuse need no second look."""
-    axes = [each for each in arguments.axes if arguments.range_of(each)[0] <= 2]
+    axes = [each for each in arguments.axes if arguments.range_of(each)[0] <= 1]
     outcomes: dict[Axes, Outcome] = {}
     for chosen in _combinations(axes, arguments.example):
         point = {**arguments.example, **dict.fromkeys(chosen, 1)}

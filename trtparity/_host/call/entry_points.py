@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
@@ -24,16 +23,9 @@ from trtparity._host.patching import replaced, replaced_throughout
 from trtparity._host.releases import only_on
 from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK
 from trtparity.graph.nodes import is_number
+from trtparity.graph.sizes import mend_derived_sizes
 
 logger = logging.getLogger("trtparity")
-
-
-def _forget_ranges_of_expressions(program: ExportedProgram) -> None:
-    """`torch.export.load` notes one for a size such as `2 * n`, and PyTorch's decompositions fail on it."""
-    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
-    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
-    for size in [each for each in ranges if not each.is_Symbol]:
-        del ranges[size]
 
 
 def reading_programs() -> AbstractContextManager[None]:
@@ -41,8 +33,8 @@ def reading_programs() -> AbstractContextManager[None]:
 
     def pre_export_lowering(program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
         program = with_old_values_apart(program)
+        mend_derived_sizes(program.graph.nodes)
         read_early.set(read_program(program))
-        _forget_ranges_of_expressions(program)
         return stock_lowering(program, *args, **kwargs)
 
     return replaced_throughout("torch_tensorrt", stock_lowering, pre_export_lowering)

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from trtparity._host.call.bindings import is_engine
 from trtparity._host.call.guards import GUARDS
 from trtparity._host.call.signature import Place, Signature
-from trtparity.graph.nodes import least_size, size_range
+from trtparity.graph.sizes import least_size, size_range
 
 
 class GuardedForward(_PyTreeCodeGen):

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from trtparity._host.assumptions.model import model_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
-from trtparity.graph.nodes import assumed_maximum, least_size
+from trtparity.graph.sizes import assumed_maximum, least_size, shape_env_of
 
 _ON_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense", "_is_non_overlapping_and_dense_or_false")
 
@@ -42,8 +42,8 @@ def bounding_axes() -> Iterator[None]:
 
     @functools.wraps(stock_lowering)
     def post_lowering(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        mode = detect_fake_mode([node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")])
-        with _ignoring_strides(mode.shape_env) if mode and mode.shape_env else nullcontext():
+        shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
+        with _ignoring_strides(shape_env) if shape_env else nullcontext():
             return stock_lowering(gm, *args, **kwargs)
 
     with (

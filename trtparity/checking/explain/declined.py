@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.validators import validate
 from trtparity.graph.nodes import dtype_name, dtype_of, packet, schema, value_of
+from trtparity.graph.sizes import example_of, is_dynamic
 
 _COMMON_DTYPES = (torch.float32, torch.int64, torch.bool)
 _OMITTED = object()
@@ -111,7 +112,7 @@ def _stand_in(source: Node, dtype: torch.dtype | None = None) -> Any:
     """A static input like `source`, which belongs to no graph of the model's."""
 
     def static(size: Any) -> Any:
-        return size.node.hint or 2 if isinstance(size, torch.SymInt) else size
+        return example_of(size) or 2 if is_dynamic(size) else size
 
     if not dtype_of(source):
         return static(source.meta.get("val"))

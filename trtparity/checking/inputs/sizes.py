@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
@@ -16,7 +15,8 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.arguments import source_name
 from trtparity.graph.layers import factors, layer_kind
-from trtparity.graph.nodes import assumed_maximum, value_of
+from trtparity.graph.nodes import value_of
+from trtparity.graph.sizes import assumed_maximum, called_range, formula, shape_env_of
 from trtparity.report import text
 
 MOST_BYTES = 16 * 2**20
@@ -55,10 +55,6 @@ def _is_shuffled(x: torch.Tensor, axis: int) -> bool:
     return bool((rows.sort().values == in_order).all() and (rows != in_order).any())
 
 
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else size
-
-
 def _at(size: Any, point: Point) -> int:
     """Zero for a size that depends on data."""
     if isinstance(size, int):
@@ -66,9 +62,9 @@ def _at(size: Any, point: Point) -> int:
     return int(size.xreplace(point)) if size.free_symbols <= point.keys() else 0
 
 
-def _of_named_dims(declared: Sequence[Any]) -> set[Any]:
+def _of_named_dims(program: ExportedProgram) -> set[Any]:
     """The symbols whose minimum is the user's own. A loaded program no longer tells."""
-    if (mode := detect_fake_mode(declared)) is None or (shape_env := mode.shape_env) is None:
+    if (shape_env := shape_env_of(program.graph.nodes)) is None:
         return set()
     named, sources = shape_env.source_name_to_debug_name, shape_env.var_to_sources
     return {symbol for symbol in sources if any(source_name(each) in named for each in sources[symbol])}
@@ -98,13 +94,11 @@ class Sizes:
         self._declared = [node.meta.get("val") for node in user_inputs(program)]
         declared = dict(enumerate(self._declared))
         self._shapes = {
-            at: list(map(_expression, each.shape))
+            at: list(map(formula, each.shape))
             for at, each in declared.items()
             if isinstance(each, torch.Tensor)
         }
-        self._numbers = {
-            at: _expression(each) for at, each in declared.items() if isinstance(each, torch.SymInt)
-        }
+        self._numbers = {at: formula(each) for at, each in declared.items() if isinstance(each, torch.SymInt)}
         sized = {**self._shapes, **{at: [each] for at, each in self._numbers.items()}}
         self.declared = {node.name: sized[at] for at, node in enumerate(user_inputs(program)) if at in sized}
         """The sizes of each input by its name. An input that is a size has that one."""
@@ -113,7 +107,7 @@ class Sizes:
         self.are_shipped = False
         """Then an axis without a maximum is tried at the largest size that the engines take."""
         self._given = self._point_of(inputs)
-        self._named = _of_named_dims(self._declared)
+        self._named = _of_named_dims(program)
         # Eager's `embedding_bag` may end the process if it gets indices and no offsets.
         self._may_be_empty = not any("embedding_bag" in str(node.target) for node in program.graph.nodes)
         self._byte_counts = _dynamic_byte_counts(program) if self._given else set()
@@ -125,7 +119,7 @@ class Sizes:
 
     def is_frozen(self) -> bool:
         """Whether tracing has since tied a dynamic size to the value that it had in the example."""
-        sizes = (_expression(size) for each in self._declared for size in getattr(each, "shape", ()))
+        sizes = (formula(size) for each in self._declared for size in getattr(each, "shape", ()))
         return bool(
             self._given.keys() - {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
         )
@@ -149,9 +143,7 @@ class Sizes:
         point = self._point_of(inputs)
         ranges = ((self._ranges[symbol], size) for symbol, size in point.items() if symbol in self._ranges)
         fit = all(size.xreplace(point) == actual for size, actual in self._dynamic_sizes(inputs))
-        return fit and all(
-            (each.lower <= size or each.lower <= 2) and size <= each.upper for each, size in ranges
-        )
+        return fit and all(each.lower <= max(size, 2) and size <= each.upper for each, size in ranges)
 
     def assign(self, point: Point, name: str, shape: Sequence[int]) -> str | None:
         """Adds to `point` what it takes for an input to have that shape, or says why it cannot."""
@@ -172,11 +164,11 @@ class Sizes:
         return None
 
     def _range(self, symbol: Any) -> tuple[int, int]:
-        """Export starts a range at 2 where the user wrote 1."""
+        """That of an engine, which takes no empty axis."""
         if symbol not in self._ranges:
             return 1, 2**31 - 1
-        low, high = self._ranges[symbol].lower, self._ranges[symbol].upper
-        return int(low) if low > 2 else 1, int(min(high, 2**31 - 1))
+        bounds = called_range(self._ranges[symbol])
+        return int(max(bounds.lower, 1)), int(min(bounds.upper, 2**31 - 1))
 
     def completed(self, points: list[Point]) -> list[Point]:
         """A symbol that they leave out follows one that has its size in the example, or keeps its range."""
@@ -356,4 +348,4 @@ def _dynamic_byte_counts(program: ExportedProgram) -> set[Any]:
         if layer_kind(node) == "attention":
             query, key, _ = map(value_of, factors(node))
             counts.append(math.prod(query.shape[:-1]) * key.shape[-2] * 4)
-    return {each.node.expr for each in counts if isinstance(each, torch.SymInt)}
+    return {formula(each) for each in counts if isinstance(each, torch.SymInt)}

@@ -38,6 +38,7 @@ from trtparity.graph.constants import base_of
 from trtparity.graph.devices import CPU
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of, schema
+from trtparity.graph.sizes import formula, number_at
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
 
@@ -161,7 +162,7 @@ class DecomposedOps:
     def _note_sizes(self, node: Node, value: Any) -> None:
         traced = node.meta.get("val")
         pairs = zip(getattr(traced, "shape", [traced]), getattr(value, "shape", [value]), strict=False)
-        self._sizes |= {size.node.expr: actual for size, actual in pairs if isinstance(size, torch.SymInt)}
+        self._sizes |= {formula(size): actual for size, actual in pairs if isinstance(size, torch.SymInt)}
 
     def _judge(self, each: Decomposition) -> None:
         given = self._given.pop(each, {})
@@ -209,7 +210,7 @@ class DecomposedOps:
                 return private(given[each.operands[node]]) if writes else given[each.operands[node]]
             if not isinstance(size := node.meta.get("val"), torch.SymInt):
                 raise TypeError(f"{node.name} is no size")
-            return int(size.node.expr.xreplace(self._sizes))
+            return number_at(size, self._sizes)
 
         arguments = map_arg((each.op.args, each.op.kwargs), operand)
         with torch.no_grad():

@@ -11,7 +11,7 @@ import torch
 
 from trtparity.converters.net import Tensor
 from trtparity.converters.scans.dtypes import Scan
-from trtparity.graph.nodes import size_range
+from trtparity.graph.sizes import size_range
 
 Size = Any
 """An `int`, or a shape tensor of one element."""

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trtparity.graph.nodes import argument, dtype_of, maker_of, packet, value_of
+from trtparity.graph.sizes import called_range
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.rewriting import Rewriter
 
@@ -59,8 +60,7 @@ class Bounds:
         sizes: Any = self._graph.fake_mode.shape_env
         if free_unbacked_symbols(symbol):
             return ValueRanges.unknown_int()
-        known = sizes.var_to_range[symbol]
-        return ValueRanges(1, known.upper) if known.lower == 2 else known  # as export writes a least of 1
+        return called_range(sizes.var_to_range[symbol])
 
     def of(self, x: Any, depth: int = 0) -> Interval:
         """Of a node or a number."""

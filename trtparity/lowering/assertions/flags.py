@@ -17,8 +17,9 @@ from trtparity.graph.bodies import COND, ROLES, holders
 from trtparity.graph.constants import with_ancestors
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import SIGNATURE, TESTED_FOR
-from trtparity.graph.nodes import dtype_of, is_number, maker_of, size_range, value_of
+from trtparity.graph.nodes import dtype_of, is_number, maker_of, value_of
 from trtparity.graph.range_op import IN_RANGE
+from trtparity.graph.sizes import size_range
 from trtparity.lowering.assertions.bounds import Bounds
 from trtparity.lowering.assertions.indices import assert_indices, takes_indices
 from trtparity.lowering.context import Lowering

@@ -28,12 +28,12 @@ from trtparity._host import capabilities
 from trtparity.graph.cache_ops import WRITE_CACHE
 from trtparity.graph.constants import base_of
 from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK, warn
-from trtparity.graph.nodes import argument, dtype_name, dtype_of, has_shape, usual_count, value_of
+from trtparity.graph.nodes import argument, dtype_name, dtype_of, has_shape, value_of
+from trtparity.graph.sizes import is_dynamic, usual_count
 from trtparity.graph.views import RESHAPES
 from trtparity.lowering.assertions.bounds import Bounds
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.repairs.indexing import first_position, from_the_start
-from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import releases
-from trtparity.graph.nodes import least_size, size_range
+from trtparity.graph.sizes import least_size, size_range
 from trtparity.lowering.context import Lowering
 
 _REASON = "a size depends on data; use torch.where or output_size, or torch._check that it is from 1 to N"

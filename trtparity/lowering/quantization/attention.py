@@ -10,7 +10,8 @@ from torch.fx import Node
 from trtparity._host import fp8_attention
 from trtparity.graph.layers import factors, layer_kind
 from trtparity.graph.marks import HAS_FP8_KERNEL, SOFTMAX_SCALE
-from trtparity.graph.nodes import size_range, value_of
+from trtparity.graph.nodes import value_of
+from trtparity.graph.sizes import size_range
 from trtparity.graph.views import behind_views
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion

@@ -15,7 +15,8 @@ from torch.fx import Node
 
 from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution
 from trtparity.graph.marks import warn
-from trtparity.graph.nodes import usual_count, value_of
+from trtparity.graph.nodes import value_of
+from trtparity.graph.sizes import usual_count
 from trtparity.lowering.context import Lowering
 from trtparity.lowering.quantization import fusion
 from trtparity.quant import DEQUANTIZE

@@ -11,9 +11,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of
+from trtparity.graph.sizes import largest
 from trtparity.lowering.repairs.accumulation import MOST_PAIRS
 from trtparity.lowering.rewriting import is_constant
-from trtparity.lowering.sizes import largest
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

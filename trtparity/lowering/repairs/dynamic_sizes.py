@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.lowering.sizes import is_dynamic
+from trtparity.graph.sizes import is_dynamic
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 

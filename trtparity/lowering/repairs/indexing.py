@@ -13,8 +13,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, value_of
+from trtparity.graph.sizes import example_of, is_dynamic
 from trtparity.lowering.operands import stored_value
-from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
@@ -133,7 +133,7 @@ def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any,
         return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
     start = 0 if offset is None else offset - layout.storage_offset()
     views: list[Any] = [layout.shape, layout.stride(), size, stride, [start]]
-    example = [[each.node.hint if is_dynamic(each) else each for each in view] for view in views]
+    example = [list(map(example_of, view)) for view in views]
     held = _addresses(example[0], example[1], x.device)
     wanted = _addresses(example[2], example[3], x.device) + example[4][0]
     elements = torch.full([int(max(held.max(), wanted.max())) + 1], -1, device=x.device)

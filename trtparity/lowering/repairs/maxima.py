@@ -10,8 +10,8 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import packet
+from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.pooling import per_axis
-from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

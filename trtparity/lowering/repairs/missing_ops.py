@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.utils._pytree import tree_leaves
 
 from trtparity.graph.nodes import argument, dtype_of, packet, value_of
-from trtparity.lowering.sizes import is_dynamic
+from trtparity.graph.sizes import is_dynamic
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

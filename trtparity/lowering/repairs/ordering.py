@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.nodes import argument, packet, size_range, value_of
+from trtparity.graph.nodes import argument, packet, value_of
+from trtparity.graph.sizes import is_dynamic, largest, size_range
 from trtparity.lowering.repairs.accumulation import MOST_PAIRS
-from trtparity.lowering.sizes import is_dynamic, largest, positions
+from trtparity.lowering.sizes import positions
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
+from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.writes import cropped
 from trtparity.lowering.rewriting import is_constant
-from trtparity.lowering.sizes import is_dynamic
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.nodes import packet, size_range, value_of
-from trtparity.lowering.sizes import is_dynamic, positions
+from trtparity.graph.nodes import packet, value_of
+from trtparity.graph.sizes import is_dynamic, size_range
+from trtparity.lowering.sizes import positions
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

@@ -11,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host import releases
 from trtparity.graph.nodes import argument, dtype_of, value_of
+from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
-from trtparity.lowering.sizes import is_dynamic, positions
+from trtparity.lowering.sizes import positions
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
