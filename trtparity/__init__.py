@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
-    from trtparity.shipping.build import BuildError, build, load, save
+    from trtparity.shipping import BuildError, build, load, save
 
 _HOMES = {
     "BuildError": "shipping",

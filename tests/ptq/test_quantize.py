@@ -164,14 +164,11 @@ assert not any("tensorrt" in name.partition(".")[0] for name in sys.modules)
     assert "trtparity.quantize" in run_python(code)
 
 
-@pytest.mark.parametrize("has_tqdm", [True, False])
 @pytest.mark.parametrize("terminal", [True, False])
-def test_one_progress_bar_shows_on_a_terminal_only(monkeypatch, terminal, has_tqdm):
+def test_one_progress_bar_shows_on_a_terminal_only(monkeypatch, terminal):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    if not has_tqdm:
-        monkeypatch.setitem(sys.modules, "tqdm", None)
     ptq.quantize(mlp(), torch.randn(5, 8).split(2))  # the short batch needs a second graph
     assert ("Calibrating" in stream.getvalue()) == terminal
     assert stream.getvalue().count("\n") == terminal

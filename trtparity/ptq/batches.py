@@ -59,16 +59,7 @@ def resized(call: Call, size: int) -> Iterator[Call]:
 def with_progress(batches: Iterable[Any], label: str = "Calibrating", unit: str = "batch") -> Iterable[Any]:
     if sys.stderr is None or not sys.stderr.isatty():
         return batches
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        return _with_counter(batches)
+    from tqdm import tqdm
+
     bar: Iterable[Any] = tqdm(batches, desc=label, unit=unit)
     return bar
-
-
-def _with_counter(batches: Iterable[Any]) -> Iterator[Any]:
-    for done, batch in enumerate(batches, start=1):
-        yield batch
-        print(f"\rCalibrating: {done} batches", end="", file=sys.stderr, flush=True)
-    print(file=sys.stderr)
