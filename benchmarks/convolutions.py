@@ -10,7 +10,7 @@ import torchvision
 from benchmarks import models
 from benchmarks.measure import compile_program, hardware, print_table, quiet, step
 from trtparity import ptq
-from trtparity._host import targets
+from trtparity._host.builder import targets
 
 NAMES = ("resnet18", "resnet50", "mobilenet_v2", "mobilenet_v3_large")
 

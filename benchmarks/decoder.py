@@ -31,7 +31,7 @@ from benchmarks.measure import (
     quiet,
     step,
 )
-from trtparity._host.targets import building_for
+from trtparity._host.builder.targets import building_for
 
 Quantize = Callable[[torch.nn.Module, models.Args], ExportedProgram]
 HIDDEN, TOKENS = 768, (1, 8)

@@ -24,8 +24,8 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 import trtparity
-from trtparity._host import offline
-from trtparity._host.layers import layer_type
+from trtparity._host.builder.layers import layer_type
+from trtparity._host.engines import offline
 from trtparity._host.loading import host, versions
 from trtparity._host.patching import replaced
 from trtparity.checking.explain.kernels import kernels_of

@@ -16,10 +16,10 @@ from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 import trtparity
 from benchmarks import caches, decoder, models
 from benchmarks.measure import Cost, compile_program, cost, hardware, print_table, quiet, step
-from trtparity import pipeline
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
 from trtparity.checking import api, trials
+from trtparity.lowering import pipeline
 from trtparity.lowering.assertions.flags import state_assertions
 from trtparity.testing import without_gpu
 

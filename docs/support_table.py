@@ -10,7 +10,7 @@ import torch
 
 import trtparity
 from trtparity import plugin, registry
-from trtparity._host.layers import layer_type
+from trtparity._host.builder.layers import layer_type
 from trtparity.checking import check
 from trtparity.checking.running.compiled import Compiled
 from trtparity.quant import FORMATS, Format

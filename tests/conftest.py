@@ -43,7 +43,7 @@ def _cheap_collections():
 @pytest.fixture
 def int8_convolution():
     """Whether this lane's TensorRT must run convolutions on INT8 activations."""
-    from trtparity._host import capabilities
+    from trtparity._host.builder import capabilities
 
     return bool(os.environ.get("TRTPARITY_EXPECT_INT8_CONVOLUTION")) or capabilities.has("int8_convolution")
 

@@ -5,8 +5,8 @@ As a pytest plugin (`-p tests.documented_types`), it holds every network of a te
 
 import pytest
 
-from trtparity._host import offline
-from trtparity._host.layers import is_ours, layer_type, layers_of
+from trtparity._host.builder.layers import is_ours, layer_type, layers_of
+from trtparity._host.engines import offline
 from trtparity._host.loading import tensorrt
 from trtparity._host.patching import replaced
 

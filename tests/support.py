@@ -6,7 +6,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trtparity
-from trtparity._host import offline, running, targets
+from trtparity._host.builder import targets
+from trtparity._host.engines import offline, running
 from trtparity._host.loading import host
 from trtparity.checking.explain.outcomes import layer_type
 

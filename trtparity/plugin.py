@@ -15,11 +15,12 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from trtparity import pipeline, registry
-from trtparity._host import host_api, targets
+from trtparity import registry
+from trtparity._host import host_api
 from trtparity._host.assumptions.bare_engines import adding_assertions
 from trtparity._host.assumptions.model import noting_comparisons
-from trtparity._host.blaming import raised
+from trtparity._host.builder import targets
+from trtparity._host.builder.blaming import raised
 from trtparity._host.call.bindings import carrying_in_networks
 from trtparity._host.call.boundary import keeping_the_call
 from trtparity._host.call.signature import take_signature
@@ -53,17 +54,22 @@ from trtparity.converters.size_assertions import add_assertion
 from trtparity.fallback import Fallback
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.graph.marks import HELD_BACK
+from trtparity.lowering import pipeline
 from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE_IN_DYNAMO
-from trtparity.lowering.context import Options
-from trtparity.lowering.decompositions import DECOMPOSITIONS, decompose_attention
+from trtparity.lowering.normalize.decompositions import DECOMPOSITIONS, decompose_attention
+from trtparity.lowering.performance.tf32 import allows_tf32
+from trtparity.lowering.pipeline import Stage
 from trtparity.lowering.repairs.attention import ATTENTION
-from trtparity.lowering.replacing import has_frontend
-from trtparity.lowering.tf32 import allows_tf32
-from trtparity.pipeline import Stage
+from trtparity.lowering.rewriter.context import Options
+from trtparity.lowering.rewriter.frontends import has_frontend
 from trtparity.quant import DEQUANTIZE
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
-_REGISTERING_PACKAGES = ("trtparity.converters", "trtparity.lowering.frontends", "trtparity.lowering.repairs")
+_REGISTERING_PACKAGES = (
+    "trtparity.converters",
+    "trtparity.lowering.quantization.frontends",
+    "trtparity.lowering.repairs",
+)
 
 
 logger = logging.getLogger("trtparity")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from trtparity._host.capabilities import assuming
-from trtparity._host.offline import without_gpu
+from trtparity._host.builder.capabilities import assuming
+from trtparity._host.engines.offline import without_gpu
 from trtparity.checking import check
 from trtparity.report import Report
 from trtparity.report.text import printable

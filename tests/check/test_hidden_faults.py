@@ -10,7 +10,7 @@ import trtparity
 from tests.check.faults import aten, check
 from trtparity._host import host_api
 from trtparity.graph.marks import EQUALS
-from trtparity.lowering import decompositions
+from trtparity.lowering.normalize import decompositions
 from trtparity.reference import registry
 from trtparity.testing import without_gpu
 

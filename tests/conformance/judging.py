@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 import trtparity
 from tests.conformance.cases import VARIANTS, op_infos
 from tests.support import export
-from trtparity._host import compiling, host_api
+from trtparity._host import host_api
+from trtparity._host.engines import compiling
 from trtparity.checking.explain import outcomes
 from trtparity.graph.constants import with_ancestors
 from trtparity.testing import without_gpu

@@ -8,7 +8,8 @@ from tests.conformance import precision_witnesses, witnesses
 from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE
 from tests.support import export
 from trtparity import plugin, registry
-from trtparity._host import compiling, releases
+from trtparity._host import releases
+from trtparity._host.engines import compiling
 from trtparity.testing import assert_parity, without_gpu
 
 WITNESSES = witnesses.WITNESSES | precision_witnesses.WITNESSES

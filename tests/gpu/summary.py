@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import trtparity
-from trtparity._host import running, targets
+from trtparity._host.builder import targets
+from trtparity._host.engines import running
 from trtparity._host.loading import versions
 from trtparity._host.patching import replaced
 

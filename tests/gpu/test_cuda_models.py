@@ -9,7 +9,7 @@ from tests.gpu.engines import SETTINGS, compiled, engines_in, on_gpu
 from tests.plugin.models import BEYOND_FLOAT32, INT8, Positions, QuantizedLinear, assert_equal, qd
 from tests.support import Function, export
 from tests.weights.models import linear, quantized
-from trtparity._host import offline
+from trtparity._host.engines import offline
 from trtparity.testing import assert_parity
 
 pytestmark = pytest.mark.gpu

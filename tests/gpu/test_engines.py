@@ -6,7 +6,7 @@ from tests.gpu.engines import SETTINGS, compiled, engines_in, on_gpu
 from tests.plugin.models import BEYOND_FLOAT32, MODELS, Positions, WithRefusedNodes, assert_equal
 from tests.support import Function, export
 from trtparity import enabled
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity._host.loading import host
 from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import trtparity
 from tests.kernels.layers import weight
-from trtparity._host import kernel_plan
+from trtparity._host.builder import kernel_plan
 from trtparity.testing import assert_parity
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import embedding, linear
 import trtparity
 from tests.kernels.layers import BF16, FLOAT, HALF, assert_reads, weight
 from tests.support import assert_identical
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.testing import assert_parity
 
 WEIGHTS = {

@@ -13,7 +13,8 @@ from torch.nn import functional
 import trtparity
 from tests.models.comparing import assert_one_engine
 from tests.support import build, export
-from trtparity._host import compiling, targets
+from trtparity._host.builder import targets
+from trtparity._host.engines import compiling
 from trtparity.testing import assert_parity, without_gpu
 
 aten = torch.ops.aten

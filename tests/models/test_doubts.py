@@ -12,7 +12,7 @@ import trtparity
 from tests.kernels.layers import weight
 from tests.models.comparing import assert_one_engine
 from tests.support import build, layers
-from trtparity._host import capabilities, targets
+from trtparity._host.builder import capabilities, targets
 from trtparity.reference import registry
 from trtparity.reference.layers import pointwise
 from trtparity.testing import assert_parity

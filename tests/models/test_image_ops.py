@@ -10,7 +10,7 @@ from torch.nn import functional
 import trtparity
 from tests.models.comparing import assert_one_engine
 from tests.support import export, layers
-from trtparity._host import compiling
+from trtparity._host.engines import compiling
 from trtparity.testing import without_gpu
 
 BATCH = {0: Dim("batch", min=1, max=4)}

@@ -8,8 +8,8 @@ import torch
 import trtparity
 from tests.plugin.models import BEYOND_FLOAT32, Positions, QuantizedLinear
 from tests.support import Function
+from trtparity._host.engines.offline import Partition
 from trtparity._host.loading import host, upstream
-from trtparity._host.offline import Partition
 from trtparity._host.patching import replaced
 from trtparity.testing import assuming, without_gpu
 

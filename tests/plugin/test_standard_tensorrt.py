@@ -8,8 +8,8 @@ import torch
 
 from tests.plugin.models import INT8, MODELS, Positions, QuantizedLinear, qd
 from tests.support import Function, assert_identical, build
-from trtparity._host import weak_typing
-from trtparity._host.layers import is_ours, layer_type, layers_of
+from trtparity._host.builder import weak_typing
+from trtparity._host.builder.layers import is_ours, layer_type, layers_of
 from trtparity.testing import assert_parity, assuming
 
 OBEY = "OBEY_PRECISION_CONSTRAINTS"

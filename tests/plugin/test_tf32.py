@@ -6,7 +6,7 @@ from torch import nn
 
 import trtparity
 from tests.call.plain import ENTRY_POINTS, compiled
-from trtparity._host import offline
+from trtparity._host.engines import offline
 from trtparity._host.loading import tensorrt
 
 X = torch.randn(1, 4, 4, 4)

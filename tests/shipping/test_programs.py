@@ -15,7 +15,8 @@ from benchmarks import caches
 from tests.call.plain import Stateful, assert_called_alike, assert_same
 from tests.call.test_call import CASES, X
 from tests.support import export
-from trtparity._host import offline, programs, releases
+from trtparity._host import releases
+from trtparity._host.engines import offline, programs
 from trtparity.checking.running.compiled import Compiled
 from trtparity.shipping import bare_engines
 from trtparity.shipping.programs import read_note, read_program
@@ -214,7 +215,7 @@ def test_load_needs_a_gpu_among_the_targets(file, monkeypatch):
     with pytest.raises(RuntimeError, match="load only on a GPU"):
         trtparity.load(file)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(trtparity._host.targets, "device_capability", lambda index: (8, 9))
+    monkeypatch.setattr(trtparity._host.builder.targets, "device_capability", lambda index: (8, 9))
     with pytest.raises(RuntimeError, match=r'built for compute capability 8\.6, 12\.0, .*gpu="8\.9"'):
         trtparity.load(file, device=0)
 

@@ -12,7 +12,8 @@ from torch.export import Dim
 import trtparity
 from tests.plugin.models import BEYOND_FLOAT32, Positions, WithRefusedNodes
 from tests.support import export
-from trtparity._host import offline, releases, running
+from trtparity._host import releases
+from trtparity._host.engines import offline, running
 from trtparity._host.loading import host
 from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Binding, Report

@@ -7,7 +7,7 @@ from torch.export import Dim
 import trtparity
 from tests.documented_types import undocumented, undocumented_in
 from tests.support import assert_identical, build
-from trtparity._host.layers import layers_of
+from trtparity._host.builder.layers import layers_of
 from trtparity.quant import FORMATS
 from trtparity.testing import assuming
 

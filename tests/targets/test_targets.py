@@ -8,7 +8,8 @@ import trtparity
 from tests.plugin.models import Positions
 from tests.support import assert_identical, layers
 from tests.weights.models import linear, quantized, reasons
-from trtparity._host import capabilities, releases, targets
+from trtparity._host import releases
+from trtparity._host.builder import capabilities, targets
 from trtparity._host.loading import host
 from trtparity.quant import FORMATS
 from trtparity.testing import assert_parity, without_gpu

@@ -14,10 +14,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
 from trtparity import plugin
-from trtparity._host import compiling, running, targets
-from trtparity._host.building import require_builder
+from trtparity._host.builder import targets
+from trtparity._host.builder.building import require_builder
 from trtparity._host.call import bindings
 from trtparity._host.call.signature import require_separate
+from trtparity._host.engines import compiling, running
 from trtparity._host.loading import HostError, versions
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from trtparity._host import targets
+from trtparity._host.builder import targets
 from trtparity._host.silence import STDERR, STDOUT, diverted
 from trtparity._version import __version__
 from trtparity.checking import check
@@ -257,7 +257,7 @@ def _refuse_overwriting(outputs: dict[str, Path | None], inputs: list[Path]) -> 
 def _info(options: argparse.Namespace) -> tuple[str, int]:
     from importlib import metadata
 
-    from trtparity._host import capabilities
+    from trtparity._host.builder import capabilities
     from trtparity._host.loading import HostError, versions
 
     targets.refuse_unknown(options.gpu)

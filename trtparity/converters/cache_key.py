@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from trtparity import registry
-from trtparity._host import capabilities, targets
+from trtparity._host.builder import capabilities, targets
 from trtparity._version import __version__
 from trtparity.graph.marks import RECIPE, REPAIRS
 from trtparity.quant import DEQUANTIZE, QUANTIZE

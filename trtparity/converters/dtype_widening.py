@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import capabilities, weak_typing
+from trtparity._host.builder import capabilities, weak_typing
 from trtparity.converters.net import Net, Tensor
 from trtparity.graph.nodes import dtype_name, dtype_of, value_of
 from trtparity.graph.views import behind_views, users_behind_views

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import host_api, weak_typing
-from trtparity._host.layers import SIGNATURE
+from trtparity._host import host_api
+from trtparity._host.builder import weak_typing
+from trtparity._host.builder.layers import SIGNATURE
 from trtparity._host.loading import tensorrt
 from trtparity.converters.cache_key import refit_stamp
 from trtparity.graph.marks import CONVERSION, Conversion, Outcome

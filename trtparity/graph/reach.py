@@ -28,7 +28,7 @@ _WRAPPERS = (
 )
 _LIBRARIES = (
     *(sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()),
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
 _CACHED: Any = type(functools.cache(id))
 _UNSET = object()

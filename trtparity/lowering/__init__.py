@@ -1,1 +1,1 @@
-"""FX to FX. `trtparity.pipeline` has the order of the passes."""
+"""FX to FX. `trtparity.lowering.pipeline` has the order of the passes."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import compiling
 from trtparity._host.call.guards import in_words
+from trtparity._host.engines import compiling
 from trtparity.checking.running.compiled import Compiled
 from trtparity.converters.net import TYPE_NAMES
 from trtparity.graph.marks import OUTPUT_NAME

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from trtparity._host.programs import require_programs
+from trtparity._host.engines.programs import require_programs
 from trtparity.checking import check
 from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Failure, Report, text

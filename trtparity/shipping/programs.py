@@ -12,7 +12,8 @@ import torch
 from torch.export import ExportedProgram
 
 from trtparity import plugin
-from trtparity._host import programs, targets
+from trtparity._host.builder import targets
+from trtparity._host.engines import programs
 from trtparity._host.loading import versions
 from trtparity._host.silence import quiet_libraries
 from trtparity.checking.inputs.subject import first_line

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
 from trtparity.graph.marks import CARRIED, WRITTEN_BACK

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.fx import GraphModule, Node
 
+from trtparity._host.engines.offline import Partition
 from trtparity._host.loading import upstream
-from trtparity._host.offline import Partition
 from trtparity._host.patching import replaced
 
 

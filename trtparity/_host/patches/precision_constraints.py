@@ -8,10 +8,10 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
+from trtparity._host.builder.weak_typing import constraints
 from trtparity._host.loading import tensorrt, upstream
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on
-from trtparity._host.weak_typing import constraints
 
 
 @only_on(before=(2, 13))

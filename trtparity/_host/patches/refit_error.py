@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
-from trtparity._host.layers import SIGNATURE
+from trtparity._host.builder.layers import SIGNATURE
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
-from trtparity._host.layers import is_ours, layers_of
+from trtparity._host.builder.layers import is_ours, layers_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on

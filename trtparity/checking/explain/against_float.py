@@ -13,7 +13,7 @@ from trtparity.checking.explain.kernels import plan_at
 from trtparity.checking.running.compiled import Compiled
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.lowering.quantization.unquantizing import unquantize
-from trtparity.lowering.rewriting import Rewriter
+from trtparity.lowering.rewriter.editor import Rewriter
 from trtparity.report import Report, text
 
 

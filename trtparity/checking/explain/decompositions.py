@@ -12,7 +12,7 @@ from torch.fx import Interpreter, Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trtparity._host import compiling
+from trtparity._host.engines import compiling
 from trtparity.checking.running.calls import private
 from trtparity.checking.verdict.compare import TOLERANCES, compare_form, distance, precision_of
 from trtparity.graph.borrowing import borrowed

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trtparity._host.kernel_plan import Operand, PlannedKernel
-from trtparity._host.layers import inputs_of, layer_type
+from trtparity._host.builder.kernel_plan import Operand, PlannedKernel
+from trtparity._host.builder.layers import inputs_of, layer_type
 
 Shape = Sequence[int]
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trtparity._host.kernel_plan import PlannedKernel
-from trtparity._host.layers import inputs_of, layer_type
+from trtparity._host.builder.kernel_plan import PlannedKernel
+from trtparity._host.builder.layers import inputs_of, layer_type
 from trtparity._host.loading import tensorrt
 
 Shapes = Mapping[str, Sequence[int]]

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from trtparity._host.kernel_plan import PlannedKernel
-from trtparity._host.layers import layer_type
-from trtparity._host.offline import Partition
+from trtparity._host.builder.kernel_plan import PlannedKernel
+from trtparity._host.builder.layers import layer_type
+from trtparity._host.engines.offline import Partition
 from trtparity.checking.explain.kernel_sizes import KernelSizes
 from trtparity.checking.explain.kernel_work import MULTIPLYING, multiply_adds, touched
 from trtparity.checking.explain.layer_report import layer_reports

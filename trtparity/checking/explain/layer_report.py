@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from trtparity._host.kernel_plan import PlannedKernel
+from trtparity._host.builder.kernel_plan import PlannedKernel
 from trtparity.checking.explain.kernel_work import NARROW
 from trtparity.checking.explain.outcomes import origin_of
 from trtparity.graph.constants import Constants
@@ -24,8 +24,8 @@ from trtparity.graph.marks import (
 )
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering.quantization.expansion import Weight, warning
 from trtparity.lowering.quantization.fusion import is_seen_through
+from trtparity.lowering.quantization.weights.expansion import Weight, warning
 from trtparity.quant import DEQUANTIZE, QUANTIZE, ROUND_TO_BLOCKS
 from trtparity.report import LayerReport, NodeReport
 

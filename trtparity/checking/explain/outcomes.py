@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from trtparity import plugin, registry
 from trtparity._host import host_api
-from trtparity._host.layers import layer_type
-from trtparity._host.offline import Partition
+from trtparity._host.builder.layers import layer_type
+from trtparity._host.engines.offline import Partition
 from trtparity.checking.explain.declined import why_declined
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.running.source import Origin, op_name

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trtparity._host.profiles import Profile
+from trtparity._host.engines.profiles import Profile
 from trtparity._host.releases import is_before
 from trtparity.checking.inputs.sizes import Point, Sizes
 from trtparity.checking.inputs.subject import InputError

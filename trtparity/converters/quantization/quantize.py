@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.converters import dtype_widening
 from trtparity.converters.net import Net, Tensor
 from trtparity.converters.quantization import scales

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.converters.net import Net, Tensor
 from trtparity.converters.scans.dtypes import Scan, check_scan
 from trtparity.graph.marks import HAS_TWIN

@@ -17,7 +17,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from trtparity.graph.nodes import argument, dtype_of, maker_of, packet, value_of
 from trtparity.graph.sizes import called_range
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.rewriting import Rewriter
+from trtparity.lowering.rewriter.editor import Rewriter
 
 aten = torch.ops.aten
 

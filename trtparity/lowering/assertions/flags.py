@@ -22,8 +22,8 @@ from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.sizes import size_range
 from trtparity.lowering.assertions.bounds import Bounds
 from trtparity.lowering.assertions.indices import assert_indices, takes_indices
-from trtparity.lowering.context import Lowering
-from trtparity.lowering.read_numbers import READ, as_tensor
+from trtparity.lowering.rewriter.context import Lowering
+from trtparity.lowering.sizes.read_numbers import READ, as_tensor
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten

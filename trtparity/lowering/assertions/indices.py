@@ -17,10 +17,10 @@ from trtparity.graph.nodes import dtype_of, packet, value_of
 from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.views import REARRANGEMENTS
 from trtparity.lowering.assertions.bounds import Bounds, formula
-from trtparity.lowering.context import Lowering
-from trtparity.lowering.read_numbers import as_tensor
-from trtparity.lowering.repairing import repair_new_nodes
 from trtparity.lowering.repairs.indexing import from_the_start, number_of
+from trtparity.lowering.rewriter.context import Lowering
+from trtparity.lowering.rewriter.repairs import repair_new_nodes
+from trtparity.lowering.sizes.read_numbers import as_tensor
 from trtparity.registry import Refusal
 
 aten = torch.ops.aten

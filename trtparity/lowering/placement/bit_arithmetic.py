@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of
-from trtparity.lowering.replacing import has_frontend
-from trtparity.lowering.rewriting import Rewriter
+from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.frontends import has_frontend
 
 _REASON = (
     "it is part of a block format's bit arithmetic, which TensorRT cannot do; "

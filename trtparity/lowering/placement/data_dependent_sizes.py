@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import releases
 from trtparity.graph.sizes import least_size, size_range
-from trtparity.lowering.context import Lowering
+from trtparity.lowering.rewriter.context import Lowering
 
 _REASON = "a size depends on data; use torch.where or output_size, or torch._check that it is from 1 to N"
 

@@ -13,11 +13,12 @@ import torch
 from torch.fx import Node
 
 from trtparity import registry
-from trtparity._host import capabilities, host_api, targets
+from trtparity._host import host_api
+from trtparity._host.builder import capabilities, targets
 from trtparity.graph.marks import HELD_BACK
 from trtparity.graph.nodes import dtype_name, dtype_of
 from trtparity.graph.views import VIEWS, users_behind_views
-from trtparity.lowering.context import Lowering
+from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten
 

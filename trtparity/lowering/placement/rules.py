@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from trtparity.graph.marks import hold_back
-from trtparity.lowering.context import Lowering
 from trtparity.lowering.placement import dtypes, sizes, turing
 from trtparity.lowering.placement.bit_arithmetic import bit_arithmetic, reinterprets_bits
 from trtparity.lowering.placement.data_dependent_sizes import data_dependent_sizes, has_a_data_dependent_size
+from trtparity.lowering.rewriter.context import Lowering
 
 
 class Rule(NamedTuple):

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from trtparity.graph.marks import hold_back
 from trtparity.graph.nodes import is_number
-from trtparity.lowering.context import Lowering
+from trtparity.lowering.rewriter.context import Lowering
 
 
 def _is_a_number(node: Node) -> bool:

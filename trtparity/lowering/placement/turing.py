@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.graph.layers import factors, is_convolution, is_sum_of_products, is_transposed_convolution
 from trtparity.graph.nodes import dtype_of, value_of
-from trtparity.lowering.context import Lowering
+from trtparity.lowering.rewriter.context import Lowering
 
 _NO_FP32 = (
     "TensorRT-RTX runs no fp32 matmul on compute capability 7.5; "

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution
 from trtparity.graph.marks import RECIPE

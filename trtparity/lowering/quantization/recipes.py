@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import is_convolution, is_transposed_convolution
 from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, Lossy
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
-from trtparity.lowering.context import Lowering
-from trtparity.lowering.quantization import convolutions, fusion
+from trtparity.lowering.quantization import fusion
+from trtparity.lowering.quantization.activations import convolutions
 from trtparity.lowering.quantization.canonical import (
     Dequantize,
     Quantize,
@@ -24,6 +24,7 @@ from trtparity.lowering.quantization.canonical import (
     is_sound,
     uniform_value,
 )
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, QUANTIZE, ROUND_TO_BLOCKS, Format
 from trtparity.quant.blocks import blocked_axes, varying_axes
 

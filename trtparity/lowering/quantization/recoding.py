@@ -12,7 +12,7 @@ from torch.fx import Node
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, uniform_value
-from trtparity.lowering.rewriting import Rewriter
+from trtparity.lowering.rewriter.editor import Rewriter
 from trtparity.quant import DEQUANTIZE, FORMATS, QUANTIZE, Format, dequantize
 from trtparity.quant.blocks import split, spread
 from trtparity.quant.packing import pack, unpack

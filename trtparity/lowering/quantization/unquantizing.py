@@ -6,7 +6,7 @@ import torch
 
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.views import behind_views
-from trtparity.lowering.rewriting import Rewriter
+from trtparity.lowering.rewriter.editor import Rewriter
 from trtparity.quant import DEQUANTIZE, QUANTIZE, ROUND_TO_BLOCKS
 
 

@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from trtparity._host import releases
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.graph.sizes import is_dynamic, largest
-from trtparity.lowering.operands import wrapped
+from trtparity.lowering.repairs.operands import wrapped
+from trtparity.lowering.repairs.positions import positions
 from trtparity.lowering.repairs.writes import as_rows, cropped
-from trtparity.lowering.sizes import positions
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

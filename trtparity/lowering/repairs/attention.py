@@ -10,11 +10,11 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from trtparity._host import capabilities
+from trtparity._host.builder import capabilities
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.graph.views import behind_views
-from trtparity.lowering.operands import is_stored, stored_value
-from trtparity.lowering.sizes import positions
+from trtparity.lowering.repairs.operands import is_stored, stored_value
+from trtparity.lowering.repairs.positions import positions
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtparity.graph.nodes import argument, dtype_of
 from trtparity.graph.sizes import largest
 from trtparity.lowering.repairs.accumulation import MOST_PAIRS
-from trtparity.lowering.rewriting import is_constant
+from trtparity.lowering.rewriter.editor import is_constant
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import is_integral, packet, value_of
-from trtparity.lowering.operands import wrapped
+from trtparity.lowering.repairs.operands import wrapped
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from trtparity.graph.marks import ON_CUDA
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.repairs.ordering import compare_all
-from trtparity.lowering.sizes import positions
+from trtparity.lowering.repairs.positions import positions
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 

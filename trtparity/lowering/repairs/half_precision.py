@@ -12,7 +12,7 @@ from torch.fx import Node
 from trtparity._host import releases
 from trtparity.graph.marks import ON_CUDA
 from trtparity.graph.nodes import dtype_of, is_number, packet, value_of
-from trtparity.lowering import operands
+from trtparity.lowering.repairs import operands
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair, repair
 

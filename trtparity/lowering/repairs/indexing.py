@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.graph.sizes import example_of, is_dynamic
-from trtparity.lowering.operands import stored_value
+from trtparity.lowering.repairs.operands import stored_value
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

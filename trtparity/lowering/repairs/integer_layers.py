@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of, is_integral, packet, value_of
 from trtparity.graph.sizes import largest
-from trtparity.lowering.operands import wrapped
+from trtparity.lowering.repairs.operands import wrapped
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

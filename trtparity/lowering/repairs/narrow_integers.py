@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import dtype_of, packet, value_of
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering import operands
-from trtparity.lowering.operands import LOGICAL, POINTWISE, is_stored
+from trtparity.lowering.repairs import operands
+from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored
 from trtparity.quant import HALVES, dequantize, quantize
 from trtparity.registry import node_repair, repair
 

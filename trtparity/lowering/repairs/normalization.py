@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import argument, dtype_of, schema, value_of
 from trtparity.graph.sizes import is_dynamic
-from trtparity.lowering.operands import is_stored, stored_value
+from trtparity.lowering.repairs.operands import is_stored, stored_value
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 

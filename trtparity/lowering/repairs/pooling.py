@@ -12,7 +12,7 @@ from torch.fx import Node
 from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
 from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.writes import cropped
-from trtparity.lowering.rewriting import is_constant
+from trtparity.lowering.rewriter.editor import is_constant
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

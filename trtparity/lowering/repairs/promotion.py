@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from trtparity._host import releases
 from trtparity.graph.nodes import dtype_of, is_integral, packet
-from trtparity.lowering import operands
-from trtparity.lowering.operands import LOGICAL, POINTWISE, is_stored, truncates
+from trtparity.lowering.repairs import operands
 from trtparity.lowering.repairs.half_precision import scales_by_a_wider_0d_tensor
+from trtparity.lowering.repairs.operands import LOGICAL, POINTWISE, is_stored, truncates
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

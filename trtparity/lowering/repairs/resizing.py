@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import packet, value_of
 from trtparity.graph.sizes import is_dynamic, size_range
-from trtparity.lowering.sizes import positions
+from trtparity.lowering.repairs.positions import positions
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

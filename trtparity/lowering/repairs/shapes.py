@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 from trtparity.graph.nodes import argument, dtype_of, packet, schema, value_of
 from trtparity.graph.sizes import is_dynamic
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering.operands import POINTWISE, is_stored
-from trtparity.lowering.rewriting import is_constant
+from trtparity.lowering.repairs.operands import POINTWISE, is_stored
+from trtparity.lowering.rewriter.editor import is_constant
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ from torch.fx import Node
 from trtparity._host import releases
 from trtparity.graph.layers import is_transposed_convolution
 from trtparity.graph.nodes import dtype_of, value_of
-from trtparity.lowering.operands import is_stored
+from trtparity.lowering.repairs.operands import is_stored
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value_of
-from trtparity.lowering import operands
-from trtparity.lowering.operands import POINTWISE
+from trtparity.lowering.repairs import operands
+from trtparity.lowering.repairs.operands import POINTWISE
 from trtparity.registry import node_repair, repair
 
 aten = torch.ops.aten

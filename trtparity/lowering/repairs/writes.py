@@ -13,7 +13,7 @@ from trtparity._host import releases
 from trtparity.graph.nodes import argument, dtype_of, value_of
 from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.indexing import first_position, from_the_start, number_of
-from trtparity.lowering.sizes import positions
+from trtparity.lowering.repairs.positions import positions
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten

@@ -1,0 +1,1 @@
+"""Compiles, runs and saves engines, with a GPU or with the evaluator in their place."""

@@ -1,0 +1,106 @@
+"""A compiled module as Torch-TensorRT's own kind of program, made without loading an engine; and back."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
+from torch.fx import GraphModule, Node
+
+from trtparity._host.builder import targets
+from trtparity._host.call.bindings import call
+from trtparity._host.call.forward import forward_of
+from trtparity._host.call.signature import Signature
+from trtparity._host.engines.offline import Partition
+from trtparity._host.loading import HostError, answering_cuda_queries, host, upstream
+from trtparity._host.patching import replaced
+from trtparity._host.releases import is_before
+from trtparity.graph.nodes import is_number
+from trtparity.graph.sizes import fake_mode_of
+
+UNLOADED_ENGINE = "tensorrt.no_op_placeholder_for_execute_engine.default"
+
+
+def require_programs() -> None:
+    if is_before(2, 14):
+        raise HostError(
+            f"Torch-TensorRT {host().__version__} cannot save engines that it has not loaded; install 2.14 "
+            "or later, or name a file such as model.engine for the bare engine"
+        )
+    # It defines the op for an unloaded engine, and is imported only beside the C++ runtime.
+    upstream("dynamo.runtime.meta_ops.register_meta_ops:", since=(2, 14))
+
+
+def with_unloaded_engines(
+    module: GraphModule, partitions: Sequence[Partition], capability: targets.Capability
+) -> ExportedProgram:
+    """Needs the plugin on."""
+    device = SimpleNamespace(major=capability[0], minor=capability[1], name="GPU")
+    with ExitStack() as stack:
+        stack.enter_context(answering_cuda_queries())
+        stack.enter_context(replaced(torch.cuda, "get_device_properties", lambda *_: device))
+        for each in partitions:
+            stack.callback(setattr, module, each.name, each)
+            setattr(module, each.name, each.as_runtime_module())
+        export = upstream("dynamo._exporter:export", since=(2, 14))
+        program: ExportedProgram = export(module, cross_compile_module=True, use_legacy_exporter=True)
+    for engine in engines_of(program):
+        with program.graph.inserting_before(engine):
+            engine.update_arg(0, list(map(_as_tensor, engine.args[0])))
+    program.graph_module.recompile()
+    return program
+
+
+def _as_tensor(given: Node) -> Node:
+    """The runtime's module makes a tensor of a size, and its op takes only those."""
+    if not is_number(given):
+        return given
+    dtype = torch.int64 if isinstance(given.meta["val"], torch.SymInt) else torch.float32
+    with fake_mode_of(given.graph.nodes):
+        value = torch.empty((), dtype=dtype)
+    return call(torch.ops.aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu"))
+
+
+def engines_of(program: ExportedProgram) -> list[Any]:
+    return [node for node in program.graph.nodes if str(node.target) == UNLOADED_ENGINE]
+
+
+def load_engines(program: ExportedProgram, device: torch.device) -> ExportedProgram:
+    """Also moves the nodes around them to that GPU."""
+    describe = upstream("dynamo.runtime._serialized_engine_layout:serialize_device_info", since=(2, 14))
+    slot = upstream("dynamo.runtime._serialized_engine_layout:DEVICE_IDX", since=(2, 14))
+    # The runtime looks for a GPU like the one that is named here, and an engine may serve several.
+    present = describe(host().Device(gpu_id=device.index))
+    program = move_to_device_pass(program, device)
+    for engine in engines_of(program):
+        engine.update_arg(1 + slot, present)
+    with torch.cuda.device(device):
+        return upstream("dynamo._exporter:replace_execute_engine_no_op_node")(program)
+
+
+def as_module(program: ExportedProgram, note: dict[str, Any]) -> GraphModule:
+    """With the compiled module's `forward`. PyTorch's tests every size in Python, and no shared memory."""
+    module: Any = program.module()
+    graph, module.validate_inputs = module.graph, False
+    inputs = graph.find_nodes(op="placeholder")
+    signature = Signature(merged=dict(note["merged"]), conditions=note["conditions"])
+    signature.layout = graph._codegen.pytree_info
+    signature.arguments = [node.meta.get("val") for node in inputs]
+    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target = write.args[0]
+        signature.written.append(inputs.index(target) if target in inputs else target.target)
+    names = (place for place in signature.written if isinstance(place, str))
+    signature.state = {name: operator.attrgetter(name)(module) for name in names}
+    graph.set_codegen(forward_of(signature, dict(enumerate(inputs))))
+    module.recompile()
+    for node in graph.find_nodes(op="get_attr"):
+        engine: Any = getattr(module, node.target, None)
+        if getattr(engine, "num_optimization_profiles", 1) > 1:
+            engine._auto_select_profiles = True
+    return module.requires_grad_(False)

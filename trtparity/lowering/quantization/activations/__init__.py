@@ -1,0 +1,1 @@
+"""Brings quantized activations onto TensorRT's INT8, FP8 and FP4 kernels."""

@@ -1,0 +1,33 @@
+"""A fused fake-quantize declares that it writes its buffers even while its observer is off."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from trtparity.lowering.rewriter.editor import Rewriter
+
+aten = torch.ops.aten
+
+
+FUSED_OBSERVER = aten._fused_moving_avg_obs_fq_helper_functional.default
+
+
+def drop_idle_writes(graph: Rewriter) -> None:
+    """Without those writes the scales are constants, and a weight behind them can stay narrow."""
+    gm, fused = graph.gm, graph.nodes(FUSED_OBSERVER)
+    switches: list[Any] = [node.args[1] for node in fused]
+    if any(each.op != "get_attr" or operator.attrgetter(each.target)(gm).any() for each in switches):
+        return
+    for node in fused:
+        results: list[Any] = list(node.users)
+        for result in results:
+            is_state = result.args[1] >= 2  # after the values and their mask
+            for user in list(result.users) if is_state else ():
+                if user.target is aten.copy_.default and not user.users:
+                    gm.graph.erase_node(user)
+            if is_state and all(user.target is node.target for user in result.users):  # a module called again
+                result.replace_all_uses_with(node.args[result.args[1] + 1])
+                gm.graph.erase_node(result)

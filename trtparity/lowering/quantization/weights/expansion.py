@@ -1,0 +1,155 @@
+"""Weights that no kernel reads narrow. Each call expands them to floats, unless the user prefers speed."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from torch.fx import Node
+
+from trtparity._host.builder import capabilities
+from trtparity.graph.constants import Constants
+from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution, layer_kind
+from trtparity.graph.marks import EQUALS, READS_NARROW, WEIGHT
+from trtparity.graph.nodes import value_of
+from trtparity.lowering.quantization import fusion
+from trtparity.lowering.quantization.canonical import Dequantize
+from trtparity.lowering.quantization.weights.weight_kernels import has_weight_kernel
+from trtparity.lowering.rewriter.context import Lowering
+from trtparity.quant import DEQUANTIZE
+from trtparity.quant.blocks import varying_axes
+
+_LOGGER = logging.getLogger("trtparity")
+_NO_CONVOLUTION = (
+    "This TensorRT has no INT8 convolution, so TensorRT-RTX 1.7, which has one, or the float model is faster."
+)
+_INSTALL = (
+    "To install 1.7: pip install --no-deps --upgrade "
+    "tensorrt-{rtx,rtx-cu13,rtx-cu13-libs,rtx-cu13-bindings}==1.7.1.116"
+)
+
+
+class Weight(NamedTuple):
+    handling: Literal["narrow", "expanded", "floats"]
+    """Its kernel reads it narrow; or each call expands it first; or the engine stores it as floats."""
+    format: str
+    stored_bytes: int
+    float_bytes: int
+    obstacle: str
+    """Why no kernel would read it narrow."""
+
+
+def store_expanded_weights_as_floats(graph: Lowering) -> None:
+    if graph.options.prefer != "speed":
+        return
+    floats: dict[Node, Node] = {}
+    for layer, operand, weight in list(_weights(graph)):
+        if weight.handling == "expanded":
+            if operand not in floats:
+                with graph.gm.graph.inserting_before(operand):
+                    floats[operand] = graph.add_constant(operand, graph.constants.value(operand).contiguous())
+                floats[operand].meta.update(
+                    {key: operand.meta[key] for key in operand.meta.keys() & {EQUALS}}
+                )
+            layer.replace_input_with(operand, floats[operand])
+            layer.meta[WEIGHT] = weight._replace(handling="floats")
+
+
+def warn_of_expanded_weights(graph: Lowering) -> None:
+    for layer, _, weight in _weights(graph):
+        layer.meta[WEIGHT] = weight
+    weights = [node.meta[WEIGHT] for node in graph.gm.graph.nodes if WEIGHT in node.meta]
+    if message := warning(weights):
+        _LOGGER.warning(message)
+
+
+def warning(weights: Sequence[Weight]) -> str:
+    """What the compile logs and the report repeats; empty if there is nothing to say."""
+    expanded = [each for each in weights if each.handling == "expanded"]
+    slower = [
+        each for each in weights if each.handling != "narrow" and each.obstacle == fusion.NO_INT8_KERNEL
+    ]
+    sentences = []
+    if expanded:
+        floats, stored = (
+            sum(each.float_bytes for each in expanded),
+            sum(each.stored_bytes for each in expanded),
+        )
+        moved = stored + 2 * floats
+        obstacle = Counter(each.obstacle for each in expanded).most_common(1)[0][0]
+        sentences = [
+            f"{len(expanded)} narrow weight(s) are expanded to floats on every call:",
+            f"{obstacle}.",
+            f"That moves {_size(moved)}, {moved / floats:.1f} times as much as float weights.",
+            f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.',
+        ]
+    message = " ".join([*sentences, *[_NO_CONVOLUTION] * bool(slower)])
+    return f"{message} {_INSTALL}" if "RTX 1.7" in message else message
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def _weights(graph: Lowering) -> Iterator[tuple[Node, Node, Weight]]:
+    """Each layer in an engine that has a narrow weight, with that operand."""
+    nodes, constants = list(graph.gm.graph.nodes), graph.constants
+    behind = fusion.operands_behind(nodes, fusion.native_operands(constants, nodes))
+    for layer in nodes:
+        if layer_kind(layer) not in ("matmul", "convolution") or not graph.may_rewrite(layer):
+            continue
+        known = list(filter(constants.is_known, factors(layer)))
+        if len(known) != 1 or not (sources := _dequantizes_behind(constants, known[0])):
+            continue
+        if not all(map(graph.may_rewrite, sources)):
+            continue
+        (operand,), op = known, Dequantize.of(sources[0].args)
+        is_narrow = READS_NARROW in layer.meta or _has_kernel_for_both(layer, behind)
+        value, share = value_of(operand), value_of(op.scale).nbytes / max(value_of(sources[0]).numel(), 1)
+        stored = int(value.numel() * (op.format.bits / 8 + share))
+        obstacle = _obstacle(graph, layer, op)
+        if value.numel():
+            handling: Literal["narrow", "expanded"] = "narrow" if is_narrow else "expanded"
+            yield layer, operand, Weight(handling, op.format.name, stored, value.nbytes, obstacle)
+
+
+def _dequantizes_behind(constants: Constants, operand: Node) -> list[Node]:
+    found, waiting = dict[Node, None](), [operand]
+    while waiting:
+        if (node := waiting.pop()).target is DEQUANTIZE:
+            found[node] = None
+        elif not constants.is_foldable(node):
+            waiting.extend(node.all_input_nodes)
+    return sorted(found, key=lambda each: -value_of(each).numel())
+
+
+def _has_kernel_for_both(layer: Node, behind: dict[Node, frozenset[fusion.Operand]]) -> bool:
+    sides = [behind.get(each, frozenset()) for each in factors(layer)]
+    kinds = {(each.element, each.block) for side in sides for each in side}
+    if not all(sides) or len(kinds) > 1 or is_transposed_convolution(layer):
+        return False
+    ((element, block),) = kinds
+    name = {("fp4", 16): "nvfp4", ("fp4", 32): "mxfp4", ("fp8", 32): "mxfp8"}.get((element, block))
+    return not block or (name is not None and capabilities.has(f"{name}_kernel"))
+
+
+def _obstacle(graph: Lowering, layer: Node, op: Dequantize) -> str:
+    format, name = op.format, op.format.name.upper()
+    if is_transposed_convolution(layer):
+        return "no kernel of a transposed convolution reads them narrow"
+    if is_convolution(layer):
+        if name == "INT8" and not capabilities.has("int8_convolution"):
+            return fusion.NO_INT8_KERNEL
+        return "a convolution reads them narrow only beside activations of their type"
+    if not has_weight_kernel(format):
+        later = " (TensorRT-RTX 1.7 has one)" * (
+            name == "FP8" and len(varying_axes(value_of(op.scale).shape)) < 2
+        )
+        return f"this TensorRT has no kernel for {name} weights beside these activations{later}"
+    if format.bits == 8 and len(varying_axes(value_of(op.scale).shape)) > 1:
+        return f"no kernel reads {name} in blocks, only with a scale per channel"
+    if graph.options.exact_rounding:
+        return "exact_rounding keeps their last bit, which the kernel would not"
+    return "no kernel takes their scales, their zero points or their layout"

@@ -1,0 +1,37 @@
+"""An engine takes a uint8 image, but moves no uint8. So `x.permute(0, 3, 1, 2).float()` casts first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtparity.graph.nodes import dtype_of
+from trtparity.graph.views import VIEWS
+from trtparity.lowering.placement.dtypes import has_a_lacking_dtype
+from trtparity.lowering.rewriter.context import Lowering
+from trtparity.lowering.rewriter.repairs import repair_new_nodes
+
+aten = torch.ops.aten
+
+_MOVES = {*VIEWS, aten.flip.default, aten.index.Tensor, aten.index_select.default}
+
+
+def is_a_cast_of_uint8(node: Node) -> bool:
+    is_cast = node.target is aten._to_copy.default and dtype_of(node.args[0]) == torch.uint8
+    return is_cast and not has_a_lacking_dtype(node)
+
+
+def cast_before_views(graph: Lowering) -> None:
+    before = list(graph.gm.graph.nodes)
+    for cast in filter(is_a_cast_of_uint8, before):
+        moves: list[Node] = []
+        source: Any = cast.args[0]
+        while source.target in _MOVES and graph.may_rewrite(source):
+            moves.insert(0, source)
+            source = source.args[0]
+        if moves and source.op == "placeholder" and graph.may_rewrite(cast):
+            wide = graph.call(cast, aten._to_copy.default, source, dtype=dtype_of(cast))
+            graph.replace(cast, graph.replay(cast, wide, moves))
+    repair_new_nodes(graph, before)

@@ -1,0 +1,1 @@
+"""The graph editor, and what applies the frontends and repairs with it."""

@@ -1,0 +1,1 @@
+"""Arithmetic on dynamic sizes, and on numbers that the model reads from tensors."""
