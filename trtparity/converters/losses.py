@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 from trtparity.converters.scans.bounds import SCAN_LOSSES
 from trtparity.graph.constants import Constants, with_ancestors
 from trtparity.graph.marks import LOSSY, ORIGIN, SOFTMAX_SCALE, Lossy
-from trtparity.graph.nodes import packet, schema, value_of
+from trtparity.graph.nodes import bind_arguments, packet, value_of
 
 aten = torch.ops.aten
 
@@ -68,7 +68,7 @@ def _fp8_softmax_error(
     node: Node, scale: float, args: Any, kwargs: Any, result: Tensor
 ) -> tuple[Tensor, Tensor]:
     """What that rounding changes, and what it may change besides at a tie."""
-    given = dict(zip((each.name for each in schema(node).arguments), args, strict=False)) | kwargs
+    given = bind_arguments(node.target, args, kwargs)
     query, key, value = (given[name].float() for name in ("query", "key", "value"))
     key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     mask = given.get("attn_mask", given.get("attn_bias"))

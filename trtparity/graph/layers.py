@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch.fx import Node
 
 from trtparity.graph.marks import READS_NARROW
-from trtparity.graph.nodes import argument, schema
+from trtparity.graph.nodes import argument, arguments_of, schema
 
 
 class _Op(NamedTuple):
@@ -76,5 +76,5 @@ def factors(node: Node) -> list[Any]:
 
 def is_transposed_convolution(node: Node) -> bool:
     """Only these take an `output_padding`; the general op has a switch beside it."""
-    names = {each.name for each in schema(node).arguments} if is_convolution(node) else set()
-    return "output_padding" in names and ("transposed" not in names or bool(argument(node, "transposed")))
+    given = arguments_of(node) if is_convolution(node) else {}
+    return "output_padding" in given and bool(given.get("transposed", True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,13 +75,16 @@ def maker_of(node: Any) -> Any:
     return node.args[0] if node.target is operator.getitem else node
 
 
+def bind_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument in the op's schema, by name and in its order. One that is not given has its default."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    return bind_arguments(node.target, node.args, node.kwargs)
+
+
 def argument(node: Node, name: str) -> Any:
-    """A node's argument by its name in the op's schema, wherever it was passed."""
-    for position, declared in enumerate(schema(node).arguments):
-        if declared.name == name:
-            return (
-                node.args[position]
-                if position < len(node.args)
-                else node.kwargs.get(name, declared.default_value)
-            )
-    raise LookupError(f"{node.target} has no argument {name!r}")
+    return arguments_of(node)[name]

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from trtparity.graph.constants import with_ancestors
 from trtparity.graph.layers import factor_names, is_convolution, is_transposed_convolution, layer_kind
-from trtparity.graph.nodes import argument, packet, schema, value_of
+from trtparity.graph.nodes import argument, arguments_of, packet, value_of
 from trtparity.ptq.node_queries import (
     is_float,
     is_quantized,
@@ -42,7 +42,7 @@ class Argument:
 
     def set(self, value: Node) -> None:
         node = self.user
-        index = [declared.name for declared in schema(node).arguments].index(self.name)
+        index = list(arguments_of(node)).index(self.name)
         if self.name in node.kwargs or index > len(node.args):
             node.update_kwarg(self.name, value)
         else:

@@ -11,18 +11,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from trtparity.graph.nodes import bind_arguments
+
 _CUDA_ATTENTIONS = {f"aten::_scaled_dot_product_{each}_attention" for each in ("cudnn", "efficient", "flash")}
 
 
 def call_on_the_cpu(op: Any, args: Any, kwargs: Any) -> Any:
     """A graph that was decomposed for CUDA holds ops that have no kernel for CPU tensors."""
     if isinstance(op, torch._ops.OpOverload) and op._schema.name in _CUDA_ATTENTIONS:
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        given = bind_arguments(op, args, kwargs)
         query, key, value = given["query"], given["key"], given["value"]
         result = torch.nn.functional.scaled_dot_product_attention(
-            *(query, key, value, given.get("attn_bias"), given.get("dropout_p", 0.0)),
-            is_causal=given.get("is_causal", False),
-            scale=given.get("scale"),
+            *(query, key, value, given.get("attn_bias"), given["dropout_p"]),
+            is_causal=given["is_causal"],
+            scale=given["scale"],
             enable_gqa=query.shape[-3] != key.shape[-3],
         )
         return (result, *[None] * (len(op._schema.returns) - 1))  # the rest serves the backward pass

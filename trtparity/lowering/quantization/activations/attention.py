@@ -10,7 +10,7 @@ from torch.fx import Node
 from trtparity._host.builder import fp8_attention
 from trtparity.graph.layers import factors, layer_kind
 from trtparity.graph.marks import HAS_FP8_KERNEL, SOFTMAX_SCALE
-from trtparity.graph.nodes import value_of
+from trtparity.graph.nodes import arguments_of, value_of
 from trtparity.graph.sizes import size_range
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization import fusion
@@ -36,8 +36,7 @@ def choose_fp8_attention(graph: Lowering) -> None:
 
 
 def _has_kernel(node: Any) -> bool:
-    names = [each.name for each in node.target._schema.arguments]
-    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    given = arguments_of(node)
     mask, query = given.get("attn_mask", given.get("attn_bias")), value_of(node.args[0])
     if query.dtype not in _TYPE_NAMES or any(value_of(each).dim() != 4 for each in factors(node)):
         return False
