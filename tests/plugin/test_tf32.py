@@ -60,7 +60,7 @@ def test_it_follows_the_newer_switches(flags):
     assert flags == [True]
 
 
-def test_what_ships_has_the_flag_of_a_plain_compile(flags):
-    for model in (LINEAR, CONVOLUTION):
-        trtparity.build(model, (X,))
+def test_what_ships_gets_it_only_if_asked(flags):
+    for settings in ({}, {"disable_tf32": False}):
+        trtparity.build(CONVOLUTION, (X,), **settings)
     assert flags == [False, True]

@@ -101,7 +101,8 @@ def check(
             keeping_dynamic_sizes(model) if isinstance(model, ExportedProgram) else nullcontext(),
             torch.random.fork_rng(devices=[]),
         ):
-            steps = _Check(subject, settings, compiled)
+            # On a GPU, TF32 would round fp32 operands to 10 bits, and hide smaller faults.
+            steps = _Check(subject, {"disable_tf32": True, **settings}, compiled)
             report = steps.run(more, sizes == "all", profiles, output_names, against_float)
         if report.failures and not report.nodes:
             first = report.failures[0]
