@@ -52,6 +52,7 @@ from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe
 from trtparity.converters.size_assertions import add_assertion
 from trtparity.fallback import Fallback
+from trtparity.graph.attention import ATTENTION
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering import pipeline
@@ -59,7 +60,6 @@ from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE_IN
 from trtparity.lowering.normalize.decompositions import DECOMPOSITIONS, decompose_attention
 from trtparity.lowering.performance.tf32 import allows_tf32
 from trtparity.lowering.pipeline import Stage
-from trtparity.lowering.repairs.attention import ATTENTION
 from trtparity.lowering.rewriter.context import Options
 from trtparity.lowering.rewriter.frontends import has_frontend
 from trtparity.quant import DEQUANTIZE

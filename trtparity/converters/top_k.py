@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trtparity.converters.net import Net, Tensor
-from trtparity.lowering.repairs.ordering import top_k
+from trtparity.graph.top_k_op import top_k
 from trtparity.registry import converter
 
 

@@ -88,3 +88,17 @@ def arguments_of(node: Node) -> dict[str, Any]:
 
 def argument(node: Node, name: str) -> Any:
     return arguments_of(node)[name]
+
+
+def number_of(node: Node, name: str) -> Any:
+    given = argument(node, name)
+    return given.meta["val"] if isinstance(given, Node) else given
+
+
+def is_stored(operand: Any) -> bool:
+    """Whether a converter makes a constant layer of it."""
+    return not isinstance(operand, Node) or operand.op == "get_attr"
+
+
+def stored_value(constant: Node) -> torch.Tensor:
+    return operator.attrgetter(str(constant.target))(constant.graph.owning_module)

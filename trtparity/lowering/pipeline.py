@@ -49,9 +49,9 @@ from trtparity.lowering.quantization.weights.per_channel import recode_mx_per_ch
 from trtparity.lowering.quantization.weights.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weights.weight_layout import dequantize_whole_matrices
 from trtparity.lowering.repairs.safe_forms import emit_safe_forms, is_in_doubt
+from trtparity.lowering.repairs.scatter.slices import has_dynamic_bounds
 from trtparity.lowering.repairs.twin_scans import mark_twin_scans
 from trtparity.lowering.repairs.uint8_views import cast_before_views, is_a_cast_of_uint8
-from trtparity.lowering.repairs.writes import has_dynamic_bounds
 from trtparity.lowering.rewriter.context import Lowering, Options
 from trtparity.lowering.rewriter.frontends import apply_frontends, has_frontend
 from trtparity.lowering.rewriter.repairs import apply_repairs, infer_values, lacks_value, needs_repair

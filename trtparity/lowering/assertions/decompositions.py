@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtparity.graph.positions import from_the_start
 from trtparity.graph.range_op import IN_RANGE
 from trtparity.lowering.assertions.indices import length_along, out_of_range
-from trtparity.lowering.repairs.indexing import from_the_start
 
 aten = torch.ops.aten
 

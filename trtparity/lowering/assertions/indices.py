@@ -13,11 +13,11 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from trtparity.graph.marks import TESTED_FOR
-from trtparity.graph.nodes import dtype_of, packet, value_of
+from trtparity.graph.nodes import dtype_of, number_of, packet, value_of
+from trtparity.graph.positions import from_the_start
 from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.views import REARRANGEMENTS
 from trtparity.lowering.assertions.bounds import Bounds, formula
-from trtparity.lowering.repairs.indexing import from_the_start, number_of
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.repairs import repair_new_nodes
 from trtparity.lowering.sizes.read_numbers import as_tensor

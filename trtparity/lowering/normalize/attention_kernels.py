@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trtparity.graph.attention import ATTENTION, causal_mask
 from trtparity.graph.nodes import argument, packet, value_of
-from trtparity.lowering.repairs.attention import ATTENTION, causal_mask
 from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten

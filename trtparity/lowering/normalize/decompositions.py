@@ -14,13 +14,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from trtparity.graph.attention import sees_a_key
 from trtparity.graph.nodes import is_integral
+from trtparity.graph.positions import first_position, positions
 from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE
 from trtparity.lowering.normalize.late_decompositions import DECOMPOSED_LATE
-from trtparity.lowering.repairs.attention import sees_a_key
-from trtparity.lowering.repairs.indexing import first_position
-from trtparity.lowering.repairs.positions import positions
 
 aten = torch.ops.aten
 

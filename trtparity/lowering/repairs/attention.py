@@ -1,4 +1,4 @@
-"""Attention that TensorRT's layer computes otherwise than eager, or does not take."""
+"""`scaled_dot_product_attention` that TensorRT's layer computes otherwise than eager, or does not take."""
 
 from __future__ import annotations
 
@@ -7,26 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host.builder import capabilities
-from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.graph.views import behind_views
-from trtparity.lowering.repairs.operands import is_stored, stored_value
-from trtparity.lowering.repairs.positions import positions
-from trtparity.quant import HALVES
+from trtparity.graph.attention import ATTENTION, causal_mask, has_wider_mask, sees_a_key
+from trtparity.graph.nodes import argument, is_stored, stored_value, value_of
+from trtparity.lowering.repairs.shared import refuse_random_numbers
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
-
-ATTENTION = aten.scaled_dot_product_attention.default
-_FILLS = {aten.scalar_tensor.default: 0, aten.full.default: 1, aten.full_like.default: 1}
-"""Which argument is the value."""
-
-
-def sees_a_key(mask: Tensor) -> Tensor:
-    return (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
 
 
 def _may_hide_a_whole_row(node: Node) -> bool:
@@ -46,40 +36,12 @@ def zero_rows_that_see_no_key(
     return torch.where(sees_a_key(attn_mask), ATTENTION(query, key, value, attn_mask, *args, **kwargs), 0.0)
 
 
-def _fits_into(mask: Any, dtype: torch.dtype) -> bool:
-    """Whether that type holds every value that the mask can have."""
-    mask, _ = behind_views(mask)
-    if dtype_of(mask) in (torch.bool, dtype):
-        return True
-    if mask.target is aten._to_copy.default:
-        return _fits_into(mask.args[0], dtype)
-    if mask.target is aten.where.self:
-        return all(_fits_into(each, dtype) for each in mask.args[1:])
-    with unset_fake_temporarily():
-        if mask.op == "get_attr":
-            values = stored_value(mask)
-        elif mask.target in _FILLS and isinstance(number := mask.args[_FILLS[mask.target]], int | float):
-            values = torch.tensor(number, dtype=torch.float64, device="cpu")
-        else:
-            return False
-        return torch.equal(values.to(dtype).to(values.dtype), values)
-
-
-def has_wider_mask(node: Node) -> bool:
-    mask, dtype = argument(node, "attn_mask"), value_of(node).dtype
-    return mask is not None and dtype in HALVES and not _fits_into(mask, dtype)
-
-
 @node_repair(ATTENTION, when=lambda node: _is_inference(node) and has_wider_mask(node))
 def attend_in_float32(
     node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Torch-TensorRT rounds an fp32 mask to 16 bits, where -1e9 is infinite and a bias is coarse."""
     return ATTENTION(query.float(), key.float(), value.float(), *args, **kwargs).to(query.dtype)
-
-
-def causal_mask(query: Tensor, key: Tensor) -> Tensor:
-    return positions(query, -2) >= positions(key, -2).transpose(-1, -2)
 
 
 def _has_no_layer(node: Node) -> bool:
@@ -104,3 +66,28 @@ def attend_by_matmuls(node: Node, query: Tensor, key: Tensor, value: Tensor, *ar
         scores = torch.where(causal_mask(query, key), scores, -math.inf)
     result = scores.softmax(-1).to(wide) @ value
     return (result if mask is None else torch.where(sees_a_key(scores), result, 0.0)).to(dtype)
+
+
+def _is_causal_and_not_square(node: Node) -> bool:
+    queries, keys = (value_of(each).shape[-2] for each in node.args[:2])
+    return bool(argument(node, "is_causal")) and not statically_known_true(queries == keys)
+
+
+@node_repair(aten.scaled_dot_product_attention, when=_is_causal_and_not_square)
+def mask_from_the_first_key(
+    node: Node, query: Tensor, key: Tensor, value: Tensor, /, *_: Any, **__: Any
+) -> Tensor:
+    """Torch-TensorRT aligns a causal mask with the last key, and PyTorch with the first."""
+    rows, columns = (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
+    return aten.scaled_dot_product_attention(
+        query, key, value, rows[:, None] >= columns, argument(node, "dropout_p"), **node.kwargs
+    )
+
+
+node_repair(
+    aten.scaled_dot_product_attention,
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+    when=lambda node: not _is_inference(node),
+)(refuse_random_numbers)

@@ -1,8 +1,8 @@
-"""Reads of indices and slices that are negative, open-ended or past the end."""
+"""Reads by index: `index`, `select`, `slice`, `gather`, `index_select`, `take` and `embedding_bag`."""
 
 from __future__ import annotations
 
-import itertools
+import math
 import sys
 from typing import Any
 
@@ -12,17 +12,16 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.graph.sizes import example_of, is_dynamic
-from trtparity.lowering.repairs.operands import stored_value
+from trtparity.graph.nodes import argument, dtype_of, number_of, stored_value, value_of
+from trtparity.graph.positions import first_position, from_the_start
+from trtparity.graph.sizes import is_dynamic, largest
+from trtparity.lowering.repairs.shared import MOST_PAIRS, formula, give_0d_tensors_an_axis, has_a_0d_operand
+from trtparity.lowering.rewriter.editor import is_constant
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
-
-def number_of(node: Node, name: str) -> Any:
-    given = argument(node, name)
-    return given.meta["val"] if isinstance(given, Node) else given
+_SUM, _MEAN, _MAX = range(3)
 
 
 def _may_be_negative(index: Node) -> bool:
@@ -40,10 +39,6 @@ def _misreads_negative_indices(node: Node) -> bool:
     return any((len(given) > 1 or is_dynamic(size)) and _may_be_negative(each) for each, size in given)
 
 
-def from_the_start(index: Tensor | None, size: Any) -> Tensor | None:
-    return None if index is None else index.long() + (index < 0).long() * size
-
-
 @node_repair(aten.index.Tensor, when=_misreads_negative_indices)
 def count_indices_from_the_start(node: Node, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     """Torch-TensorRT misreads a negative index beside another index, or on a dynamic axis."""
@@ -59,14 +54,6 @@ def _selects_without_a_known_position(node: Node) -> bool:
 def select_from_the_start(node: Node, x: Tensor, dim: int, index: Any) -> Tensor:
     """TensorRT leaves a negative index on a dynamic axis undefined."""
     return x.index_select(dim, first_position(x, dim, index)).squeeze(dim)
-
-
-def first_position(x: Tensor, dim: int, start: Any) -> Tensor:
-    """A slice's start as a vector of one element, counted from the front."""
-    first = torch.zeros(1, dtype=torch.int64, device=x.device) + (0 if start is None else start)
-    if start is None or statically_known_true(start >= 0):
-        return first
-    return (first + (first < 0).long() * x.shape[dim]).clamp(min=0)
 
 
 def _misreads_a_slice(node: Node) -> bool:
@@ -92,70 +79,62 @@ def slice_by_position(
     return x.index_select(dim, steps * step + first_position(x, dim, start))
 
 
-def _reads_another_layout(node: Node) -> bool:
-    x = value_of(node.args[0])
-    return not x.is_contiguous() or not statically_known_true(x.storage_offset() == 0)
+node_repair(aten.gather, aten.index_select, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+
+formula(aten.take.default)(lambda x, index: aten.index.Tensor(x.reshape(-1), [index]))
 
 
-def _addresses(sizes: Any, strides: Any, device: torch.device) -> Tensor:
-    addresses = torch.tensor(0, device=device)
-    for size, stride in zip(sizes, strides, strict=True):
-        addresses = addresses[..., None] + torch.arange(size, device=device) * stride
-    return addresses
+def _uses_only_the_bags(node: Node) -> bool:
+    return all(user.args[1] == 0 for user in node.users)
 
 
-def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost, if they leave no gap and do not overlap."""
-    order = [axis for axis, size in enumerate(sizes) if statically_known_true(size == 1)]
-    step = 1
-    while rest := [axis for axis in range(len(sizes)) if axis not in order]:
-        inner = next((axis for axis in rest if statically_known_true(strides[axis] == step)), None)
-        if inner is None:
-            return None
-        order, step = [inner, *order], step * sizes[inner]
-    return order
+def _is_miscomputed(node: Node) -> bool:
+    has_options = argument(node, "include_last_offset") or argument(node, "per_sample_weights") is not None
+    return has_options or argument(node, "padding_idx") >= 0 or dtype_of(node.args[0]) != torch.float32
 
 
-@node_repair(aten.as_strided.default, when=_reads_another_layout)
+def _common_length(node: Any, offsets: Tensor, count: Any) -> Any:
+    """The length of every bag, where they are known to have the same, as the rows of a matrix do."""
+    source, bags = node.args[2], offsets.shape[0] - argument(node, "include_last_offset")
+    if is_constant(offsets) and len(offsets) > 1:
+        length = int(offsets[1])
+        is_even = torch.equal(offsets.long(), torch.arange(len(offsets)) * length)
+    elif source.target is aten.arange.start_step and source.args[0] == 0 and len(source.args) > 2:
+        length, is_even = getattr(source.args[2], "meta", {"val": source.args[2]})["val"], True
+    else:
+        return None
+    return length if is_even and statically_known_true(bags * length == count) else None
+
+
+@node_repair(aten._embedding_bag.default, when=_uses_only_the_bags)
 @node_repair(
-    aten.as_strided.default,
-    when=lambda node: not statically_known_true(value_of(node).numel() == 0),
+    aten._embedding_bag.default,
+    aten._embedding_bag_forward_only.default,
+    when=_uses_only_the_bags,
     scope="unconverted",
 )
-def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
-    """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and only to a static one."""
-    layout = value_of(node.args[0])
-    stored = _dense_order(layout.shape, layout.stride())
-    if stored is not None and statically_known_true(layout.storage_offset() == 0):
-        x, order = x.permute(stored), _dense_order(size, stride)
-        if order is not None and statically_known_true(value_of(node).numel() == layout.numel()):
-            return x.reshape([size[axis] for axis in order]).permute([*map(order.index, range(len(order)))])
-        return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
-    start = 0 if offset is None else offset - layout.storage_offset()
-    views: list[Any] = [layout.shape, layout.stride(), size, stride, [start]]
-    example = [list(map(example_of, view)) for view in views]
-    held = _addresses(example[0], example[1], x.device)
-    wanted = _addresses(example[2], example[3], x.device) + example[4][0]
-    elements = torch.full([int(max(held.max(), wanted.max())) + 1], -1, device=x.device)
-    elements[held.flatten()] = torch.arange(held.numel(), device=x.device)
-    if wanted.min() < 0 or (elements[wanted] < 0).any():
-        raise Refusal("its strides reach outside of the view that it is given; call contiguous() first")
-    if not is_dynamic(*itertools.chain(*views)):
-        return x.reshape(-1)[elements[wanted]]
-    span = 1 + sum((length - 1) * step for length, step in zip(*views[:2], strict=True))
-    storage = x.new_zeros(span).scatter(0, _addresses(views[0], views[1], x.device).flatten(), x.flatten())
-    return storage[_addresses(size, stride, x.device) + start]
-
-
-@node_repair(aten.as_strided_scatter.default, scope="unconverted")
-def write_strides_in_storage_order(
-    node: Node, x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None
-) -> Tensor:
-    """Torch-TensorRT has no converter for a write by strides, such as `fill_diagonal_`."""
-    layout = value_of(node.args[0])
-    order = _dense_order(layout.shape, layout.stride())
-    if order is None or not statically_known_true(layout.storage_offset() == 0):
-        raise Refusal("it writes by strides to a view with gaps or an offset; call contiguous() first")
-    stored, places = x.permute(order), _addresses(size, stride, x.device) + (0 if offset is None else offset)
-    written = stored.flatten().scatter(0, places.flatten(), source.flatten().to(x.dtype))
-    return written.reshape(stored.shape).permute([*map(order.index, range(len(order)))])
+def reduce_each_bag(node: Node, table: Tensor, indices: Tensor, offsets: Tensor, /, *args: Any) -> Any:
+    """Torch-TensorRT counts the padding, drops the last bag, and takes no frozen or 16-bit table."""
+    mode, padding = argument(node, "mode"), argument(node, "padding_idx")
+    count, width, bags = indices.shape[0], table.shape[1], node.meta["val"][0].shape[0]
+    rows = aten.embedding(table, indices).float()
+    if argument(node, "per_sample_weights") is not None:
+        rows = rows * args[3].float()[:, None]
+    is_member = indices != padding
+    if length := _common_length(node, offsets, count):
+        rows, is_member = rows.reshape(bags, length, width), is_member.reshape(bags, length)
+    elif largest(bags) * largest(count) * width <= MOST_PAIRS:
+        places = torch.arange(count, device=table.device)
+        ends = torch.cat([offsets.long(), places.new_zeros(1) + count])[1 : bags + 1]
+        is_member = is_member & (places >= offsets[:bags, None]) & (places < ends[:, None])
+    elif not _is_miscomputed(node):
+        return aten._embedding_bag(table, indices, offsets, *args)  # its converter loops over the bags
+    else:
+        raise Refusal("there are too many bags to compare each with each index; pass them as a padded matrix")
+    sizes = is_member.float().sum(1, keepdim=True)
+    if mode == _MAX:
+        result = torch.where(sizes > 0, torch.where(is_member[..., None], rows, -math.inf).amax(1), 0.0)
+    else:
+        result = torch.where(is_member[..., None], rows, 0.0).sum(1)
+        result = result / torch.where(sizes > 0, sizes, 1.0) if mode == _MEAN else result
+    return result.to(table.dtype), None, None, None

@@ -1,12 +1,13 @@
-"""What the repairs of pointwise ops need to know of a node's operands."""
+"""What repairs need to know of a node's operands, and how they cast or crop them."""
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.nodes import UNTAGGED_POINTWISE, dtype_of, packet, value_of
@@ -16,6 +17,9 @@ aten = torch.ops.aten
 POINTWISE = (torch.Tag.pointwise, *UNTAGGED_POINTWISE)
 LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16)
+WIDE_INTEGERS = (torch.int32, torch.int64)
+WITHOUT_A_CONSTANT_TYPE = (torch.float64, torch.int8, torch.uint8, torch.int16, torch.uint16)
 
 
 def _first_operand(node: Node) -> int:
@@ -37,15 +41,6 @@ def tensors(node: Node) -> list[Node]:
 def numbers(node: Node) -> list[int | float]:
     """Without those that are computed at run time."""
     return [each for each in operands(node) if not isinstance(each, Node)]
-
-
-def is_stored(operand: Any) -> bool:
-    """Whether a converter makes a constant layer of it."""
-    return not isinstance(operand, Node) or operand.op == "get_attr"
-
-
-def stored_value(constant: Node) -> torch.Tensor:
-    return operator.attrgetter(str(constant.target))(constant.graph.owning_module)
 
 
 def truncates(node: Node) -> bool:
@@ -99,3 +94,14 @@ def wrapped(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         half = 2 ** (torch.iinfo(dtype).bits - 1)
         x = (x + half) % (2 * half) - half
     return x.to(dtype)
+
+
+def cropped(source: Tensor, shape: Any) -> Tensor:
+    for dim, size in enumerate(shape):
+        if not statically_known_true(size == source.shape[dim]):
+            source = aten.slice.Tensor(source, dim, 0, size)
+    return source
+
+
+def is_beyond_int32(operand: Any) -> bool:
+    return isinstance(operand, int) and not -(2**31) <= operand < 2**31

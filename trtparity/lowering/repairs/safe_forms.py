@@ -19,8 +19,8 @@ from torch.fx import Node
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import CONVERSION, REPAIRS, REWRITTEN
 from trtparity.graph.nodes import argument, dtype_of, is_pointwise, packet, value_of
+from trtparity.graph.top_k_op import top_k
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.repairs.ordering import top_k
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.editor import is_constant
 from trtparity.lowering.rewriter.repairs import repair_new_nodes

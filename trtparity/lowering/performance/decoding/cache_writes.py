@@ -29,10 +29,10 @@ from trtparity.graph.cache_ops import WRITE_CACHE
 from trtparity.graph.constants import base_of
 from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK, warn
 from trtparity.graph.nodes import argument, dtype_name, dtype_of, has_shape, value_of
+from trtparity.graph.positions import first_position, from_the_start
 from trtparity.graph.sizes import is_dynamic, usual_count
 from trtparity.graph.views import RESHAPES
 from trtparity.lowering.assertions.bounds import Bounds
-from trtparity.lowering.repairs.indexing import first_position, from_the_start
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.registry import Refusal
 

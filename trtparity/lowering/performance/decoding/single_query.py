@@ -23,13 +23,12 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host.builder import capabilities
+from trtparity.graph.attention import has_wider_mask, sees_a_key
 from trtparity.graph.cache_ops import ATTEND, WRITE_CACHE
 from trtparity.graph.constants import base_of
-from trtparity.graph.nodes import argument, dtype_of, has_shape, value_of
+from trtparity.graph.nodes import argument, dtype_of, has_shape, number_of, value_of
 from trtparity.graph.views import RESHAPES
 from trtparity.lowering.performance.decoding.repeated_heads import ATTENTION, without_repeats
-from trtparity.lowering.repairs.attention import has_wider_mask, sees_a_key
-from trtparity.lowering.repairs.indexing import number_of
 from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten

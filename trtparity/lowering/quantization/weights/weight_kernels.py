@@ -29,7 +29,7 @@ from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import recipe_of
 from trtparity.lowering.quantization.weights.kernel_form import KernelForm, adds_up_to, joined, kernel_form
 from trtparity.lowering.quantization.weights.narrow_weight import NarrowWeight, narrow_weight
-from trtparity.lowering.repairs.half_precision import scale_a_product_in_float32
+from trtparity.lowering.repairs.matmul import scale_a_product_in_float32
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.frontends import is_ours
 from trtparity.lowering.rewriter.repairs import needs_repair

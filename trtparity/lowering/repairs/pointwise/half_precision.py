@@ -1,4 +1,4 @@
-"""fp16 and bf16 nodes that Torch-TensorRT computes in too narrow a type."""
+"""fp16 and bf16 arithmetic that Torch-TensorRT computes in too narrow a type."""
 
 from __future__ import annotations
 
@@ -73,24 +73,7 @@ def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
     return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
 
 
-def _scales_a_term(node: Node) -> bool:
-    is_scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) not in (0, 1)
-    return is_scaled and dtype_of(node) == torch.float16
-
-
-@node_repair(aten.addmm, when=_scales_a_term)
-def scale_a_product_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch-TensorRT rounds the product to fp16 before `alpha` scales it, and there it may overflow."""
-    return operands.call_in(torch.float32, node, args, kwargs).half()
-
-
 @node_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
 def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
     """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""
     return x.float().trunc().bfloat16()
-
-
-@repair(aten.glu.default, when=lambda node: dtype_of(node) == torch.float16)
-def gate_in_float32(x: Tensor, dim: int = -1) -> Tensor:
-    """Torch-TensorRT rounds the sigmoid to fp16, where it underflows long before the product does."""
-    return aten.glu(x.float(), dim).half()

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from trtparity.graph.nodes import is_integral, packet, value_of
 from trtparity.lowering.repairs.operands import wrapped
+from trtparity.lowering.repairs.shared import formula
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
@@ -81,3 +82,6 @@ def shift_by_powers_of_two(node: Node, x: Any, count: Any) -> Tensor:
         return wrapped(x * looked_up([*(2**n for n in range(bits - 1)), -(2 ** (bits - 1)), 0]), like.dtype)
     result = x // looked_up([2 ** min(n, 62) for n in range(bits + 1)])
     return torch.where(count > 62, -(x < 0).long(), result).to(like.dtype)
+
+
+formula(aten.bitwise_not.default)(lambda x: x.logical_not() if x.dtype == torch.bool else -1 - x)

@@ -1,4 +1,4 @@
-"""Norms whose statistics Torch-TensorRT ignores, or computes in too narrow a type."""
+"""Batch, layer and group norms, and softmax."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.nodes import argument, dtype_of, schema, value_of
+from trtparity.graph.nodes import argument, dtype_of, is_stored, schema, stored_value, value_of
 from trtparity.graph.sizes import is_dynamic
-from trtparity.lowering.repairs.operands import is_stored, stored_value
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 
@@ -116,3 +116,25 @@ def normalize_each_group(node: Node, x: Tensor, weight: Any, bias: Any, /, *_: A
     result = result if weight is None else result * weight[by_channel]
     results = (result if bias is None else result + bias[by_channel], mean.squeeze(2), scale.squeeze(2))
     return [each.to(like.dtype) for each, like in zip(results, node.meta["val"], strict=True)]
+
+
+@node_repair(aten.native_group_norm, when=lambda node: value_of(node.args[0]).dim() == 2)
+def normalize_groups_of_one_position(node: Node, x: Tensor, /, *args: Any) -> Any:
+    """Torch-TensorRT's group norm needs an axis after the channels."""
+    result, *statistics = aten.native_group_norm(x.unsqueeze(-1), *args)
+    return result.squeeze(-1), *statistics
+
+
+@node_repair(aten._softmax, when=lambda node: value_of(node).dim() < 2)
+def take_the_softmax_of_a_row(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """TensorRT's softmax layer needs two axes."""
+    return aten._softmax(x.reshape(1, -1), 1, half_to_float).reshape(x.shape)
+
+
+@node_repair(aten._log_softmax.default, scope="unconverted")
+def log_softmax_from_the_maximum(node: Node, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Torch-TensorRT takes the log of a softmax, which is -inf once that underflows."""
+    if statically_known_true(x.numel() == 0):
+        return x
+    shifted = x.float() - x.float().amax(dim, keepdim=True)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(dtype_of(node))

@@ -1,4 +1,7 @@
-"""Scatters that accumulate. TensorRT's keeps one of the writes to a place, so these compare and reduce."""
+"""`scatter`, `scatter_add` and `scatter_reduce`.
+
+TensorRT's scatter keeps one of the writes to a place, so those that accumulate compare and reduce.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity._host import releases
-from trtparity.graph.nodes import argument, dtype_of, value_of
+from trtparity.graph.nodes import dtype_of, value_of
+from trtparity.graph.positions import positions
 from trtparity.graph.sizes import is_dynamic, largest
-from trtparity.lowering.repairs.operands import wrapped
-from trtparity.lowering.repairs.positions import positions
-from trtparity.lowering.repairs.writes import as_rows, cropped
+from trtparity.lowering.repairs.operands import cropped, wrapped
+from trtparity.lowering.repairs.shared import (
+    MOST_PAIRS,
+    give_0d_tensors_an_axis,
+    has_a_0d_operand,
+    write_int8_in_int32,
+    writes_an_int8_constant,
+)
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
-MOST_PAIRS = 2**28
-"""How many pairs of elements one comparison may have. The builder need not fuse it with its reduction."""
 _MOST_PARTS = 64
 _REDUCTIONS: dict[str, Any] = {
     "sum": (torch.sum, torch.add),
@@ -103,45 +109,26 @@ def scatter_by_comparing(
     return wrapped(new.reshape(x.shape), x.dtype)
 
 
-def _masks(node: Node) -> list[Node]:
-    indices: Any = node.args[1]
-    return [each for each in indices if dtype_of(each) == torch.bool]
+def _scatters_another_shape(node: Node) -> bool:
+    index, source = node.args[2:4]
+    if not dtype_of(source):
+        return (
+            isinstance(source, Node)
+            or not is_dynamic(*value_of(index).shape)
+            or dtype_of(node) == torch.int64
+        )
+    pairs = zip(value_of(index).shape, value_of(source).shape, strict=False)
+    return any(statically_known_true(ours < theirs) for ours, theirs in pairs)
 
 
-def _accumulates(node: Node) -> bool:
-    return bool(argument(node, "accumulate")) and not _masks(node)
+@node_repair(aten.scatter.src, aten.scatter.value, when=_scatters_another_shape)
+def scatter_in_the_shape_of_the_index(node: Node, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    """TensorRT scatters only a tensor of the index's shape and the destination's type."""
+    if not isinstance(source, Tensor):
+        number = torch.zeros([1] * index.dim(), dtype=x.dtype, device=x.device)
+        source = (number + source if is_dynamic(source) else number.fill_(source)).expand(index.shape)
+    return x.scatter(dim, index, cropped(source, index.shape))
 
 
-# Older releases accept such a node, and add only one of the writes to a place.
-@node_repair(aten.index_put.default, when=lambda node: _accumulates(node) and releases.is_before(2, 14))
-@node_repair(aten.index_put.default, when=_accumulates, scope="unconverted")
-def add_rows(node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
-    """Torch-TensorRT accumulates only with a plugin, which TensorRT-RTX lacks."""
-    matrix, rows, values, restored = as_rows(x, indices, values)
-    rows = rows.reshape([-1, *[1] * (matrix.dim() - 1)]).expand(values.shape)
-    return restored(matrix.scatter_add(0, rows, values))
-
-
-def _fills_one_mask(node: Node) -> bool:
-    indices: Any = node.args[1]
-    is_alone = len(_masks(node)) == len(list(filter(None, indices))) == 1
-    return is_alone and not free_unbacked_symbols(value_of(node.args[2]))
-
-
-@node_repair(aten.index_put.default, when=_fills_one_mask, scope="unconverted")
-def fill_by_mask(
-    node: Node, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
-) -> Tensor:
-    """Torch-TensorRT lists the mask's positions, which TensorRT-RTX cannot."""
-    first, mask = next((axis, each) for axis, each in enumerate(indices) if each is not None)
-    rank = x.dim() - mask.dim() + 1
-    values = values.reshape([*[1] * rank, *values.shape][-rank:]).to(x.dtype)
-    before, count, after = values.shape[:first], values.shape[first], values.shape[first + 1 :]
-    if statically_known_true(count == 0):
-        return x
-    if statically_known_true(count == 1):
-        values = values.reshape([*before, *[1] * mask.dim(), *after])
-    else:  # the nth place that is set gets the nth value
-        values = values.index_select(first, (mask.flatten().cumsum(0) - 1).clamp(min=0))
-        values = values.reshape([*before, *mask.shape, *after])
-    return torch.where(mask[(..., *[None] * len(after))], x + values if accumulate else values, x)
+node_repair(aten.scatter, when=writes_an_int8_constant)(write_int8_in_int32)
+node_repair(aten.scatter, when=has_a_0d_operand)(give_0d_tensors_an_axis)

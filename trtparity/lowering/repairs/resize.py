@@ -1,4 +1,4 @@
-"""Interpolation by gathering, where TensorRT's resize layer would not give eager's values."""
+"""Interpolation where TensorRT's resize layer would not give eager's values, and `affine_grid`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import packet, value_of
+from trtparity.graph.positions import positions
 from trtparity.graph.sizes import is_dynamic, size_range
-from trtparity.lowering.repairs.positions import positions
+from trtparity.lowering.repairs.shared import formula
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
@@ -165,3 +166,8 @@ def resize_with_antialiasing(
     for length, factor in zip(sizes, (*factors, None, None), strict=False):
         x = _smoothed_rows(x, length, reach, aligns_corners, factor).mT
     return x.to(value_of(node).dtype)
+
+
+formula(aten.affine_grid_generator.default)(
+    torch._decomp.decomposition_table[aten.affine_grid_generator.default]
+)

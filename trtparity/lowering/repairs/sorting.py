@@ -1,4 +1,4 @@
-"""The ops that sort, search and pick along an axis."""
+"""`sort`, `topk`, `median`, `searchsorted`, `bucketize`, `isin`, `histc` and `repeat_interleave`."""
 
 from __future__ import annotations
 
@@ -10,52 +10,22 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, packet, value_of
+from trtparity.graph.positions import positions
 from trtparity.graph.sizes import is_dynamic, largest, size_range
-from trtparity.lowering.repairs.accumulation import MOST_PAIRS
-from trtparity.lowering.repairs.positions import positions
+from trtparity.graph.top_k_op import top_k
+from trtparity.lowering.repairs.shared import (
+    MOST_PAIRS,
+    formula,
+    give_0d_tensors_an_axis,
+    has_a_0d_operand,
+    order_bools_as_numbers,
+    takes_bools,
+)
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
 
 _LONGEST_TOP_K = 3840
-
-
-@node_repair(aten.max.dim, aten.min.dim, scope="unconverted")
-def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """Torch-TensorRT converts `max` and `min` along an axis only where the indices go unused."""
-    numbers = x.int() if x.dtype == torch.bool else x
-    if packet(node) is aten.max:
-        return numbers.amax(dim, keepdim).to(x.dtype), numbers.argmax(dim, keepdim)
-    return numbers.amin(dim, keepdim).to(x.dtype), numbers.argmin(dim, keepdim)
-
-
-@node_repair(aten.argmin.default, when=lambda node: value_of(node.args[0]).is_floating_point())
-def find_the_largest_negative(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """A NaN is both the largest and the smallest element in eager, and a top-k layer has one order."""
-    return (-x).argmax(*args, **kwargs)
-
-
-def _searches_a_vector_from_the_end(node: Node) -> bool:
-    return value_of(node.args[0]).dim() == 1 and argument(node, "dim") == -1
-
-
-@node_repair(aten.argmax.default, aten.argmin.default, when=_searches_a_vector_from_the_end)
-def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """Torch-TensorRT gives a vector a second axis, and then searches along that one."""
-    return packet(node)(x, 0, keepdim)
-
-
-@torch.library.custom_op("trtparity::top_k", mutates_args=())
-def top_k(x: Tensor, count: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """`topk`, under a name for which we have the converter."""
-    values, indices = x.topk(count, dim, largest)
-    return values.contiguous(), indices.contiguous()
-
-
-@top_k.register_fake
-def _(x: Tensor, count: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
-    shape = [count if axis == dim else size for axis, size in enumerate(x.shape)]
-    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
 
 
 def _require_a_short_sort(count: Any) -> None:
@@ -86,6 +56,20 @@ def sort_a_dynamic_count(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[
     return values[0].to(x.dtype), indices[0]
 
 
+node_repair(aten.sort.default, aten.topk, when=takes_bools)(order_bools_as_numbers)
+node_repair(aten.topk, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+
+
+@node_repair(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() == 1)
+def sort_a_vector_as_a_row(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
+    """TensorRT's top-k layer needs two axes."""
+    if packet(node) is aten.sort:
+        values, indices = aten.sort.default(x[None], 1, argument(node, "descending"))
+    else:
+        values, indices = x[None].topk(argument(node, "k"), 1, argument(node, "largest"))
+    return values[0], indices[0]
+
+
 @node_repair(aten.sort.stable, scope="unconverted")
 def sort_ties_by_index(
     node: Node, x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
@@ -105,7 +89,21 @@ def sort_ties_by_index(
     return values, (aten.sort.default(runs + indices.float(), dim)[0] - runs).long()
 
 
-def compare_all(compare: Any, edges: Tensor, values: Tensor) -> Tensor:
+@formula(aten.median.dim)
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The lower of two middle elements, or the first NaN."""
+    rows = torch.atleast_1d(x)
+    middle, is_nan = (
+        rows.sort(dim=dim, stable=True)[1].narrow(dim, (rows.shape[dim] - 1) // 2, 1),
+        rows != rows,
+    )
+    first_nan = positions(rows, dim).where(is_nan, rows.shape[dim]).amin(dim, keepdim=True)
+    place = first_nan.where(is_nan.any(dim, keepdim=True), middle)
+    results = rows.gather(dim, place), place
+    return results if keepdim and x.dim() else (results[0].squeeze(dim), place.squeeze(dim))
+
+
+def _compare_all(compare: Any, edges: Tensor, values: Tensor) -> Tensor:
     """Each value with each edge, along a new last axis. Edges with more axes have a row for each row."""
     if largest(values.numel()) * largest(edges.shape[-1]) > 4 * MOST_PAIRS:
         raise Refusal("TensorRT has no search layer, and there are too many pairs to compare them all")
@@ -114,7 +112,7 @@ def compare_all(compare: Any, edges: Tensor, values: Tensor) -> Tensor:
 
 def _count_before(edges: Tensor, values: Tensor, right: bool) -> Tensor:
     """A NaN comes after every edge."""
-    return compare_all(torch.gt if right else torch.ge, edges, values).logical_not().sum(-1)
+    return _compare_all(torch.gt if right else torch.ge, edges, values).logical_not().sum(-1)
 
 
 @node_repair(
@@ -153,4 +151,10 @@ def count_by_comparing(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     values = x.reshape(-1).float()
     places = ((values - low) * bins / (high - low)).floor().clamp(max=bins - 1)
     places = torch.where((values >= low) & (values <= high), places, -1.0)
-    return compare_all(torch.eq, torch.arange(bins, device=x.device).float(), places).sum(0).to(x.dtype)
+    return _compare_all(torch.eq, torch.arange(bins, device=x.device).float(), places).sum(0).to(x.dtype)
+
+
+@formula(aten.isin.Tensor_Tensor)
+def _isin(x: Tensor, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    found = _compare_all(torch.eq, candidates.reshape(-1), x).any(-1)
+    return found.logical_not() if invert else found

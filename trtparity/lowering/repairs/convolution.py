@@ -1,8 +1,8 @@
-"""Transposed convolutions, in the forms that Torch-TensorRT and the builder take."""
+"""Convolutions, in the forms that Torch-TensorRT and the builder take."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,11 +10,15 @@ from torch.fx import Node
 
 from trtparity._host import releases
 from trtparity.graph.layers import is_transposed_convolution
-from trtparity.graph.nodes import dtype_of, value_of
-from trtparity.lowering.repairs.operands import is_stored
-from trtparity.registry import node_repair
+from trtparity.graph.nodes import dtype_of, is_integral, is_stored, value_of
+from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
+
+
+@node_repair(aten.convolution, "tensorrt.conv_asym_pad", when=lambda node: is_integral(dtype_of(node)))
+def refuse_integer_convolution(node: Node, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Refusal("TensorRT convolves no integers; cast the operands to a float type")
 
 
 def _is_1d_with_a_computed_weight(node: Node) -> bool:

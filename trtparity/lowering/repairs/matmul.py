@@ -1,0 +1,86 @@
+"""Matrix and vector products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtparity.graph.nodes import dtype_of, is_integral, packet, value_of
+from trtparity.graph.sizes import largest
+from trtparity.lowering.repairs import operands
+from trtparity.lowering.repairs.operands import wrapped
+from trtparity.lowering.repairs.shared import formula, give_the_bias_every_axis, is_split_after_a_bias
+from trtparity.registry import Refusal, node_repair
+
+aten = torch.ops.aten
+
+_MOST_PRODUCTS = 2**24
+"""The builder need not fuse the products with their sum, and each takes 8 bytes."""
+
+
+def _scales_a_term(node: Node) -> bool:
+    is_scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) not in (0, 1)
+    return is_scaled and dtype_of(node) == torch.float16
+
+
+@node_repair(aten.addmm, when=_scales_a_term)
+def scale_a_product_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT rounds the product to fp16 before `alpha` scales it, and there it may overflow."""
+    return operands.call_in(torch.float32, node, args, kwargs).half()
+
+
+@node_repair(
+    aten.mm,
+    aten.bmm,
+    aten.mv,
+    aten.dot,
+    aten.matmul,
+    aten.addmm,
+    aten.linear,
+    when=lambda node: is_integral(dtype_of(node)),
+)
+def multiply_and_sum(node: Node, /, *args: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """TensorRT multiplies no integer matrices."""
+    if packet(node) is aten.addmm:
+        bias, a, b = args
+    else:
+        a, b, bias = args[0], args[1], args[2] if len(args) > 2 else None
+        b = b.t() if packet(node) is aten.linear else b
+    if largest(value_of(node).numel()) * largest(a.shape[-1]) > _MOST_PRODUCTS:
+        raise Refusal("TensorRT multiplies no large integer matrices; cast the operands to a float type")
+    a, b = a.long(), b.long()
+    if b.dim() == 1:
+        result = (a * b).sum(-1)
+    else:
+        result = (a.unsqueeze(-1) * (b if a.dim() == 1 else b.unsqueeze(-3))).sum(-2)
+    result = result if alpha == 1 else result * int(alpha)
+    return wrapped(result if bias is None else result + bias.long() * int(beta), value_of(node).dtype)
+
+
+node_repair(aten.addmm, when=is_split_after_a_bias)(give_the_bias_every_axis)
+
+
+@node_repair(
+    aten._trilinear.default,
+    when=lambda node: list(node.args[3:7]) == [[1, 3], [0], [1, 2], [2, 3]],
+    scope="unconverted",
+)
+def multiply_one_side_first(node: Node, left: Tensor, weight: Tensor, right: Tensor, /, *_: Any) -> Tensor:
+    """Torch-TensorRT has no converter for `nn.Bilinear`."""
+    products = left @ weight.transpose(0, 1).flatten(1)
+    wide = torch.float32 if left.is_floating_point() else torch.int64
+    return (products.unflatten(1, weight.shape[::2]).to(wide) * right.to(wide)[:, None]).sum(2).to(left.dtype)
+
+
+def _plus(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """With a `beta` of 0, not even a NaN in `x` counts."""
+    cast = float if product.is_floating_point() else int
+    return product * cast(alpha) + (x * cast(beta) if beta else 0)
+
+
+formula(aten.vdot.default)(torch.dot)
+formula(aten.addmv.default)(lambda x, a, b, beta=1, alpha=1: _plus(x, a @ b, beta, alpha))
+formula(aten.addbmm.default)(lambda x, a, b, beta=1, alpha=1: _plus(x, torch.bmm(a, b).sum(0), beta, alpha))

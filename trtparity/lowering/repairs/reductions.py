@@ -1,0 +1,127 @@
+"""`sum`, `prod`, `mean`, `max`, `min`, `argmax`, `argmin`, `any`, `all`, `std_mean` and `cdist`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from trtparity.graph.nodes import argument, dtype_of, packet, value_of
+from trtparity.lowering.repairs.operands import NARROW_INTEGERS
+from trtparity.lowering.repairs.shared import (
+    compute_in_int64,
+    formula,
+    give_0d_tensors_an_axis,
+    has_a_0d_operand,
+    order_bools_as_numbers,
+    takes_bools,
+    takes_int32,
+)
+from trtparity.registry import node_repair
+
+aten = torch.ops.aten
+
+
+@node_repair(aten.max.dim, aten.min.dim, scope="unconverted")
+def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """Torch-TensorRT converts `max` and `min` along an axis only where the indices go unused."""
+    numbers = x.int() if x.dtype == torch.bool else x
+    if packet(node) is aten.max:
+        return numbers.amax(dim, keepdim).to(x.dtype), numbers.argmax(dim, keepdim)
+    return numbers.amin(dim, keepdim).to(x.dtype), numbers.argmin(dim, keepdim)
+
+
+@node_repair(aten.argmin.default, when=lambda node: value_of(node.args[0]).is_floating_point())
+def find_the_largest_negative(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A NaN is both the largest and the smallest element in eager, and a top-k layer has one order."""
+    return (-x).argmax(*args, **kwargs)
+
+
+def _searches_a_vector_from_the_end(node: Node) -> bool:
+    return value_of(node.args[0]).dim() == 1 and argument(node, "dim") == -1
+
+
+@node_repair(aten.argmax.default, aten.argmin.default, when=_searches_a_vector_from_the_end)
+def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """Torch-TensorRT gives a vector a second axis, and then searches along that one."""
+    return packet(node)(x, 0, keepdim)
+
+
+@node_repair(
+    aten.argmax,
+    aten.argmin,
+    aten.any,
+    when=lambda node: dtype_of(node.args[0]) in NARROW_INTEGERS[1:] and dtype_of(node) not in NARROW_INTEGERS,
+)
+def search_in_float32(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """TensorRT reduces no uint8 or int16."""
+    return packet(node)(x.float(), *args, **kwargs)
+
+
+def _accumulator(node: Node) -> torch.dtype | None:
+    """A float64 result gets here only under `truncate_double`."""
+    return torch.float32 if dtype_of(node) == torch.float64 else dtype_of(node)
+
+
+def _ignores_dtype(node: Node) -> bool:
+    given, wanted = dtype_of(node.args[0]), _accumulator(node)
+    counts = packet(node) is aten.sum and given == torch.bool and wanted in (torch.int32, torch.int64)
+    return given not in (wanted, dtype_of(node)) and not counts
+
+
+@node_repair(aten.sum, aten.prod, aten.mean, when=_ignores_dtype)
+def promote_reduction(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT reduces in the input's type, not in the result's."""
+    op: Any = node.target
+    return op(x.to(_accumulator(node)), *args, **kwargs)
+
+
+_EXTREMES = (
+    *(aten.amax, aten.amin, aten.argmax, aten.argmin),
+    *(aten.max.default, aten.max.dim, aten.min.default, aten.min.dim),
+)
+_TOTALS = (aten.sum, torch.ops.prims.sum, aten.prod, aten.mean, aten.any)
+
+node_repair(*_EXTREMES, when=takes_bools)(order_bools_as_numbers)
+node_repair(*_EXTREMES, *_TOTALS, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(*_EXTREMES, when=takes_int32)(compute_in_int64)
+node_repair(aten.prod, when=lambda node: takes_int32(node) and dtype_of(node) == torch.int32)(
+    compute_in_int64
+)
+
+
+def _may_be_empty(node: Node) -> bool:
+    """PyTorch takes a dynamic size for 2 or more, but an engine also takes 1, so `n - 1` can be 0."""
+    sizes = value_of(node.args[0]).shape
+    return not all(statically_known_true(size > 1) or statically_known_true(size == 1) for size in sizes)
+
+
+@node_repair(aten.any, when=_may_be_empty)
+def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Torch-TensorRT's `any` takes a maximum, and that of nothing is true."""
+    counts = x.bool() if dim == [] else x.bool().sum(dim, keepdim)
+    return counts.bool().to(value_of(node).dtype)
+
+
+@node_repair(aten.all, scope="unconverted")
+def all_as_not_any(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT converts only `any`."""
+    return aten.any(x.logical_not(), *args, **kwargs).logical_not()
+
+
+@formula(aten.std_mean.correction)
+def _std_mean(x: Tensor, dim: Any = None, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = aten.var_mean.correction(x, dim, **options)
+    return variance.sqrt(), mean
+
+
+@node_repair(
+    aten._cdist_forward.default, when=lambda node: 0 < argument(node, "p") < math.inf, scope="unconverted"
+)
+def measure_all_pairs(node: Node, first: Tensor, second: Tensor, p: float, mode: Any) -> Tensor:
+    """Torch-TensorRT's `cdist` takes no dynamic shape."""
+    return (first.unsqueeze(-2) - second.unsqueeze(-3)).abs().pow(p).sum(-1).pow(1 / p)

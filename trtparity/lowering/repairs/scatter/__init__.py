@@ -1,0 +1,1 @@
+"""Writes to slices and to indexed places."""

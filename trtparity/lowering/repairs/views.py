@@ -1,0 +1,230 @@
+"""Ops that move elements: splits, `cat`, pads, `repeat`, `flip`, `squeeze`, `as_strided` and other views."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from trtparity.graph.nodes import argument, dtype_of, is_stored, packet, value_of
+from trtparity.graph.sizes import example_of, is_dynamic
+from trtparity.lowering.repairs.operands import WIDE_INTEGERS, WITHOUT_A_CONSTANT_TYPE
+from trtparity.lowering.repairs.shared import (
+    formula,
+    give_0d_tensors_an_axis,
+    has_a_0d_operand,
+    write_int8_in_int32,
+    writes_an_int8_constant,
+)
+from trtparity.registry import Refusal, node_repair
+
+aten = torch.ops.aten
+
+_SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default)
+
+
+def _splits_a_dynamic_axis(node: Node) -> bool:
+    return is_dynamic(value_of(node.args[0]).shape[argument(node, "dim")])
+
+
+@node_repair(*_SPLITS, when=_splits_a_dynamic_axis)
+@node_repair(*_SPLITS, scope="unconverted")
+def split_into_slices(node: Node, x: Tensor, /, *_: Any, **__: Any) -> list[Tensor]:
+    """Torch-TensorRT splits only a static axis."""
+    dim = argument(node, "dim")
+    ends = itertools.accumulate((each.shape[dim] for each in node.meta["val"]), initial=0)
+    return [aten.slice.Tensor(x, dim, start, end) for start, end in itertools.pairwise(ends)]
+
+
+formula(aten.unsafe_split.Tensor)(aten.split.Tensor)
+formula(aten.unsafe_split_with_sizes.default)(aten.split_with_sizes.default)
+
+
+@node_repair(aten.cat.default, scope="unconverted")
+def join_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Eager skips an empty vector among tensors of another rank. A dynamic KV cache starts as one."""
+    return torch.cat([each.to(dtype_of(node)) for each in parts if each.dim() == value_of(node).dim()], dim)
+
+
+node_repair(aten.cat, aten.constant_pad_nd, when=writes_an_int8_constant)(write_int8_in_int32)
+
+
+def _joins_an_unstorable_constant(node: Node) -> bool:
+    parts: Any = node.args[0]
+    others = [each for each in parts if dtype_of(each) != dtype_of(node)]
+    return any(is_stored(each) and dtype_of(each) in WITHOUT_A_CONSTANT_TYPE for each in others)
+
+
+@node_repair(aten.cat.default, when=_joins_an_unstorable_constant)
+def promote_constant_parts(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Torch-TensorRT casts a constant in the engine, which holds none of this type."""
+    return torch.cat([each.to(dtype_of(node)) for each in parts], dim)
+
+
+def _pads_with_a_long_number(node: Node) -> bool:
+    value = argument(node, "value")
+    return dtype_of(node) in WIDE_INTEGERS and not isinstance(value, Node) and abs(value) > 2**24
+
+
+@node_repair(aten.constant_pad_nd, when=_pads_with_a_long_number)
+def pad_with_zeros_and_shift(node: Node, x: Tensor, pad: list[int], value: float) -> Tensor:
+    """TensorRT pads with a float32."""
+    return aten.constant_pad_nd(x - int(value), pad, 0) + int(value)
+
+
+def _repeats_by_a_size(node: Node) -> bool:
+    counts: Any = node.args[1]
+    shape = value_of(node.args[0]).shape
+    return len(counts) > len(shape) if is_dynamic(*shape) else any(isinstance(each, Node) for each in counts)
+
+
+@node_repair(aten.repeat.default, when=_repeats_by_a_size)
+def repeat_by_broadcasting(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
+    """Torch-TensorRT repeats no static tensor by a dynamic count, and adds no axis to a dynamic one."""
+    x = x[(None,) * (len(counts) - x.dim())]
+    for dim, count in enumerate(counts):
+        before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+        if statically_known_true(size == 1):
+            x = x.expand([*before, count, *after])
+        elif not statically_known_true(count == 1):
+            x = (
+                x.unsqueeze(dim)
+                .expand([*before, count, size, *after])
+                .reshape([*before, count * size, *after])
+            )
+    return x
+
+
+@node_repair(aten.diagonal.default, scope="unconverted")
+def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Torch-TensorRT's `diagonal` takes no dynamic shape."""
+    steps = torch.arange(value_of(node).shape[-1], device=x.device)
+    x = x.movedim([dim1, dim2], [-2, -1])
+    places = (steps + max(-offset, 0)) * x.shape[-1] + steps + max(offset, 0)
+    return x.flatten(-2).index_select(-1, places)
+
+
+@node_repair(torch.ops.prims.broadcast_in_dim.default, scope="unconverted")
+def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[int]) -> Tensor:
+    """Torch-TensorRT puts back a reduced axis only at static sizes."""
+    for axis in sorted({*range(len(shape))} - {*kept}):
+        x = x.unsqueeze(axis)
+    return x.expand(shape)
+
+
+@node_repair(
+    *(aten.view_copy.default, aten.permute_copy, aten.t_copy, aten.transpose_copy, aten.expand_copy),
+    *(aten.squeeze_copy, aten.unsqueeze_copy, aten.narrow_copy, aten.slice_copy, aten.select_copy),
+    *(
+        aten.split_copy,
+        aten.split_with_sizes_copy,
+        aten.unbind_copy,
+        aten.diagonal_copy,
+        aten.as_strided_copy,
+    ),
+    *(aten.alias_copy, aten.detach_copy),
+    scope="unconverted",
+)
+def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT converts the view, but not its copying form. In an engine the two are the same."""
+    name = packet(node).__name__.removesuffix("_copy")
+    return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
+
+
+def _squeezes_unnamed_or_dynamic_axes(node: Node) -> bool:
+    shape = value_of(node.args[0]).shape
+    if has_free_unbacked_symbols(shape):  # only the data tell whether such an axis goes
+        return False
+    if node.target is aten.squeeze.default:
+        return True
+    return is_dynamic(*shape) and is_dynamic(*(shape[axis] for axis in tree_leaves(argument(node, "dim"))))
+
+
+@node_repair(aten.squeeze.default, when=_squeezes_unnamed_or_dynamic_axes, scope="unconverted")
+@node_repair(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_unnamed_or_dynamic_axes)
+def squeeze_each_axis(node: Node, x: Tensor, dim: Any = None) -> Tensor:
+    """Torch-TensorRT squeezes only static axes that are named."""
+    named = range(x.dim()) if dim is None else tree_leaves(dim)
+    static = [axis for axis in named if not is_dynamic(x.shape[axis])]
+    return x.squeeze(static) if static else x
+
+
+node_repair(aten.flip, aten.roll, aten.squeeze, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+
+formula(aten.channel_shuffle.default)(
+    lambda x, groups: x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+)
+
+
+def _reads_another_layout(node: Node) -> bool:
+    x = value_of(node.args[0])
+    return not x.is_contiguous() or not statically_known_true(x.storage_offset() == 0)
+
+
+def _addresses(sizes: Any, strides: Any, device: torch.device) -> Tensor:
+    addresses = torch.tensor(0, device=device)
+    for size, stride in zip(sizes, strides, strict=True):
+        addresses = addresses[..., None] + torch.arange(size, device=device) * stride
+    return addresses
+
+
+def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, if they leave no gap and do not overlap."""
+    order = [axis for axis, size in enumerate(sizes) if statically_known_true(size == 1)]
+    step = 1
+    while rest := [axis for axis in range(len(sizes)) if axis not in order]:
+        inner = next((axis for axis in rest if statically_known_true(strides[axis] == step)), None)
+        if inner is None:
+            return None
+        order, step = [inner, *order], step * sizes[inner]
+    return order
+
+
+@node_repair(aten.as_strided.default, when=_reads_another_layout)
+@node_repair(
+    aten.as_strided.default,
+    when=lambda node: not statically_known_true(value_of(node).numel() == 0),
+    scope="unconverted",
+)
+def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
+    """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and only to a static one."""
+    layout = value_of(node.args[0])
+    stored = _dense_order(layout.shape, layout.stride())
+    if stored is not None and statically_known_true(layout.storage_offset() == 0):
+        x, order = x.permute(stored), _dense_order(size, stride)
+        if order is not None and statically_known_true(value_of(node).numel() == layout.numel()):
+            return x.reshape([size[axis] for axis in order]).permute([*map(order.index, range(len(order)))])
+        return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
+    start = 0 if offset is None else offset - layout.storage_offset()
+    views: list[Any] = [layout.shape, layout.stride(), size, stride, [start]]
+    example = [list(map(example_of, view)) for view in views]
+    held = _addresses(example[0], example[1], x.device)
+    wanted = _addresses(example[2], example[3], x.device) + example[4][0]
+    elements = torch.full([int(max(held.max(), wanted.max())) + 1], -1, device=x.device)
+    elements[held.flatten()] = torch.arange(held.numel(), device=x.device)
+    if wanted.min() < 0 or (elements[wanted] < 0).any():
+        raise Refusal("its strides reach outside of the view that it is given; call contiguous() first")
+    if not is_dynamic(*itertools.chain(*views)):
+        return x.reshape(-1)[elements[wanted]]
+    span = 1 + sum((length - 1) * step for length, step in zip(*views[:2], strict=True))
+    storage = x.new_zeros(span).scatter(0, _addresses(views[0], views[1], x.device).flatten(), x.flatten())
+    return storage[_addresses(size, stride, x.device) + start]
+
+
+@node_repair(aten.as_strided_scatter.default, scope="unconverted")
+def write_strides_in_storage_order(
+    node: Node, x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None
+) -> Tensor:
+    """Torch-TensorRT has no converter for a write by strides, such as `fill_diagonal_`."""
+    layout = value_of(node.args[0])
+    order = _dense_order(layout.shape, layout.stride())
+    if order is None or not statically_known_true(layout.storage_offset() == 0):
+        raise Refusal("it writes by strides to a view with gaps or an offset; call contiguous() first")
+    stored, places = x.permute(order), _addresses(size, stride, x.device) + (0 if offset is None else offset)
+    written = stored.flatten().scatter(0, places.flatten(), source.flatten().to(x.dtype))
+    return written.reshape(stored.shape).permute([*map(order.index, range(len(order)))])
