@@ -37,10 +37,18 @@ def counting(self, x):
     return x * self.b
 
 
+def writes_to_a_copy(self, x):
+    doubled = x * 2
+    doubled.T.contiguous().add_(1)
+    return doubled
+
+
 DIFFERENT = {
     "a branch": centred,
     "a branch on state": counting,
     "a branch that only negative values show": lambda self, x: x * 2 if x.numel() > 3 else x.abs() * 2,
+    "a branch that only large values show": lambda self, x: x * 2 if x.shape[0] > 1 else x.clamp(max=50) * 2,
+    "a copy that is a view for one row": writes_to_a_copy,
     "a loop": lambda self, x: x + sum(self.a for _ in range(min(x.shape[0], 2))),
     "a squeeze": lambda self, x: x.squeeze().softmax(0).view(-1, 3),
     "a padding that eager refuses": lambda self, x: torch.nn.functional.pad(x.T, (1, 1), mode="reflect"),
@@ -91,6 +99,16 @@ def test_only_the_combination_that_differs_is_refused():
         torch.testing.assert_close(module(x), model(x))
     with pytest.raises(ValueError, match="has the shape"):
         module(randn(1, 1))
+
+
+def test_a_window_that_the_example_is_too_short_to_show_is_refused():
+    def step(self, queries, keys):
+        scores = queries @ keys.T
+        return (scores[:, -4:] if queries.shape[0] == 1 else scores).sum(1)
+
+    module, _ = compile_ranged(Stateful(step), ranged(None, 3), ranged(None, 3))
+    with pytest.raises(ValueError, match="has the shape"):
+        module(randn(1, 3), randn(7, 3))
 
 
 def test_a_branch_at_size_zero_is_refused():

@@ -143,6 +143,15 @@ def borrowed(
 
 
 @contextmanager
+def keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
+    """`torch.export` leaves a fake tensor in each buffer that was None, or new, and that the model fills."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(_fill, module._buffers, _contents(module._buffers))
+        yield
+
+
+@contextmanager
 def keeping_dynamic_sizes(program: ExportedProgram) -> Iterator[None]:
     """Copies of a program share what is known of its sizes, where a decomposition may freeze one."""
     shape_env = shape_env_of(program.graph.nodes)

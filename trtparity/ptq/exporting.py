@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from trtparity.graph.exporting import export_with_assignments
 from trtparity.ptq.batches import Call
 from trtparity.ptq.flat_names import functionalized
 
@@ -32,7 +33,7 @@ def export_functional(model: Model, call: Call, dynamic_shapes: Any = None) -> E
         try:
             for module in training:
                 module.training = False
-            program = torch.export.export(model, call.args, call.kwargs, dynamic_shapes=dynamic_shapes)
+            program = export_with_assignments(model, call.args, call.kwargs, dynamic_shapes=dynamic_shapes)
         finally:
             for module in training:
                 module.training = True

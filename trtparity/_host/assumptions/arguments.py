@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 from trtparity._host.call.guards import first_failure, in_words
-from trtparity.graph.sizes import SYMBOLIC, Point, called_range, formula, number_at, shape_at
+from trtparity.graph.sizes import SYMBOLIC, Point, called_range, formula, number_at, shape_at, shape_env_of
 
 _ON_LAYOUT = re.compile(r"\.(stride\(\)|storage_offset\(\)|_base\b)")
 
@@ -45,7 +45,7 @@ class Arguments:
             for axis, size in enumerate(getattr(value, "shape", ())):
                 if isinstance(size, torch.SymInt):
                     self.sizes[f"args[{at}].shape[{axis}]"] = size
-        self.shape_env: Any = next((each.node.shape_env for each in self.sizes.values()), None)
+        self.shape_env: Any = shape_env_of(program.graph.nodes)
         self._names: dict[Any, Any] = {}
         self.relations = list(self._read_relations())
         """Between sizes that share a `Dim`, and the range of each integer."""

@@ -20,10 +20,18 @@ def condition_finder(program: ExportedProgram) -> Callable[[GraphModule], list[s
     guard_count = len(shape_env.guards) if shape_env else 0
 
     def find(decomposed: GraphModule) -> list[str]:
+        if shape_env is None:
+            return []
         arguments = Arguments(program)
+        evidence = Evidence(program, decomposed, arguments)
+        if evidence.shows_hidden_state():
+            raise ValueError(
+                f"the model changes {', '.join(dict.fromkeys(evidence.model.changes.names)):.80} when it is "
+                "called, and its results depend on that, which torch.export cannot record; keep such state "
+                "in a buffer that holds a tensor from the start, or pass it as an input"
+            )
         if not arguments.sizes:
             return []
-        evidence = Evidence(program, decomposed, arguments)
         conditions = [*arguments.relations, *Guards(program, arguments, evidence).conditions(guard_count)]
         conditions += small_sizes.refusals(arguments, evidence, tuple(conditions))
         spelt = {axis: f"{arguments.spell(axis)} >= 2" for axis in arguments.axes}

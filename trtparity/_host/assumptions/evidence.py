@@ -21,15 +21,29 @@ from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.model import model_of
 from trtparity.graph.constants import written_nodes
 from trtparity.graph.node_shapes import NodeShapes
-from trtparity.graph.nodes import dtype_of, value_of
+from trtparity.graph.nodes import dtype_of, packet
 from trtparity.graph.sizes import Point, number_at, shape_at
+
+aten = torch.ops.aten
 
 State = dict[str, torch.Tensor]
 Outcome = Literal["agrees", "differs", "fails", "unknown"]
 """Of the graph against the model. It is unknown if no inputs were found on which the two can be compared."""
 
-_INTEGER_RANGES = ((1, 4), (0, 2), (0, 1))
-"""Of made-up inputs. Each is tried, since ids, masks and positions take different ones."""
+_CALLS_FOR_STATE = 5
+_VIEWS_OR_COPIES = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
+
+
+class Fill(NamedTuple):
+    """How inputs are made up."""
+
+    integers: tuple[int, int]
+    """Their range. Ids, masks and positions take different ones."""
+    deviation: float = 1.0
+    """That of the floats. Large ones reach a clamp, but also make much of a rounding."""
+
+
+_FILLS = (Fill((1, 4)), Fill((0, 2)), Fill((0, 1), deviation=100.0))
 
 
 class Results(NamedTuple):
@@ -61,103 +75,135 @@ class Evidence:
         """Whether each op has there the shape that export gave it."""
         return not any(any(each.mismatches(point)) for each in self._shapes)
 
+    @functools.cached_property
+    def writes_to_what_may_be_a_view(self) -> bool:
+        """As `x.T.contiguous().add_(1)` does. That is a copy in general, and `x` itself for one row."""
+        return any(packet(each) in _VIEWS_OR_COPIES for each in written_nodes(self._program.graph.nodes))
+
     def can_run(self, point: Point) -> bool:
         """Whether each op of the graph has there at least the elements that export gave it."""
         return all(each.keeps_elements for each in self._shapes[1].mismatches(point))
 
-    def compare(self, point: Point) -> Outcome:
+    def compare(self, point: Point, *, thoroughly: bool = True) -> Outcome:
+        """If not `thoroughly`, it ends with the first inputs on which the two agree."""
         outcome: Outcome = "unknown"
-        for fill in (None, *_INTEGER_RANGES):
+        for fill in (None, *_FILLS):
             wanted, got = self._results(point, fill)
-            if self._are_alike(wanted, got):
+            if self._are_alike(wanted, got, fill):
                 outcome = "agrees"
+                if not thoroughly:
+                    break
             elif (wanted or got) and self._agrees_at_the_example(fill):
                 return "differs" if got else "fails"
         return outcome
 
-    def _agrees_at_the_example(self, fill: Any) -> bool:
+    def _agrees_at_the_example(self, fill: Fill | None) -> bool:
         """If not, these inputs are invalid or the two always differ, and the size is not the cause."""
         if fill not in self._known:
-            self._known[fill] = self._are_alike(*self._results(self._arguments.example, fill))
+            self._known[fill] = self._are_alike(*self._results(self._arguments.example, fill), fill)
         return self._known[fill]
 
-    def _results(self, point: Point, fill: Any) -> tuple[Results | None, Results | None]:
-        """The model's and the graph's."""
-        inputs = _inputs_at(self._program, self._arguments, point, fill)
-        if inputs is None:
+    def shows_hidden_state(self) -> bool:
+        """Whether what the model changed in its trace sets it apart from the graph within a few calls."""
+        changes, example = self.model.changes, self._arguments.example
+        if not changes.names or not self.model.lend:
+            return False
+        for fill in _FILLS:
+            wanted, got = self._results(example, fill, calls=1)
+            # If even the first call differs, the cause may be another, such as a random op.
+            if wanted and got and (changes.sets_data or self._are_alike(wanted, got, fill)):
+                wanted, got = self._results(example, fill, calls=_CALLS_FOR_STATE)
+                return bool(wanted and got) and not self._are_alike(wanted, got, fill)
+        return False
+
+    def _results(
+        self, point: Point, fill: Fill | None, calls: int = 0
+    ) -> tuple[Results | None, Results | None]:
+        """The model's and the graph's. A second call shows whether they read their state alike."""
+        seeds = range(calls or (2 if self._written else 1))
+        inputs = [_inputs_at(self._program, self._arguments, point, fill, seed) for seed in seeds]
+        if inputs[0] is None:
             return None, None
         graph = _Graph(self.gm, point, self._written)
-        got = self._called(graph, graph.state, inputs, self.gm.graph.find_nodes(op="placeholder"))
+        got = _called(graph, graph.state, inputs, self.gm.graph.find_nodes(op="placeholder"))
         if not self.model.lend:
             graph = _Graph(self._exported, None, self._written)
-            return self._called(graph, graph.state, inputs, self._arguments.nodes), got
-        with self.model.lend(not self._written.isdisjoint(self._program.graph_signature.parameters)) as model:
+            return _called(graph, graph.state, inputs, self._arguments.nodes), got
+        writes_parameters = not self._written.isdisjoint(self._program.graph_signature.parameters)
+        with self.model.lend(writes_parameters or self.model.changes.sets_data) as model:
 
             def call(*flat: Any) -> Any:
                 args, kwargs = self._program.call_spec.in_spec.unflatten(flat)
                 return model(*args, **kwargs)
 
-            return self._called(call, lambda: _state_of(model), inputs, self._arguments.nodes), got
+            return _called(call, lambda: _state_of(model), inputs, self._arguments.nodes), got
 
     @functools.cached_property
     def _exported(self) -> Any:
         return self._program.module()
 
-    def _called(
-        self, function: Callable[..., Any], state: Callable[[], State], inputs: list[Any], nodes: list[Node]
-    ) -> Results | None:
-        """None if it raises. A second call shows whether it reads its state alike."""
-        pairs = zip(inputs, nodes, strict=False)
-        given = [x.to(value_of(node).device, copy=True) if torch.is_tensor(x) else x for x, node in pairs]
-        gpus = {each.device for each in given if getattr(each, "is_cuda", False)}
-        values: list[Any] = []
-        with (
-            suppress(Exception),
-            _quietly(),
-            torch.no_grad(),
-            torch.random.fork_rng(list(gpus)),
-            _TryingIndicesOnTheCpu() if gpus else nullcontext(),
-        ):
-            for _ in range(2 if self._written else 1):
-                leaves = pytree.tree_leaves((function(*given), given))
-                values += [x.to("cpu", copy=True) if torch.is_tensor(x) else x for x in leaves]
-            return Results(values, state())
-        return None
-
-    def _are_alike(self, wanted: Results | None, got: Results | None) -> bool:
+    def _are_alike(self, wanted: Results | None, got: Results | None, fill: Fill | None) -> bool:
         if wanted is None or got is None or len(wanted.values) != len(got.values):
             return False
         names = wanted.state.keys() & {*self._program.graph_signature.buffers, *self._written}
         states = ((wanted.state[name], got.state[name]) for name in names & got.state.keys())
-        return all(itertools.starmap(self._is_close, [*zip(wanted.values, got.values, strict=True), *states]))
+        tolerance = max(self._tolerance, 0.05) if fill and fill.deviation > 1 else self._tolerance
+        pairs = [*zip(wanted.values, got.values, strict=True), *states]
+        return all(_is_close(*each, tolerance) for each in pairs)
 
     @functools.cached_property
     def _tolerance(self) -> float:
         dtypes = {dtype_of(node) for node in self.gm.graph.nodes} & {torch.float16, torch.bfloat16}
         return max([1e-4, *(4 * torch.finfo(each).eps for each in dtypes if each)])
 
-    def _is_close(self, wanted: Any, got: Any) -> bool:
-        """Another branch may round otherwise: by the tolerance overall, and by 8 times that in one value."""
-        if not torch.is_tensor(wanted) or not torch.is_tensor(got):
-            return not torch.is_tensor(wanted) and not torch.is_tensor(got) and repr(wanted) == repr(got)
-        if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
-            return False
-        if hasattr(wanted, "__tensor_flatten__"):  # a quantized weight, which nothing writes
-            return True
-        if torch.equal(wanted, got := got.to(wanted.device)):
-            return True
-        if not wanted.is_floating_point() and not wanted.is_complex():
-            return False
-        wanted, got = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (wanted, got))
-        scale = float(wanted[wanted.isfinite()].abs().square().mean().sqrt().nan_to_num())
-        error = float((got - wanted)[wanted.isfinite()].abs().square().mean().sqrt().nan_to_num())
-        widest = 8 * self._tolerance
-        return error <= self._tolerance * scale and torch.allclose(got, wanted, widest, widest * scale, True)
+
+def _is_close(wanted: Any, got: Any, tolerance: float) -> bool:
+    """Another branch may round otherwise: by the tolerance overall, and by 8 times that in one value."""
+    if not torch.is_tensor(wanted) or not torch.is_tensor(got):
+        return not torch.is_tensor(wanted) and not torch.is_tensor(got) and repr(wanted) == repr(got)
+    if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
+        return False
+    if hasattr(wanted, "__tensor_flatten__"):  # a quantized weight, which nothing writes
+        return True
+    if torch.equal(wanted, got := got.to(wanted.device)):
+        return True
+    if not wanted.is_floating_point() and not wanted.is_complex():
+        return False
+    wanted, got = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (wanted, got))
+    scale = float(wanted[wanted.isfinite()].abs().square().mean().sqrt().nan_to_num())
+    error = float((got - wanted)[wanted.isfinite()].abs().square().mean().sqrt().nan_to_num())
+    widest = 8 * tolerance
+    return error <= tolerance * scale and torch.allclose(got, wanted, widest, widest * scale, True)
 
 
-def _inputs_at(program: ExportedProgram, arguments: Arguments, point: Point, fill: Any) -> list[Any] | None:
-    """The program's example, cropped or repeated; or with `fill`, made-up values with integers in it."""
-    generator = torch.Generator().manual_seed(0)
+def _called(
+    function: Callable[..., Any], state: Callable[[], State], calls: list[Any], nodes: list[Node]
+) -> Results | None:
+    """None if it raises. `calls` holds the inputs of each call, and `nodes` tell their devices."""
+    devices = [getattr(node.meta.get("val"), "device", None) for node in nodes]
+    gpus = {each for each in devices if each and each.type == "cuda"}
+    values: list[Any] = []
+    with (
+        suppress(Exception),
+        _quietly(),
+        torch.no_grad(),
+        torch.random.fork_rng(list(gpus)),
+        _TryingIndicesOnTheCpu() if gpus else nullcontext(),
+    ):
+        for inputs in calls:
+            pairs = zip(inputs, devices, strict=False)
+            given = [x.to(device, copy=True) if torch.is_tensor(x) else x for x, device in pairs]
+            leaves = pytree.tree_leaves((function(*given), given))
+            values += [x.to("cpu", copy=True) if torch.is_tensor(x) else x for x in leaves]
+        return Results(values, state())
+    return None
+
+
+def _inputs_at(
+    program: ExportedProgram, arguments: Arguments, point: Point, fill: Fill | None, seed: int
+) -> list[Any] | None:
+    """Without `fill`, they are the program's example, cropped or repeated."""
+    generator = torch.Generator().manual_seed(seed)
     examples = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
     inputs, made = [], dict[int, torch.Tensor]()
     for value, example in itertools.zip_longest(arguments.values, examples):
@@ -172,9 +218,9 @@ def _inputs_at(program: ExportedProgram, arguments: Arguments, point: Point, fil
             for axis, size in enumerate(shape):
                 x = x.index_select(axis, torch.arange(size) % x.shape[axis])
         elif value.is_floating_point() or value.is_complex():
-            x = torch.randn(shape, generator=generator).to(value.dtype)
+            x = (fill.deviation * torch.randn(shape, generator=generator)).to(value.dtype)
         else:
-            x = torch.randint(fill[0], fill[1], shape, generator=generator).to(value.dtype)
+            x = torch.randint(*fill.integers, shape, generator=generator).to(value.dtype)
         inputs.append(x if example is None else made.setdefault(id(example), x))  # export merged such twins
     return inputs
 
@@ -202,7 +248,7 @@ class _Graph(Interpreter):
     def run_node(self, n: Node) -> Any:
         if n.op == "call_module" and not n.users:
             return None
-        if n.target is torch.ops.aten.view.default:  # export chose it for the example's strides
+        if n.target is aten.view.default:  # export chose it for the example's strides
             x, shape = self.fetch_args_kwargs_from_env(n)[0]
             return torch.reshape(x, shape)
         result, exported = super().run_node(n), n.meta.get("val")
@@ -216,7 +262,7 @@ class _TryingIndicesOnTheCpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = {each.name for each in func._schema.arguments}
-        if names & {"index", "indices", "target"} or func.overloadpacket is torch.ops.aten._assert_async:
+        if names & {"index", "indices", "target"} or func.overloadpacket is aten._assert_async:
             given, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs or {}))
             with suppress(NotImplementedError):
                 func(*given, **named)

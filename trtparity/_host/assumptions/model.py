@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
 
 from trtparity._host.assumptions.formulas import holds
+from trtparity._host.assumptions.hidden_state import Changes
 from trtparity._host.patching import replaced
 from trtparity.graph.borrowing import borrowed
 from trtparity.graph.sizes import Point, formula, shape_env_of
@@ -34,6 +35,7 @@ _CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), sympy.Lt)
 @dataclass
 class Model:
     lend: Lend | None = None
+    changes: Changes = field(default_factory=Changes)
     comparisons: set[tuple[Any, Any, Any]] = field(default_factory=set)
     """Those of sizes that its Python code made: the relation, and the formulas of both sides."""
     has_dynamo_parts: bool = False
@@ -69,11 +71,13 @@ def note_model(
     program: ExportedProgram,
     owner: Any,
     lend: Callable[[Any, bool], AbstractContextManager[Any]] = _lend_module,
+    changes: Changes | None = None,
 ) -> None:
     """`owner` is the model, or holds it. The note ends with it: a compiled module must not keep it."""
     if shape_env := shape_env_of(program.graph.nodes):
         model, reference = model_of(shape_env), weakref.ref(owner)
         model.lend = lambda writes_parameters: lend(reference(), writes_parameters)
+        model.changes = changes or Changes()
         weakref.finalize(owner, setattr, model, "lend", None)
 
 

@@ -14,6 +14,7 @@ from trtparity.graph.sizes import Point
 
 _MOST_COMBINED = 4
 """Up to so many axes, each combination of them is tried at size 1."""
+_LONG = 33
 
 _REFUSED = (
     "the model differs from its export where {}, so that size is refused; torch.export takes a dynamic size "
@@ -30,7 +31,7 @@ def refusals(arguments: Arguments, evidence: Evidence, conditions: Sequence[str]
     for chosen in _combinations(axes, arguments.example):
         point = {**arguments.example, **dict.fromkeys(chosen, 1)}
         if arguments.satisfy(conditions, point):
-            outcomes[chosen] = _outcome_at(point, arguments, evidence)
+            outcomes[chosen] = _outcome_at(point, _others(chosen, arguments, conditions), evidence)
     kept = [chosen for chosen, outcome in outcomes.items() if outcome == "agrees"]
     refused = [chosen for chosen in outcomes if chosen not in kept]
 
@@ -59,17 +60,30 @@ def _combinations(axes: Sequence[Any], example: Point) -> list[Axes]:
     return list(dict.fromkeys(map(frozenset, chosen)))
 
 
-def _outcome_at(point: Point, arguments: Arguments, evidence: Evidence) -> Outcome:
+def _others(chosen: Axes, arguments: Arguments, conditions: Sequence[str]) -> list[Point]:
+    """With the other axes short and long, since the model's path for size 1 may depend on those."""
+    short, long = dict.fromkeys(chosen, 1), dict.fromkeys(chosen, 1)
+    for symbol in arguments.example.keys() - chosen:
+        low, high = arguments.range_of(symbol)
+        short[symbol] = min(max(low, 2), high)
+        long[symbol] = min(high, max(2 * arguments.example[symbol] + 1, _LONG))
+    usual = {**arguments.example, **dict.fromkeys(chosen, 1)}
+    return [each for each in (short, long) if each != usual and arguments.satisfy(conditions, each)]
+
+
+def _outcome_at(point: Point, others: list[Point], evidence: Evidence) -> Outcome:
     """The model runs only if one of its ops or its comparisons may go another way there."""
     model = evidence.model
     if not evidence.keeps_shapes(point):
         return evidence.compare(point) if evidence.can_run(point) else "fails"
-    if not model.lend:  # then the program is the model, and has no branches
-        return "agrees"
-    if not all(holds(each, point) for each in evidence.answers):
-        return evidence.compare(point)
-    outcome = evidence.compare(point) if model.has_dynamo_parts else "agrees"
-    return "agrees" if outcome == "unknown" else outcome
+    if model.lend and not all(holds(each, point) for each in evidence.answers):
+        outcome = evidence.compare(point)
+        is_other = (evidence.compare(each, thoroughly=False) == "differs" for each in others)
+        return "differs" if outcome == "agrees" and any(is_other) else outcome
+    if evidence.writes_to_what_may_be_a_view or (model.lend and model.has_dynamo_parts):
+        outcome = evidence.compare(point)
+        return "agrees" if outcome == "unknown" else outcome
+    return "agrees"
 
 
 def _differs_when_empty(

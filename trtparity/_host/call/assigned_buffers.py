@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.constants import base_of
+from trtparity.graph.constants import base_of, with_ancestors, written_nodes
 from trtparity.graph.copying import copy_program
+from trtparity.graph.exporting import assignments
 
 aten = torch.ops.aten
 
 
-def assignments(graph: Graph) -> list[Any]:
-    """Only its name tells such a copy from one that the model makes itself."""
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return [node for node in copies if node.name.startswith("copy__default")]
+def _without_stray_assignments(program: ExportedProgram) -> ExportedProgram:
+    """Where a buffer was None, the user's own export may have aimed an assignment at the caller's input."""
+    arguments = set(program.graph_signature.user_inputs)
+    if not any(each.args[0].name in arguments for each in assignments(program.graph)):
+        return program
+    program = copy_program(program)
+    changing = {*arguments, *program.graph_signature.inputs_to_buffers}
+    for write in (each for each in assignments(program.graph) if each.args[0].name in arguments):
+        if any(each.name in changing for each in with_ancestors(write.args[1])):
+            raise ValueError(
+                f"torch.export has turned an assignment to a buffer into a write to {write.args[0].name}, "
+                "since one of the model's buffers was None; give that buffer a tensor before the export"
+            )
+        program.graph.erase_node(write)
+    program.graph_module.recompile()
+    return program
+
+
+def _with_one_name_for_state(program: ExportedProgram) -> ExportedProgram:
+    """A shared module's buffer has a name for each path, and PyTorch cannot decompose a write to it."""
+    names, stored = program.graph_signature.inputs_to_buffers, program.state_dict | program.constants
+    buffers = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    written = {id(stored[names[node.name]]) for node in written_nodes(program.graph.nodes) if node in buffers}
+    unread = (names[node.name] for node in buffers if not node.users)
+    if not (twins := [name for name in unread if id(stored[name]) in written]):
+        return program
+    program = copy_program(program)
+    for name in twins:
+        (program.state_dict if name in program.state_dict else program.constants)[name] = stored[name].clone()
+    return program
 
 
 def _with_old_values_in_use(graph: Graph) -> list[Node]:
@@ -30,6 +55,7 @@ def _with_old_values_in_use(graph: Graph) -> list[Node]:
 
 def with_old_values_apart(program: ExportedProgram) -> ExportedProgram:
     """A program in which the model works on a clone of such a buffer. The given one stays as it is."""
+    program = _with_one_name_for_state(_without_stray_assignments(program))
     if not _with_old_values_in_use(program.graph):
         return program
     program = copy_program(program)

@@ -12,11 +12,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.hidden_state import Changes
 from trtparity._host.assumptions.model import note_model
-from trtparity._host.call.inner_assignments import export_with_assignments
 from trtparity._host.call.signature import outputs_of
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
+from trtparity.graph.exporting import export_with_assignments
 from trtparity.graph.nodes import dtype_of, is_number, packet
 
 aten = torch.ops.aten
@@ -65,9 +66,10 @@ def taking_any_example() -> Iterator[None]:
                 return export_with_assignments(mod, args, named, dynamic_shapes=shapes or None, **options)
 
             may_split = not settings.get("require_full_compilation")
-            with torch.no_grad():  # an engine is for inference, and a model may have a path for that
+            # An engine is for inference, and a model may have a path for that.
+            with torch.no_grad(), (changes := Changes()).noted_in(mod):
                 program = _with_variable_numbers(with_values, numbers, examples, may_split)
-            note_model(program, mod)
+            note_model(program, mod, changes=changes)
             return program
 
         with replaced(upstream("dynamo._tracer"), "export", export):

@@ -18,10 +18,9 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.conditions import condition_finder
 from trtparity._host.call import bindings
-from trtparity._host.call.assigned_buffers import assignments
 from trtparity._host.call.guards import overlapping
-from trtparity._host.call.inner_assignments import require_one_form
 from trtparity.graph.constants import base_of, written_nodes
+from trtparity.graph.exporting import assignments, require_one_form
 from trtparity.graph.marks import SIGNATURE
 from trtparity.graph.nodes import value_of
 

@@ -16,7 +16,6 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.assigned_buffers import with_old_values_apart
-from trtparity._host.call.inner_assignments import export_with_assignments
 from trtparity.checking.inputs.functions import Function, state_behind
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.running import devices
@@ -25,6 +24,7 @@ from trtparity.checking.verdict.compare import repeats
 from trtparity.graph.borrowing import borrowed
 from trtparity.graph.copying import copy_program
 from trtparity.graph.devices import CPU, gpu_of
+from trtparity.graph.exporting import export_with_assignments
 from trtparity.report import text
 
 _MOST_CALLS = 16
