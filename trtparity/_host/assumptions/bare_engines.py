@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,7 +30,8 @@ def asserting(conditions: Sequence[str], graph: Graph) -> Iterator[None]:
         _wanted.reset(token)
 
 
-def adding_assertions(add: AddAssertion) -> AbstractContextManager[None]:
+@contextmanager
+def adding_assertions(add: AddAssertion) -> Iterator[None]:
     interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     stock_construct = interpreter._construct_trt_network_def
 
@@ -46,4 +47,5 @@ def adding_assertions(add: AddAssertion) -> AbstractContextManager[None]:
                 with unset_fake_temporarily():
                     add(self.ctx, condition, inputs)
 
-    return replaced(interpreter, "_construct_trt_network_def", construct)
+    with replaced(interpreter, "_construct_trt_network_def", construct):
+        yield
