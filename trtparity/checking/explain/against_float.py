@@ -13,12 +13,12 @@ from trtparity.checking.explain.kernels import plan_at
 from trtparity.checking.running.compiled import Compiled
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.lowering.quantization.unquantizing import unquantize
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.editor import GraphEditor
 from trtparity.report import Report, text
 
 
 def _without_quantization(gm: GraphModule, settings: Any) -> GraphModule:
-    with as_if_on_the_cpu(gm), Rewriter(gm) as graph:
+    with as_if_on_the_cpu(gm), GraphEditor(gm) as graph:
         unquantize(graph)
     gm.recompile()
     return gm

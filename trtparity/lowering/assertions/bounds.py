@@ -17,7 +17,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from trtparity.graph.nodes import argument, dtype_of, maker_of, packet, value_of
 from trtparity.graph.sizes import called_range
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten
 
@@ -42,7 +42,7 @@ def formula(size: Any) -> Any:
 class Bounds:
     """Trusts the ranges of the inputs' sizes, which an engine's profile holds, and no assertion."""
 
-    def __init__(self, graph: Rewriter) -> None:
+    def __init__(self, graph: Lowering) -> None:
         self._graph, self._known = graph, dict[Node, Interval]()
 
     def fits(self, index: Any, size: Any, from_the_end: bool = False) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.frontends import has_frontend
 
 _REASON = (
@@ -29,7 +29,7 @@ def _carries_bits(node: Node) -> bool:
     return dtype_of(node) not in (None, *_FLOATS)
 
 
-def _joined_by_bits(graph: Rewriter, start: Node) -> set[Node]:
+def _joined_by_bits(graph: Lowering, start: Node) -> set[Node]:
     region, waiting = set(), [start]
     while waiting:
         node = waiting.pop()
@@ -47,7 +47,7 @@ def _is_block_format(region: set[Node]) -> bool:
     return torch.float8_e8m0fnu in dtypes or (shifts and bool(dtypes & {torch.uint8, torch.int8}))
 
 
-def bit_arithmetic(graph: Rewriter) -> Iterator[tuple[Node, str]]:
+def bit_arithmetic(graph: Lowering) -> Iterator[tuple[Node, str]]:
     region: set[Node] = set()
     for start in filter(reinterprets_bits, graph.gm.graph.nodes):
         region |= set() if start in region else _joined_by_bits(graph, start)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, uniform_value
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE, FORMATS, QUANTIZE, Format, dequantize
 from trtparity.quant.blocks import split, spread
 from trtparity.quant.packing import pack, unpack
@@ -20,7 +20,7 @@ from trtparity.quant.packing import pack, unpack
 INT8 = FORMATS["int8"]
 
 
-def recode(graph: Rewriter) -> None:
+def recode(graph: Lowering) -> None:
     _guard_integer_constants(graph)
     for node in graph.nodes(QUANTIZE, DEQUANTIZE):
         _narrow_float64_scale(graph, node)
@@ -40,7 +40,7 @@ def recode(graph: Rewriter) -> None:
         _drop_zero_point_of_zero(graph, node)
 
 
-def _guard_integer_constants(graph: Rewriter) -> None:
+def _guard_integer_constants(graph: Lowering) -> None:
     """The builder takes an INT8 constant only in front of a DQ, but codes may be looked up first."""
 
     def through_dequantize(codes: torch.Tensor) -> torch.Tensor:
@@ -56,7 +56,7 @@ def _guard_integer_constants(graph: Rewriter) -> None:
                 user.replace_input_with(node, graph.emit(user, through_dequantize, node))
 
 
-def _narrow_float64_scale(graph: Rewriter, node: Node) -> None:
+def _narrow_float64_scale(graph: Lowering, node: Node) -> None:
     """Observers compute scales in fp32, and only store them as float64."""
     scale: Any = node.args[1]
     if value_of(scale).dtype != torch.float64:
@@ -79,11 +79,11 @@ def _narrow_float64_scale(graph: Rewriter, node: Node) -> None:
         node.update_arg(1, graph.replay(node, graph.emit(node, torch.Tensor.float, cast.args[0]), views))
 
 
-def _has_fractions(graph: Rewriter, constant: Any) -> bool:
+def _has_fractions(graph: Lowering, constant: Any) -> bool:
     return bool(graph.constants.value(constant).double().frac().any())
 
 
-def _drop_zero_point_of_zero(graph: Rewriter, node: Node) -> None:
+def _drop_zero_point_of_zero(graph: Lowering, node: Node) -> None:
     zero_point: Any = node.args[2]
     if graph.constants.is_foldable(zero_point) and not graph.constants.value(zero_point).any():
         node.update_arg(2, None)
@@ -142,7 +142,7 @@ def _fits(codes: torch.Tensor, format: Format) -> bool:
     return format.holds(int(codes.min()), int(codes.max()))
 
 
-def _recode_activation(graph: Rewriter, node: Node, made: dict[tuple[Node, float], Node]) -> None:
+def _recode_activation(graph: Lowering, node: Node, made: dict[tuple[Node, float], Node]) -> None:
     """Makes the codes between a quantize and its dequantize INT8, if possible with a zero point of 0."""
     reader = Dequantize.of(node.args)
     source, views = behind_views(reader.codes)
@@ -166,7 +166,7 @@ def _recode_activation(graph: Rewriter, node: Node, made: dict[tuple[Node, float
     node.args = reader._replace(codes=codes, zero_point=zero_point, format=INT8).args()
 
 
-def _shift_into_int8(graph: Rewriter, op: Quantize) -> float | None:
+def _shift_into_int8(graph: Lowering, op: Quantize) -> float | None:
     if not op.format.is_integer or op.qmax - op.qmin > 255:
         return None
     shifts = [0.0]

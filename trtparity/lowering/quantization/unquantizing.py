@@ -6,11 +6,11 @@ import torch
 
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.views import behind_views
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.editor import GraphEditor
 from trtparity.quant import DEQUANTIZE, QUANTIZE, ROUND_TO_BLOCKS
 
 
-def unquantize(graph: Rewriter) -> None:
+def unquantize(graph: GraphEditor) -> None:
     """Its values need not be the model's: only its plan is read."""
     for node in graph.nodes(DEQUANTIZE, ROUND_TO_BLOCKS):
         source, views = behind_views(node.args[0]) if node.target is DEQUANTIZE else (node, [])

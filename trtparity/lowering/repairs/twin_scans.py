@@ -11,7 +11,7 @@ from trtparity.graph.equal_nodes import first_equals
 from trtparity.graph.marks import HAS_TWIN
 from trtparity.graph.nodes import argument, packet, value_of
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 
 
-def mark_twin_scans(graph: Rewriter) -> None:
+def mark_twin_scans(graph: Lowering) -> None:
     scans = [node for node in graph.nodes(aten.cumsum.default) if value_of(node).dim() > 1]
     equal = first_equals(graph.gm.graph.nodes if len(scans) > 1 else (), graph.constants)
     by_tensor: dict[Any, list[Node]] = {}

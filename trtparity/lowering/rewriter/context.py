@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.fx import GraphModule, Node
 
 from trtparity._host import host_api
 from trtparity.graph.marks import HELD_BACK
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.editor import GraphEditor
+from trtparity.lowering.rewriter.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,16 @@ class Options:
             raise ValueError(f"prefer is {self.prefer!r}; pass 'size' or 'speed'")
 
 
-class Lowering(Rewriter):
+class Lowering(GraphEditor):
     """The graph, with trtparity's options and Torch-TensorRT's `CompilationSettings`."""
 
     def __init__(self, gm: GraphModule, options: Options, settings: Any) -> None:
         super().__init__(gm)
         self.options, self.settings = options, settings
+
+    def emit(self, before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Inserts `function(*args, **kwargs)`, whose arguments may be nodes. Returns the result's nodes."""
+        return Recorder(self, before).record(function, args, kwargs)
 
     def may_rewrite(self, node: Node) -> bool:
         """False for a node that the user's settings keep in PyTorch."""

@@ -15,7 +15,6 @@ from trtparity.graph.marks import CONVERSION, ORIGIN, WIDE_CONSTANTS, Conversion
 from trtparity.graph.nodes import value_of
 from trtparity.graph.sizes import example_of
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.editor import Rewriter
 from trtparity.quant import DEQUANTIZE, format_named
 
 _name_of = functools.cache(str)
@@ -44,7 +43,7 @@ def apply_frontends(graph: Lowering) -> None:
             _lower(graph, node)
 
 
-def _lower(graph: Rewriter, node: Node) -> None:
+def _lower(graph: Lowering, node: Node) -> None:
     reasons = []
     for registration in registry.frontends[_name_of(node.target)]:
         try:
@@ -73,7 +72,7 @@ def emulates(reason: str) -> Callable[[registry.Function], registry.Function]:
     return note
 
 
-def _mark_for_the_report(graph: Rewriter, frontend: Any, added: list[Node]) -> None:
+def _mark_for_the_report(graph: Lowering, frontend: Any, added: list[Node]) -> None:
     conversion = next((each for function, each in _conversions.items() if function is frontend), None)
     for node in added:
         if conversion:

@@ -20,8 +20,8 @@ from trtparity.graph.nodes import dtype_of, packet, schema
 from trtparity.graph.sizes import shape_env_of
 from trtparity.lowering.placement.dtypes import lacking_dtype
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.editor import Recorder, Rewriter
 from trtparity.lowering.rewriter.frontends import FrontendError, misfit
+from trtparity.lowering.rewriter.recorder import Recorder
 from trtparity.lowering.rewriter.size_guards import SizeGuard
 from trtparity.registry import BUILT_IN, Refusal, Registration
 
@@ -40,7 +40,7 @@ def lacks_value(node: Node) -> bool:
     return node.op == "call_function" and "val" not in node.meta and bool(node.users)
 
 
-def infer_values(graph: Rewriter) -> None:
+def infer_values(graph: Lowering) -> None:
     """Torch-TensorRT computes the values of the nodes that its passes add only after the last pass."""
     for node in filter(lacks_value, graph.gm.graph.nodes):
         if all("val" in each.meta or graph.constants.is_known(each) for each in node.all_input_nodes):

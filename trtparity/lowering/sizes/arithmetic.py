@@ -20,7 +20,7 @@ from trtparity.graph.constants import with_ancestors
 from trtparity.graph.marks import hold_back
 from trtparity.graph.nodes import dtype_of, is_integral, is_pointwise
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.editor import Recorder
+from trtparity.lowering.rewriter.recorder import Recorder
 from trtparity.lowering.rewriter.size_formulas import as_a_quotient, in_integers, may_cancel
 from trtparity.lowering.sizes.tables import from_a_table
 from trtparity.registry import Refusal
@@ -193,4 +193,4 @@ def _size_from(graph: Lowering, node: Node, formula: Any) -> Any:
         if each.op == "placeholder" or each.target is aten.sym_size.int:
             recorder.show(each)
     with graph.gm.graph.inserting_before(node):
-        return recorder._size_node(in_integers(formula))
+        return recorder.size_node(in_integers(formula))

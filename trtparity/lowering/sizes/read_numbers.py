@@ -15,7 +15,6 @@ from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of, is_pointwise, packet
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.editor import Rewriter
 from trtparity.lowering.rewriter.repairs import repair_new_nodes
 from trtparity.registry import Refusal
 
@@ -37,7 +36,7 @@ def _is_read(number: Any) -> bool:
     return is_number and (number.target is READ or any(map(_is_read, number.all_input_nodes)))
 
 
-def as_tensor(graph: Rewriter, before: Node, number: Any) -> Any:
+def as_tensor(graph: Lowering, before: Node, number: Any) -> Any:
     """A node with the number as a 0-d tensor. What is no computed number comes back as it is."""
     dtype = _DTYPES.get(type(number.meta.get("val"))) if isinstance(number, Node) else None
     if dtype is None:
@@ -56,7 +55,7 @@ def as_tensor(graph: Rewriter, before: Node, number: Any) -> Any:
     raise Refusal(f"an engine cannot compute {number.name} from a number; compute it on tensors")
 
 
-def number_as_node(graph: Rewriter, before: Node, number: Any) -> Any:
+def number_as_node(graph: Lowering, before: Node, number: Any) -> Any:
     """`as_tensor`, which also makes a constant of a plain integer."""
     if isinstance(number, int):
         return graph.emit(before, torch.tensor, number)

@@ -18,7 +18,6 @@ from trtparity.graph.nodes import value_of
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import Recipe, is_sound
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.editor import Rewriter
 from trtparity.quant import DEQUANTIZE, ROUND_TO_BLOCKS
 from trtparity.quant.block_scaling import FP8_RULES, BlockScaling, in_whole_blocks
 
@@ -55,7 +54,7 @@ def lower_block_activations(graph: Lowering) -> None:
         graph.replace(node, result)
 
 
-def _obstacle(graph: Rewriter, node: Any, exact_rounding: bool) -> str | None:
+def _obstacle(graph: Lowering, node: Any, exact_rounding: bool) -> str | None:
     x, outer_scale, format, block, rule = node.args
     # torchao's logarithm misses an fp32 magnitude just above a step. No 16-bit one lies that close.
     is_tensorrts = rule.startswith("tensorrt") or (rule == "torchao_rceil" and value_of(x).itemsize == 2)
@@ -101,7 +100,7 @@ def _feeds_only_nvfp4(graph: Lowering, node: Any, fed: set[fusion.Consumer]) -> 
     )
 
 
-def _is_usable(graph: Rewriter, outer_scale: Node | None) -> bool:
+def _is_usable(graph: Lowering, outer_scale: Node | None) -> bool:
     constants = graph.constants
     return outer_scale is None or (
         constants.is_foldable(outer_scale) and is_sound(constants.value(outer_scale))

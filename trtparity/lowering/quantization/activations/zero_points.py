@@ -29,7 +29,7 @@ from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, is_sound
 from trtparity.lowering.quantization.weights.narrow_weight import NarrowWeight, narrow_weight
 from trtparity.lowering.quantization.weights.weighted_layer import WeightedLayer
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE, HALVES, QUANTIZE, Rounding
 from trtparity.quant.blocks import blocked_axes, varying_axes
 
@@ -37,7 +37,7 @@ _PAD = torch.ops.aten.constant_pad_nd.default
 _KERNELS = {"int8": "int8", "uint8": "int8", "fp8": "fp8"}
 
 
-def move_zero_points_after_layers(graph: Rewriter) -> None:
+def move_zero_points_after_layers(graph: Lowering) -> None:
     for layer in filter(None, map(WeightedLayer.of, list(graph.gm.graph.nodes))):
         source, views = behind_views(layer.input)
         if source.target is not DEQUANTIZE:
@@ -50,7 +50,7 @@ def move_zero_points_after_layers(graph: Rewriter) -> None:
 
 @dataclass
 class _Move:
-    graph: Rewriter
+    graph: Lowering
     layer: WeightedLayer
     source: Node
     """The dequantize behind the layer's input, `views` being the way from it."""

@@ -17,7 +17,7 @@ from trtparity.graph.nodes import value_of
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.quantization.frontends.parameters import broadcast, per_tensor
 from trtparity.lowering.quantization.patterns import recognition
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.frontends import has_frontend
 from trtparity.quant.blocks import in_blocks
 
@@ -46,12 +46,12 @@ def _behind_casts(node: Any) -> Any:
     return node
 
 
-def recognise_decoded_weights(graph: Rewriter) -> None:
+def recognise_decoded_weights(graph: Lowering) -> None:
     _Decoding(graph).narrow_all()
 
 
 class _Decoding:
-    def __init__(self, graph: Rewriter) -> None:
+    def __init__(self, graph: Lowering) -> None:
         self._graph, self._value = graph, graph.constants.value
         self._stored: dict[Node, Node] = {}
         """For each constant that no frontend has a part in, the largest tensor that it is made from."""

@@ -13,7 +13,7 @@ from trtparity.graph.marks import HELD_BACK
 from trtparity.graph.nodes import argument, value_of
 from trtparity.graph.views import behind_views, users_behind_views
 from trtparity.lowering.quantization.frontends.parameters import broadcast, per_tensor
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import HALVES, dequantize, format_stored_as, quantize
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ def is_cast_to_fp8(node: Node) -> bool:
     )
 
 
-def recognise_fp8_casts(graph: Rewriter) -> None:
+def recognise_fp8_casts(graph: Lowering) -> None:
     for cast in list(filter(is_cast_to_fp8, graph.gm.graph.nodes)):
         if graph.constants.is_known(cast):
             continue
@@ -39,7 +39,7 @@ def recognise_fp8_casts(graph: Rewriter) -> None:
             _rewrite_plain_cast(graph, cast, source)
 
 
-def _rewrite_plain_cast(graph: Rewriter, cast: Node, x: Node) -> None:
+def _rewrite_plain_cast(graph: Lowering, cast: Node, x: Node) -> None:
     """TensorRT's layer saturates. Whether eager does depends on the type and on PyTorch's release."""
     dtype = value_of(cast).dtype
     overflow = torch.tensor(math.inf).to(dtype).float().item()
@@ -66,7 +66,7 @@ def _rewrite_plain_cast(graph: Rewriter, cast: Node, x: Node) -> None:
     return None
 
 
-def _rewrite_cast(graph: Rewriter, cast: Node, x: Any) -> None:
+def _rewrite_cast(graph: Lowering, cast: Node, x: Any) -> None:
     format, scale = format_stored_as(value_of(cast).dtype), 1.0
     if x.target is aten.div.Tensor and all(_is_fp32(each) for each in x.args):
         x, scale = x.args if value_of(x.args[0]).shape == value_of(x).shape else (x, scale)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten
 
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 FUSED_OBSERVER = aten._fused_moving_avg_obs_fq_helper_functional.default
 
 
-def drop_idle_writes(graph: Rewriter) -> None:
+def drop_idle_writes(graph: Lowering) -> None:
     """Without those writes the scales are constants, and a weight behind them can stay narrow."""
     gm, fused = graph.gm, graph.nodes(FUSED_OBSERVER)
     switches: list[Any] = [node.args[1] for node in fused]

@@ -8,11 +8,11 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.nodes import value_of
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE_MX4
 
 
-def read_mx4_bytes_as_stored(graph: Rewriter) -> None:
+def read_mx4_bytes_as_stored(graph: Lowering) -> None:
     """TensorRT cannot view int8 as uint8, and the decoding takes either."""
     for node in graph.nodes(DEQUANTIZE_MX4):
         view: Any = node.args[0]

@@ -12,12 +12,12 @@ from torch.fx import Node
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, behind_views
 from trtparity.lowering.quantization.canonical import Dequantize
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE
 from trtparity.quant.blocks import varying_axes
 
 
-def dequantize_whole_matrices(graph: Rewriter) -> None:
+def dequantize_whole_matrices(graph: Lowering) -> None:
     for node in graph.nodes(DEQUANTIZE):
         if not node.users:
             continue
@@ -34,7 +34,7 @@ def dequantize_whole_matrices(graph: Rewriter) -> None:
             graph.replace(last, _reshaped(graph, node, shape[:-1]))
 
 
-def _is_weight(graph: Rewriter, op: Dequantize) -> bool:
+def _is_weight(graph: Lowering, op: Dequantize) -> bool:
     """With a scale that is a constant, or one under a single outer scale."""
     if not graph.constants.is_foldable(op.codes) or not value_of(op.codes).numel():
         return False
@@ -64,7 +64,7 @@ def _run_length(data: Tensor, scale: Tensor) -> int | None:
     return math.prod(data.shape[last:]) // scale.shape[last]
 
 
-def _reshaped(graph: Rewriter, node: Node, leading: list[int]) -> Node:
+def _reshaped(graph: Lowering, node: Node, leading: list[int]) -> Node:
     def laid_out(part: Any) -> Any:
         if part is None:
             return None

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from trtparity.graph.layers import factors, is_convolution
 from trtparity.graph.nodes import argument, value_of
-from trtparity.lowering.rewriter.editor import Rewriter
+from trtparity.lowering.rewriter.context import Lowering
 
 aten = torch.ops.aten
 
@@ -56,14 +56,14 @@ class WeightedLayer(NamedTuple):
         """One value per output channel, shaped to broadcast against the result."""
         return vector.reshape(-1, *[1] * len(self.summed_axes[1:])) if self.padding else vector
 
-    def without_bias(self, graph: Rewriter, weight: Node) -> Node:
+    def without_bias(self, graph: Lowering, weight: Node) -> Node:
         """Inserts this layer on another weight."""
         node = self.node
         if is_convolution(node) or node.target is aten.linear.default:
             return graph.call(node, node.target, self.input, weight, None, *node.args[3:])
         return graph.call(node, aten.matmul.default, self.input, weight)
 
-    def unpadded(self, graph: Rewriter, x: Node, weight: Node) -> Node:
+    def unpadded(self, graph: Lowering, x: Node, weight: Node) -> Node:
         """Inserts this layer on other operands, without its padding and its bias."""
         node = self.node
         if is_convolution(node):
