@@ -220,8 +220,8 @@ def model_dtypes() -> str:
 def frontends() -> str:
     plugin.load_extensions()
     libraries: dict[str, set[str]] = {}
-    for op in registry.frontends:
-        library, name, _ = op.split(".")
+    for op in (op for rule in registry.rules_at(registry.Stage.FRONTEND) for op in rule.ops):
+        library, name, _ = str(op).split(".")
         libraries.setdefault(library, set()).add(f"`{name}`")
     rows = ([f"`{library}`", ", ".join(sorted(names))] for library, names in sorted(libraries.items()))
     return table(["Namespace", "Ops"], rows)

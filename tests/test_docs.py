@@ -22,7 +22,7 @@ OUTPUT = re.compile(r"^print\(.*\n```\n\n```text\n([^`]*)^```", re.MULTILINE)
 @pytest.fixture
 def own_registries(monkeypatch):
     plugin.load_extensions()
-    for table in ("converters", "frontends", "repairs"):
+    for table in ("converters", "rules"):
         monkeypatch.setattr(registry, table, copy.copy(getattr(registry, table)))
     functions = dict(FUNCTIONS)
     yield

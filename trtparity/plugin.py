@@ -57,18 +57,22 @@ from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering import pipeline
 from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE_IN_DYNAMO
-from trtparity.lowering.normalize.decompositions import DECOMPOSITIONS, decompose_attention
+from trtparity.lowering.normalize.decompositions import decompose_attention
 from trtparity.lowering.performance.tf32 import allows_tf32
-from trtparity.lowering.pipeline import Stage
+from trtparity.lowering.pipeline import Hook
 from trtparity.lowering.rewriter.context import Options
-from trtparity.lowering.rewriter.frontends import has_frontend
+from trtparity.lowering.rewriter.decomposition_table import table_entries
+from trtparity.lowering.rewriter.driver import has_frontend
 from trtparity.quant import DEQUANTIZE
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
 _REGISTERING_PACKAGES = (
     "trtparity.converters",
+    "trtparity.lowering.assertions",
+    "trtparity.lowering.normalize",
     "trtparity.lowering.quantization.frontends",
     "trtparity.lowering.repairs",
+    "trtparity.lowering.gpu_workarounds",
 )
 
 
@@ -203,18 +207,18 @@ def load_extensions() -> None:
                 ) from error
 
 
-def _lowering(stage: Stage, options: Options) -> host_api.Pass:
+def _lowering(hook: Hook, options: Options) -> host_api.Pass:
     def lower(gm: GraphModule, settings: Any) -> GraphModule:
         targets.follow(settings)
         host_api.finish_cleanup(gm)
         # So no pass meets two devices, and all do on a GPU what tests saw.
-        with as_if_on_the_cpu(gm, offloaded=stage is Stage.LAST and settings.offload_module_to_cpu):
-            pipeline.run(stage, options, gm, settings)
-        if stage is Stage.FIRST:
+        with as_if_on_the_cpu(gm, offloaded=hook is Hook.LAST and settings.offload_module_to_cpu):
+            pipeline.run(hook, options, gm, settings)
+        if hook is Hook.FIRST:
             take_signature(gm)
         return gm
 
-    lower.__name__ = f"trtparity_{stage.name.lower()}"
+    lower.__name__ = f"trtparity_{hook.name.lower()}"
     return lower
 
 
@@ -223,20 +227,20 @@ def _install(options: Options) -> ExitStack:
     host_api.require_late_names()
     stock = host_api.stock_converters()
     load_extensions()
-    owned = dict.fromkeys([*registry.converters, *(op for op in stock if str(op) in registry.frontends)])
+    owned = dict.fromkeys([*registry.converters, *(op for op in stock if registry.is_frontend_op(op))])
     patches = [
         taking_dynamic_shapes(),
         *(converting(op, _choose_converter) for op in owned),
         selecting_what_is_written(),
         keeping_assertions(KEEPING_EAGERS_RANGE_IN_DYNAMO),
-        decomposing(DECOMPOSITIONS),
+        decomposing(table_entries()),
         decomposing_through(ATTENTION, decompose_attention),
         autocasting_only_floats(has_frontend),
-        host_api.lowering_with(_lowering(Stage.FIRST, options), first=True),
+        host_api.lowering_with(_lowering(Hook.FIRST, options), first=True),
         host_api.lowering_with(
-            _lowering(Stage.BEFORE_FOLDING, options), before="constant_fold", in_bodies=True
+            _lowering(Hook.BEFORE_FOLDING, options), before="constant_fold", in_bodies=True
         ),
-        host_api.lowering_with(_lowering(Stage.LAST, options), in_bodies=True),
+        host_api.lowering_with(_lowering(Hook.LAST, options), in_bodies=True),
         choosing_tf32(allows_tf32),
         allowing_uint8_from(owned),
         constants_beside(owned),

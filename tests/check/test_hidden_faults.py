@@ -11,6 +11,7 @@ from tests.check.faults import aten, check
 from trtparity._host import host_api
 from trtparity.graph.marks import EQUALS
 from trtparity.lowering.normalize import decompositions
+from trtparity.lowering.rewriter.decomposition_table import decomposition
 from trtparity.reference import registry
 from trtparity.testing import without_gpu
 
@@ -54,8 +55,8 @@ def test_a_wrong_node_in_a_body_that_a_later_one_hides(register, model, place):
 
 
 @pytest.fixture
-def decompose(monkeypatch):
-    return lambda op, function: monkeypatch.setitem(decompositions.DECOMPOSITIONS, op, function)
+def decompose(register):
+    return lambda op, function: register(decomposition(op), function)
 
 
 def test_a_decomposition_that_is_wrong_at_other_sizes_gets_one_verdict(decompose):

@@ -117,9 +117,7 @@ def _with_source(module):
 
 def repairs():
     plugin.load_extensions()
-    functions = {
-        each.function.__name__: each.function for entries in registry.repairs.values() for each in entries
-    }
+    functions = {each.function.__name__: each.function for each in registry.rules_at(registry.Stage.REPAIR)}
     rows = []
     for name, witness, call in (*_with_source(witnesses), *_with_source(precision_witnesses)):
         x = witness.input

@@ -33,7 +33,7 @@ def repairs_in(report):
 
 def test_every_built_in_repair_has_a_witness():
     plugin.load_extensions()
-    repairs = {each.function for entries in registry.repairs.values() for each in entries}
+    repairs = {each.function for each in registry.rules_at(registry.Stage.REPAIR)}
     assert sorted(each.__name__ for each in repairs) == sorted(WITNESSES)
 
 

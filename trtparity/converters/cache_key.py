@@ -26,7 +26,7 @@ def describe(gm: GraphModule, options: object) -> str:
         f"trtparity {__version__} {options} {targets.current()} {capabilities.has('cumulative')}",
         layout,
     ]
-    repairs = {each.number: each.function for entries in registry.repairs.values() for each in entries}
+    repairs = {each.number: each.function for each in registry.rules_at(registry.Stage.REPAIR)}
     for node in gm.graph.nodes:
         # What a repair computes from numbers is a constant, and the layout holds no constant's value.
         lines += [

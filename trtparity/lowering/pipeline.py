@@ -1,4 +1,7 @@
-"""Every pass of trtparity's, in the order that they run."""
+"""Every pass and every stage of rules, in the order that they run.
+
+`Stage.DECOMPOSITION` comes before them all: Torch-TensorRT runs those rules from its own table.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,35 @@ from trtparity._host import host_api
 from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
+from trtparity.graph.unsupported_dtypes import has_unsupported_dtype
 from trtparity.lowering.assertions.flags import gives_flags, may_raise, state_assertions, trim_flags
 from trtparity.lowering.assertions.indices import keep_writes_inside, writes_to_indices
-from trtparity.lowering.normalize.attention_kernels import call_the_public_attention, is_an_attention_kernel
+from trtparity.lowering.gpu_workarounds.twin_scans import mark_twin_scans
 from trtparity.lowering.normalize.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.normalize.control_flow import lower_bodies
-from trtparity.lowering.normalize.late_decompositions import DECOMPOSED_LATE, decompose_late
-from trtparity.lowering.normalize.out_dtype import OUT_DTYPE, unwrap_out_dtype
+from trtparity.lowering.normalize.uint8_views import cast_before_views, is_a_cast_of_uint8
 from trtparity.lowering.normalize.user_scans import expand_user_scans, is_users_scan
 from trtparity.lowering.performance.decoding.cache_writes import WRITES, update_caches_in_place
 from trtparity.lowering.performance.decoding.repeated_heads import ATTENTION, group_repeated_heads
 from trtparity.lowering.performance.decoding.single_query import SOFTMAX, attend_to_caches
 from trtparity.lowering.performance.joined_matmuls import is_built_for_several_profiles, join_matmuls
 from trtparity.lowering.performance.tied_tables import EMBEDDING, share_tied_tables
-from trtparity.lowering.placement.rules import RULES
-from trtparity.lowering.placement.sizes import compute_sizes_beside_their_users, takes_a_computed_number
+from trtparity.lowering.placement.bit_arithmetic import hold_back_bit_arithmetic, reinterprets_bits
+from trtparity.lowering.placement.data_dependent_sizes import (
+    has_a_data_dependent_size,
+    hold_back_data_dependent_sizes,
+)
+from trtparity.lowering.placement.dtypes import (
+    hold_back_bf16_on_old_gpus,
+    hold_back_unsupported_dtypes,
+    touches_bf16,
+)
+from trtparity.lowering.placement.sizes import (
+    compute_sizes_beside_their_users,
+    hold_back_readers_of_size_comparisons,
+    takes_a_computed_number,
+)
+from trtparity.lowering.placement.turing import hold_back_what_turing_cannot_run, multiplies
 from trtparity.lowering.quantization.activations.attention import choose_fp8_attention
 from trtparity.lowering.quantization.activations.block_activations import lower_block_activations
 from trtparity.lowering.quantization.activations.convolutions import warn_of_int8_convolutions
@@ -48,13 +65,10 @@ from trtparity.lowering.quantization.weights.expansion import (
 from trtparity.lowering.quantization.weights.per_channel import recode_mx_per_channel
 from trtparity.lowering.quantization.weights.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weights.weight_layout import dequantize_whole_matrices
-from trtparity.lowering.repairs.safe_forms import emit_safe_forms, is_in_doubt
 from trtparity.lowering.repairs.scatter.slices import has_dynamic_bounds
-from trtparity.lowering.repairs.twin_scans import mark_twin_scans
-from trtparity.lowering.repairs.uint8_views import cast_before_views, is_a_cast_of_uint8
 from trtparity.lowering.rewriter.context import Lowering, Options
-from trtparity.lowering.rewriter.frontends import apply_frontends, has_frontend
-from trtparity.lowering.rewriter.repairs import apply_repairs, infer_values, lacks_value, needs_repair
+from trtparity.lowering.rewriter.driver import apply_rules, has_rule
+from trtparity.lowering.rewriter.editor import infer_values, lacks_value
 from trtparity.lowering.sizes.arithmetic import (
     divide_in_place_of_remainders,
     is_a_remainder,
@@ -65,11 +79,12 @@ from trtparity.lowering.sizes.arithmetic import (
 )
 from trtparity.lowering.sizes.read_numbers import READ, keep_numbers_in_tensors
 from trtparity.quant import DEQUANTIZE, DEQUANTIZE_MX4, QUANTIZE, ROUND_TO_BLOCKS, format_named
+from trtparity.registry import Stage
 
 aten = torch.ops.aten
 
 
-class Stage(enum.Enum):
+class Hook(enum.Enum):
     """Where in Torch-TensorRT's compile a pass runs. All are past its decompositions, on its own copy."""
 
     FIRST = enum.auto()
@@ -81,12 +96,23 @@ class Stage(enum.Enum):
 
 
 class Pass(NamedTuple):
-    stage: Stage
+    hook: Hook
     run: Callable[[Lowering], None]
     needed_for: Callable[[Node], bool]
     """A cheap test. Without such a node in the graph, the pass is skipped."""
     in_bodies: bool = True
     """It also runs on the graphs of branches and loops, which have no signature."""
+    then_repair: bool = False
+    """For a pass after the repairs: the nodes that it adds are repaired too."""
+
+
+def _rules(stage: Stage, hook: Hook, *, then_repair: bool = False) -> Pass:
+    apply, applies = functools.partial(apply_rules, stage), functools.partial(has_rule, stage)
+    return Pass(hook, apply, applies, then_repair=then_repair)
+
+
+def _repair_dynamic_slice_writes(graph: Lowering) -> None:
+    apply_rules(Stage.REPAIR, graph, only=has_dynamic_bounds)
 
 
 def _calls(*ops: Any) -> Callable[[Node], bool]:
@@ -104,101 +130,108 @@ def _has_narrow_weight(node: Node) -> bool:
 
 PASSES = [
     # The boundary makes inputs of the buffers that are written, and an input is no constant.
-    Pass(Stage.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    Pass(Hook.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
     # While each index is the model's own. The boundary then makes an output of each assertion.
-    Pass(Stage.FIRST, state_assertions, may_raise),
+    Pass(Hook.FIRST, state_assertions, may_raise),
     # First, so that every pass sees the ops of the combine.
-    Pass(Stage.BEFORE_FOLDING, expand_user_scans, is_users_scan),
-    Pass(
-        Stage.BEFORE_FOLDING, functools.partial(decompose_late, before_repairs=True), _calls(*DECOMPOSED_LATE)
-    ),
+    Pass(Hook.BEFORE_FOLDING, expand_user_scans, is_users_scan),
     # Before folding, which then takes what depends only on sizes that prove static.
-    Pass(Stage.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
-    # Before Torch-TensorRT takes their bias for a causal mask.
-    Pass(Stage.BEFORE_FOLDING, call_the_public_attention, is_an_attention_kernel),
+    Pass(Hook.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
+    # Before Torch-TensorRT takes the bias of an attention kernel for a causal mask.
+    _rules(Stage.NORMALIZATION, Hook.BEFORE_FOLDING),
     # Before Torch-TensorRT's own rewriter of complex numbers, which fails on dynamic sizes.
-    Pass(Stage.BEFORE_FOLDING, compute_on_real_parts, is_complex),
-    # The patterns and frontends below know the matmul only by its own op.
-    Pass(Stage.BEFORE_FOLDING, unwrap_out_dtype, _calls(OUT_DTYPE)),
-    *(Pass(Stage.BEFORE_FOLDING, rule.apply, rule.needed_for) for rule in RULES if rule.is_early),
-    Pass(Stage.BEFORE_FOLDING, recognise_decoded_weights, may_hold_codes),
-    Pass(Stage.BEFORE_FOLDING, recognise_fp8_casts, is_cast_to_fp8),
+    Pass(Hook.BEFORE_FOLDING, compute_on_real_parts, is_complex),
+    # The next two passes take nodes out of such arithmetic, and would hide what it is.
+    Pass(Hook.BEFORE_FOLDING, hold_back_bit_arithmetic, reinterprets_bits),
+    Pass(Hook.BEFORE_FOLDING, recognise_decoded_weights, may_hold_codes),
+    Pass(Hook.BEFORE_FOLDING, recognise_fp8_casts, is_cast_to_fp8),
     # These two prepare the nodes that a frontend then replaces.
-    Pass(Stage.BEFORE_FOLDING, read_mx4_bytes_as_stored, _calls(DEQUANTIZE_MX4)),
-    Pass(Stage.BEFORE_FOLDING, join_int_mm_and_cast, _calls(aten._int_mm.default)),
+    Pass(Hook.BEFORE_FOLDING, read_mx4_bytes_as_stored, _calls(DEQUANTIZE_MX4)),
+    Pass(Hook.BEFORE_FOLDING, join_int_mm_and_cast, _calls(aten._int_mm.default)),
     # From here on, no pass knows which library a node came from.
-    Pass(Stage.BEFORE_FOLDING, apply_frontends, has_frontend),
+    _rules(Stage.FRONTEND, Hook.BEFORE_FOLDING),
     # Folding would give a transposed table a copy of its own.
-    Pass(Stage.BEFORE_FOLDING, share_tied_tables, _calls(EMBEDDING)),
+    Pass(Hook.BEFORE_FOLDING, share_tied_tables, _calls(EMBEDDING)),
     # Before the next pass makes scatters of such writes. The repairs keep all others out of their inputs.
-    Pass(Stage.BEFORE_FOLDING, update_caches_in_place, _calls(*WRITES), in_bodies=False),
-    Pass(Stage.BEFORE_FOLDING, group_repeated_heads, _calls(ATTENTION)),
+    Pass(Hook.BEFORE_FOLDING, update_caches_in_place, _calls(*WRITES), in_bodies=False),
+    Pass(Hook.BEFORE_FOLDING, group_repeated_heads, _calls(ATTENTION)),
     # After those two, which leave it the cache's own tensor.
-    Pass(Stage.BEFORE_FOLDING, attend_to_caches, _calls(ATTENTION, SOFTMAX)),
+    Pass(Hook.BEFORE_FOLDING, attend_to_caches, _calls(ATTENTION, SOFTMAX)),
     # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
-    Pass(Stage.BEFORE_FOLDING, functools.partial(apply_repairs, only=has_dynamic_bounds), has_dynamic_bounds),
+    Pass(Hook.BEFORE_FOLDING, _repair_dynamic_slice_writes, has_dynamic_bounds),
     # After folding, so that what a body captures is a constant if it can be.
-    Pass(Stage.LAST, lower_bodies, _calls(*ROLES)),
+    Pass(Hook.LAST, lower_bodies, _calls(*ROLES)),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
-    Pass(Stage.LAST, dequantize_whole_matrices, _is_quantized),
+    Pass(Hook.LAST, dequantize_whole_matrices, _is_quantized),
     # The next pass must see the weights that block activations will really meet.
-    Pass(Stage.LAST, recode_mx_per_channel, _is_quantized),
+    Pass(Hook.LAST, recode_mx_per_channel, _is_quantized),
     # What it emulates holds quantize and dequantize nodes, which the next pass recodes.
-    Pass(Stage.LAST, lower_block_activations, _is_quantized),
+    Pass(Hook.LAST, lower_block_activations, _is_quantized),
     # It removes the zero points that fit into the codes, so that only real ones are moved.
-    Pass(Stage.LAST, recode, _is_quantized),
-    Pass(Stage.LAST, move_zero_points_after_layers, _is_quantized),
+    Pass(Hook.LAST, recode, _is_quantized),
+    Pass(Hook.LAST, move_zero_points_after_layers, _is_quantized),
     # The next three passes need to know which activations reach a DQ layer.
-    Pass(Stage.LAST, choose_recipes, _is_quantized),
-    Pass(Stage.LAST, reach_weight_kernels, _is_quantized),
-    Pass(Stage.LAST, move_channel_scales_after_layers, _is_quantized),
+    Pass(Hook.LAST, choose_recipes, _is_quantized),
+    Pass(Hook.LAST, reach_weight_kernels, _is_quantized),
+    Pass(Hook.LAST, move_channel_scales_after_layers, _is_quantized),
     # Only the weights that found no kernel above are left to store.
-    Pass(Stage.LAST, store_expanded_weights_as_floats, _is_quantized),
-    Pass(Stage.LAST, join_matmuls, is_built_for_several_profiles),
+    Pass(Hook.LAST, store_expanded_weights_as_floats, _is_quantized),
+    Pass(Hook.LAST, join_matmuls, is_built_for_several_profiles),
     # A repair judges a node by its value.
-    Pass(Stage.LAST, infer_values, lacks_value),
+    Pass(Hook.LAST, infer_values, lacks_value),
     # Before the repairs, which make tensors of such numbers.
-    Pass(Stage.LAST, round_numbers_once, takes_a_rounded_number),
+    Pass(Hook.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
-    Pass(Stage.LAST, apply_repairs, needs_repair),
+    _rules(Stage.REPAIR, Hook.LAST),
     # After the repairs, which make scatters of other writes.
-    Pass(Stage.LAST, keep_writes_inside, writes_to_indices),
-    # Again, for those that a frontend or a repair has made or left.
-    Pass(Stage.LAST, decompose_late, _calls(*DECOMPOSED_LATE)),
+    Pass(Hook.LAST, keep_writes_inside, writes_to_indices, then_repair=True),
+    # For the nodes that a frontend or a repair has made or left.
+    _rules(Stage.LATE_DECOMPOSITION, Hook.LAST),
     # After the repairs, which cast the operands of arithmetic.
-    Pass(Stage.LAST, cast_before_views, is_a_cast_of_uint8),
+    Pass(Hook.LAST, cast_before_views, is_a_cast_of_uint8, then_repair=True),
     # After the repairs, which turn an index that was read from a tensor into arithmetic.
-    Pass(Stage.LAST, keep_numbers_in_tensors, _calls(READ)),
+    Pass(Hook.LAST, keep_numbers_in_tensors, _calls(READ), then_repair=True),
     # After the repairs, which divide and clamp too.
-    Pass(Stage.LAST, emit_safe_forms, is_in_doubt),
+    _rules(Stage.GPU_WORKAROUND, Hook.LAST, then_repair=True),
     # After the repairs, which leave some sizes unused.
-    Pass(Stage.LAST, recompute_sizes, is_an_unconverted_size),
+    Pass(Hook.LAST, recompute_sizes, is_an_unconverted_size),
     # Again, since a recipe depends on a node's neighbours, and those are final now.
-    Pass(Stage.LAST, choose_recipes, _is_quantized),
+    Pass(Hook.LAST, choose_recipes, _is_quantized),
     # These four only mark nodes, by the final graph and its recipes.
-    Pass(Stage.LAST, choose_fp8_attention, _is_quantized),
-    Pass(Stage.LAST, warn_of_expanded_weights, _has_narrow_weight),
-    Pass(Stage.LAST, warn_of_int8_convolutions, _is_quantized),
-    Pass(Stage.LAST, mark_twin_scans, _calls(aten.cumsum.default)),
-    # After the last pass that adds nodes. The rules ask the converters, whose checks read the recipes.
-    *(Pass(Stage.LAST, rule.apply, rule.needed_for) for rule in RULES if not rule.is_early),
+    Pass(Hook.LAST, choose_fp8_attention, _is_quantized),
+    Pass(Hook.LAST, warn_of_expanded_weights, _has_narrow_weight),
+    Pass(Hook.LAST, warn_of_int8_convolutions, _is_quantized),
+    Pass(Hook.LAST, mark_twin_scans, _calls(aten.cumsum.default)),
+    # After the last pass that adds nodes. These five ask the converters, whose checks read the recipes.
+    Pass(Hook.LAST, hold_back_bf16_on_old_gpus, touches_bf16),
+    Pass(Hook.LAST, hold_back_what_turing_cannot_run, multiplies),
+    Pass(Hook.LAST, hold_back_data_dependent_sizes, has_a_data_dependent_size),
+    Pass(Hook.LAST, hold_back_unsupported_dtypes, has_unsupported_dtype),
+    Pass(Hook.LAST, hold_back_readers_of_size_comparisons, takes_a_computed_number),
     # By now it is known which nodes stay in PyTorch.
-    Pass(Stage.LAST, trim_flags, gives_flags, in_bodies=False),
-    Pass(Stage.LAST, compute_sizes_beside_their_users, takes_a_computed_number),
+    Pass(Hook.LAST, trim_flags, gives_flags, in_bodies=False),
+    Pass(Hook.LAST, compute_sizes_beside_their_users, takes_a_computed_number),
 ]
 
 
-def run(stage: Stage, options: Options, gm: GraphModule, settings: Any) -> GraphModule:
+def run(hook: Hook, options: Options, gm: GraphModule, settings: Any) -> GraphModule:
     changed = False
     for each in PASSES:
-        is_due = each.stage is stage and (each.in_bodies or not host_api.is_body(gm))
+        is_due = each.hook is hook and (each.in_bodies or not host_api.is_body(gm))
         if is_due and any(map(each.needed_for, gm.graph.nodes)):
             with Lowering(gm, options, settings) as graph:
-                each.run(graph)
+                _run_pass(each, graph)
             changed = True
     if changed:
         gm.recompile()
     return gm
+
+
+def _run_pass(each: Pass, graph: Lowering) -> None:
+    earlier = set(graph.gm.graph.nodes)
+    each.run(graph)
+    if each.then_repair:
+        apply_rules(Stage.REPAIR, graph, only=lambda node: node not in earlier)
 
 
 def stays_narrow(node: Node) -> bool:

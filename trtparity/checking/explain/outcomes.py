@@ -91,7 +91,7 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
         for name in made_from:
             inputs = (each.name for each in own[name].all_input_nodes)
             made_from += [each for each in inputs if each in origins and each not in made_from]
-        origin = next((o for name in made_from if (o := origins[name]).op in registry.frontends), None)
+        origin = next((o for name in made_from if registry.is_frontend_op((o := origins[name]).op)), None)
         conversion = (
             Conversion("emulated", "its frontend computes it at compile time")
             if origin

@@ -14,7 +14,7 @@ from trtparity.checking.running.source import Compute
 from trtparity.checking.verdict.compare import TOLERANCES, precision_of
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of
-from trtparity.lowering.rewriter.frontends import has_frontend
+from trtparity.lowering.rewriter.driver import has_frontend
 from trtparity.quant import HALVES
 
 FP32_NOISE = 8 * torch.finfo(torch.float32).eps

@@ -10,6 +10,7 @@ from torch import Tensor
 from trtparity.graph.positions import from_the_start
 from trtparity.graph.range_op import IN_RANGE
 from trtparity.lowering.assertions.indices import length_along, out_of_range
+from trtparity.lowering.rewriter.decomposition_table import decomposition
 
 aten = torch.ops.aten
 
@@ -18,6 +19,7 @@ def _assert_in_range(op: str, index: Tensor, size: Any) -> None:
     aten._assert_async.msg(IN_RANGE(index, size, False), out_of_range(op, size))
 
 
+@decomposition(aten.one_hot.default)
 def _one_hot(index: Tensor, num_classes: Any = -1) -> Tensor:
     """PyTorch's gives a row of zeros for a class that there is not."""
     if isinstance(num_classes, int) and num_classes == -1:
@@ -26,12 +28,14 @@ def _one_hot(index: Tensor, num_classes: Any = -1) -> Tensor:
     return (index.unsqueeze(-1) == torch.arange(num_classes, device=index.device)).long()
 
 
+@decomposition(aten.index_add.default)
 def _index_add(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """PyTorch's counts a negative index from the end."""
     _assert_in_range("index_add", index, length_along(dim, x))
     return torch._decomp.decomposition_table[aten.index_add.default](x, dim, index, *args, **kwargs)
 
 
+@decomposition(aten.index_fill.int_Tensor, aten.index_fill.int_Scalar)
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """PyTorch's does not cast the value, and ends in an op that refuses a negative index."""
     value = value.to(x.dtype) if isinstance(value, Tensor) else value
@@ -39,16 +43,10 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return decompose(x, dim, from_the_start(index, length_along(dim, x)), value)
 
 
+@decomposition(aten._assert_async.default)
 def _assert_with_a_message(flag: Tensor) -> None:
     """FX takes the other overload for dead code."""
     aten._assert_async.msg(flag, "an assertion of the model's failed")
 
 
-KEEPING_EAGERS_RANGE: dict[Any, Any] = {
-    aten.one_hot.default: _one_hot,
-    aten._assert_async.default: _assert_with_a_message,
-    aten.index_add.default: _index_add,
-    aten.index_fill.int_Tensor: _index_fill,
-    aten.index_fill.int_Scalar: _index_fill,
-}
 KEEPING_EAGERS_RANGE_IN_DYNAMO = {torch.nn.functional.one_hot: _one_hot}

@@ -19,7 +19,6 @@ from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.views import REARRANGEMENTS
 from trtparity.lowering.assertions.bounds import Bounds, formula
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.repairs import repair_new_nodes
 from trtparity.lowering.sizes.read_numbers import as_tensor
 from trtparity.registry import Refusal
 
@@ -149,8 +148,8 @@ def _test(graph: Lowering, node: Node, indexing: Indexing) -> Node:
 
 def keep_writes_inside(graph: Lowering) -> None:
     """An assertion fails only after the engine has run, and a bare engine has none."""
-    bounds, before = Bounds(graph), list(graph.gm.graph.nodes)
-    for node in filter(graph.converts, filter(writes_to_indices, before)):
+    bounds = Bounds(graph)
+    for node in filter(graph.converts, list(filter(writes_to_indices, graph.gm.graph.nodes))):
         for at, each in _in_doubt(node, bounds).items():
             inside = graph.emit(node, each.clamped, each.indices, each.source)
             if packet(node) is aten.index_put:
@@ -158,4 +157,3 @@ def keep_writes_inside(graph: Lowering) -> None:
                 node.update_arg(1, [*indices[:at], inside, *indices[at + 1 :]])
             else:
                 node.update_arg(at, inside)
-    repair_new_nodes(graph, before)

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtparity.graph.attention import ATTENTION, causal_mask
 from trtparity.graph.nodes import argument, packet, value_of
 from trtparity.lowering.rewriter.context import Lowering
+from trtparity.registry import Stage, rule
 
 aten = torch.ops.aten
 
@@ -27,17 +28,12 @@ _BIAS_NAMES = {
 }
 
 
-def is_an_attention_kernel(node: Node) -> bool:
-    return packet(node) in _BIAS_NAMES and all(user.args[1] == 0 or not user.users for user in node.users)
+def _only_the_output_is_used(node: Node) -> bool:
+    return all(user.args[1] == 0 or not user.users for user in node.users)
 
 
-def call_the_public_attention(graph: Lowering) -> None:
-    for node in list(filter(is_an_attention_kernel, graph.gm.graph.nodes)):
-        if graph.may_rewrite(node):
-            graph.replace(node, [_public_attention(graph, node)] * len(node.meta["val"]))
-
-
-def _public_attention(graph: Lowering, node: Any) -> Node:
+@rule(*_BIAS_NAMES, stage=Stage.NORMALIZATION, when=_only_the_output_is_used)
+def call_public_attention(graph: Lowering, node: Any) -> list[Node]:
     query, key, value = node.args[:3]
     bias, is_causal = argument(node, _BIAS_NAMES[packet(node)]), argument(node, "is_causal")
     if bias is not None and graph.constants.is_foldable(bias) and _is_causal(graph.constants.value(bias)):
@@ -46,7 +42,8 @@ def _public_attention(graph: Lowering, node: Any) -> Node:
         bias, is_causal = graph.emit(node, _with_a_causal_mask, bias, query, key), False
     is_grouped = not statically_known_true(value_of(query).shape[1] == value_of(key).shape[1])
     arguments = (query, key, value, bias, argument(node, "dropout_p"), is_causal)
-    return graph.call(node, ATTENTION, *arguments, scale=argument(node, "scale"), enable_gqa=is_grouped)
+    output = graph.call(node, ATTENTION, *arguments, scale=argument(node, "scale"), enable_gqa=is_grouped)
+    return [output] * len(node.meta["val"])
 
 
 def _is_causal(bias: Tensor) -> bool:

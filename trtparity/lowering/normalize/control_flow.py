@@ -14,7 +14,7 @@ from trtparity._host import host_api
 from trtparity.graph.bodies import COND, ROLES, holders
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import CONVERSION, EQUALS, REPAIRS, Conversion, hold_back
-from trtparity.lowering.placement.dtypes import lacking_dtype
+from trtparity.graph.unsupported_dtypes import dtype_refusal
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.sizes.read_numbers import READ, number_as_node
 from trtparity.registry import Refusal
@@ -43,7 +43,7 @@ def _move_bodies_down(gm: GraphModule) -> None:
 
 
 def _lower(graph: Lowering, node: Any) -> None:
-    if reason := lacking_dtype(node, graph.settings):
+    if reason := dtype_refusal(node, graph.settings):
         raise Refusal(reason)
     if not all(isinstance(each, torch.Tensor | torch.SymInt) for each in node.meta["val"]):
         raise Refusal("an engine's branches and loops give no such value; return only tensors and integers")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +18,7 @@ from trtparity.graph.attention import sees_a_key
 from trtparity.graph.nodes import is_integral
 from trtparity.graph.positions import first_position, positions
 from trtparity.graph.sizes import is_dynamic
-from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE
-from trtparity.lowering.normalize.late_decompositions import DECOMPOSED_LATE
+from trtparity.lowering.rewriter.decomposition_table import decomposition, keep_whole
 
 aten = torch.ops.aten
 
@@ -28,7 +27,13 @@ _RECURRENT = (
     *(aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default, aten.gru_cell.default, aten.lstm_cell.default),
 )
 
+# For their repairs. Newer releases of Torch-TensorRT keep `slice_scatter` whole themselves.
+keep_whole(
+    aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default, aten.slice_scatter.default
+)
 
+
+@decomposition(aten.select_scatter.default)
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     """Torch-TensorRT's ends the slice of index -1 at 0. A KV cache is recognised by its `slice_scatter`."""
     if is_dynamic(index) and free_unbacked_symbols(index):  # read from a tensor, so its sign is unknown
@@ -38,6 +43,7 @@ def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     return torch.slice_scatter(x, source.unsqueeze(dim), dim, start, start + 1, 1)
 
 
+@decomposition(torch.ops.prims.var.default)
 def _var(x: Tensor, dims: list[int] | None, correction: float | None = 1, **_: Any) -> Tensor:
     """Torch-TensorRT's fixes the count at the example's, and raises where eager gives NaN."""
     dims = dims or list(range(x.dim()))
@@ -47,6 +53,7 @@ def _var(x: Tensor, dims: list[int] | None, correction: float | None = 1, **_: A
     return (deviations * deviations).sum(dims) / (max(count, 0) if isinstance(count, int | float) else count)
 
 
+@decomposition(aten.linspace.default)
 def _linspace(start: Any, end: Any, *args: Any, **kwargs: Any) -> Tensor:
     """For an integer result, eager truncates the ends first."""
     if is_integral(kwargs.get("dtype")):
@@ -54,6 +61,7 @@ def _linspace(start: Any, end: Any, *args: Any, **kwargs: Any) -> Tensor:
     return torch._decomp.decomposition_table[aten.linspace.default](start, end, *args, **kwargs)
 
 
+@decomposition(aten.complex.default)
 def _complex(real: Tensor, imaginary: Tensor) -> Any:
     """Torch-TensorRT stacks the two parts, and does not broadcast them."""
     if str(real.shape) == str(imaginary.shape):
@@ -61,6 +69,7 @@ def _complex(real: Tensor, imaginary: Tensor) -> Any:
     return torch.complex(*torch.broadcast_tensors(real, imaginary))
 
 
+@decomposition(aten.multilabel_margin_loss_forward.default)
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     """Torch-TensorRT has none. PyTorch's gives the loss of a single sample an axis."""
     decompose = torch._decomp.decomposition_table[aten.multilabel_margin_loss_forward.default]
@@ -68,6 +77,13 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
     return loss if x.dim() > 1 else loss.reshape(()), is_target
 
 
+@decomposition(aten.nll_loss2d_forward.default)
+def _nll_loss2d(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Torch-TensorRT has no decomposition for it."""
+    return torch._decomp.decomposition_table[aten.nll_loss2d_forward.default](*args, **kwargs)
+
+
+@decomposition(aten.unfold.default)
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     """PyTorch's goes by strides, which take an index for each element at a dynamic size."""
     if not is_dynamic(*x.shape):
@@ -92,6 +108,7 @@ def _fold_axis(x: Tensor, size: Any, kernel: int, dilation: int, padding: int, s
     return torch.where(is_hit, taken.unflatten(-1, is_hit.shape), 0).sum(-2)
 
 
+@decomposition(aten.col2im.default)
 def _fold(x: Tensor, *options: list[Any]) -> Tensor:
     """PyTorch's is an accumulating scatter, for which TensorRT has no layer."""
     rows, columns = zip(*options, strict=True)
@@ -104,6 +121,7 @@ def _fold(x: Tensor, *options: list[Any]) -> Tensor:
     return _fold_axis(_fold_axis(windows, *columns).movedim(-1, -3), *rows).mT.to(x.dtype).contiguous()
 
 
+@decomposition(*(getattr(aten, f"_upsample_nearest_exact{rank}d").vec for rank in (1, 2, 3)))
 def _nearest_exact(x: Tensor, sizes: list[Any] | None, factors: list[float] | None) -> Tensor:
     """PyTorch's divides a dynamic size by its product with the factor, which rounds otherwise in float32."""
     for axis, length in enumerate(upsample_compute_output_size(x.shape, sizes, factors), 2):
@@ -122,6 +140,11 @@ def _fused_rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: flo
     return (wide * scale if weight is None else wide * scale * weight).to(x.dtype), scale
 
 
+if hasattr(aten, "_fused_rms_norm"):  # older releases of PyTorch lack the op
+    decomposition(aten._fused_rms_norm.default)(_fused_rms_norm)
+
+
+@decomposition(aten.instance_norm.default)
 def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Tensor:
     """Torch-TensorRT's drops the update of the running statistics."""
     uses_input, momentum, eps, _ = options
@@ -134,13 +157,21 @@ def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, 
     return torch.nn.functional.group_norm(x, x.shape[1], weight, bias, eps)
 
 
-def _in_the_exported_types(decompose: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_the_exported_types(decompose: Callable[..., Any]) -> Callable[..., Any]:
     """Autocast narrows the matmuls inside a recurrent op, and no longer does once the op is decomposed."""
-    exported = tree_leaves(get_current_meta().get("val"))
-    results, spec = tree_flatten(decompose(*args, **kwargs))
-    if len(exported) == len(results) and all(isinstance(each, Tensor) for each in exported):
-        results = [x.to(like.dtype) for x, like in zip(results, exported, strict=True)]
-    return tree_unflatten(results, spec)
+
+    def decompose_and_cast(*args: Any, **kwargs: Any) -> Any:
+        exported = tree_leaves(get_current_meta().get("val"))  # `torch.compile` exports nothing
+        results, spec = tree_flatten(decompose(*args, **kwargs))
+        if len(exported) == len(results) and all(isinstance(each, Tensor) for each in exported):
+            results = [x.to(like.dtype) for x, like in zip(results, exported, strict=True)]
+        return tree_unflatten(results, spec)
+
+    return decompose_and_cast
+
+
+for _op in _RECURRENT:
+    decomposition(_op)(_in_the_exported_types(_get_decomp_for_cia(_op)))
 
 
 def decompose_attention(
@@ -152,25 +183,3 @@ def decompose_attention(
         query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
     result = stock(query, key, value, attn_mask, *args, **kwargs).to(dtype)
     return result if attn_mask is None else torch.where(sees_a_key(attn_mask), result, 0.0)
-
-
-DECOMPOSITIONS = {
-    aten.col2im.default: _fold,
-    aten.complex.default: _complex,
-    aten.instance_norm.default: _instance_norm,
-    aten.linspace.default: _linspace,
-    aten.select_scatter.default: _select_scatter,
-    aten.unfold.default: _unfold,
-    torch.ops.prims.var.default: _var,
-    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
-    aten.nll_loss2d_forward.default: torch._decomp.decomposition_table[aten.nll_loss2d_forward.default],
-    **{getattr(aten, f"_upsample_nearest_exact{rank}d").vec: _nearest_exact for rank in (1, 2, 3)},
-    **{op: functools.partial(_in_the_exported_types, _get_decomp_for_cia(op)) for op in _RECURRENT},
-    **KEEPING_EAGERS_RANGE,
-    **dict.fromkeys(DECOMPOSED_LATE),
-    # These stay whole, for a stand-in.
-    **dict.fromkeys((aten.scatter_add.default, aten.scatter_reduce.two, aten._log_softmax.default)),
-    aten.slice_scatter.default: None,  # newer releases keep it whole themselves
-}
-if hasattr(aten, "_fused_rms_norm"):
-    DECOMPOSITIONS[aten._fused_rms_norm.default] = _fused_rms_norm

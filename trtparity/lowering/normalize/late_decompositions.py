@@ -1,13 +1,12 @@
 """`silu` and `rsqrt`, which Torch-TensorRT would decompose before `check` has seen them.
 
-Their parts round otherwise than they do. With the two whole, a language model's graph gives eager's very
-bits, so `check` needs no reruns to tell that the export is right, and judges each as the op that it is.
+Their decompositions round differently. With both ops whole, a language model's graph gives eager's exact
+bits, so `check` needs no reruns to tell that the export is right, and it compares each op as a whole.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -15,29 +14,37 @@ from torch.fx import Node
 from trtparity import registry
 from trtparity.graph.nodes import dtype_of, packet
 from trtparity.lowering.rewriter.context import Lowering
+from trtparity.lowering.rewriter.decomposition_table import keep_whole
+from trtparity.registry import Stage, rule
 
 aten = torch.ops.aten
 
+keep_whole(aten.silu.default, aten.rsqrt.default)
 
-def _silu(call: Any, x: Node) -> Any:
+
+def _has_no_converter(node: Node) -> bool:
+    """Only a user registers one for these ops."""
+    return node.target not in registry.converters
+
+
+def _has_no_converter_or_repair(node: Node) -> bool:
+    has_repair = any((Stage.REPAIR, str(op)) in registry.rules for op in (node.target, packet(node)))
+    return _has_no_converter(node) and not has_repair
+
+
+@rule(aten.silu.default, stage=Stage.NORMALIZATION, when=_has_no_converter_or_repair)
+@rule(aten.silu.default, stage=Stage.LATE_DECOMPOSITION, when=_has_no_converter)
+def decompose_silu(graph: Lowering, node: Node) -> Node:
     """In fp16, the sigmoid would underflow long before its product with `x` does."""
-    if dtype_of(x) != torch.float16:
-        return call(aten.mul.Tensor, x, call(aten.sigmoid.default, x))
-    wide = _silu(call, call(aten._to_copy.default, x, dtype=torch.float32))
-    return call(aten._to_copy.default, wide, dtype=torch.float16)
+    call, x = functools.partial(graph.call, node), node.args[0]
+    is_fp16 = dtype_of(x) == torch.float16
+    if is_fp16:
+        x = call(aten._to_copy.default, x, dtype=torch.float32)
+    product = call(aten.mul.Tensor, x, call(aten.sigmoid.default, x))
+    return call(aten._to_copy.default, product, dtype=torch.float16) if is_fp16 else product
 
 
-def _rsqrt(call: Any, x: Node) -> Any:
-    return call(aten.div.Tensor, 1, call(aten.sqrt.default, x))
-
-
-DECOMPOSED_LATE: dict[Any, Any] = {aten.silu.default: _silu, aten.rsqrt.default: _rsqrt}
-
-
-def decompose_late(graph: Lowering, *, before_repairs: bool = False) -> None:
-    """An op that the user has a converter or a repair for is left to that."""
-    for node in filter(graph.may_rewrite, graph.nodes(*DECOMPOSED_LATE)):
-        has_repair = any(registry.repairs.get(str(op)) for op in (node.target, packet(node)))
-        if node.target not in registry.converters and not (before_repairs and has_repair):
-            call = functools.partial(graph.call, node)
-            graph.replace(node, DECOMPOSED_LATE[node.target](call, *node.args))
+@rule(aten.rsqrt.default, stage=Stage.NORMALIZATION, when=_has_no_converter_or_repair)
+@rule(aten.rsqrt.default, stage=Stage.LATE_DECOMPOSITION, when=_has_no_converter)
+def decompose_rsqrt(graph: Lowering, node: Node) -> Node:
+    return graph.call(node, aten.div.Tensor, 1, graph.call(node, aten.sqrt.default, node.args[0]))

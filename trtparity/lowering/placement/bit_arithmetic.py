@@ -5,14 +5,13 @@ Torch-TensorRT fails on parts of it, so all of it stays in PyTorch, with the way
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 from torch.fx import Node
 
+from trtparity.graph.marks import hold_back
 from trtparity.graph.nodes import dtype_of
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.frontends import has_frontend
+from trtparity.lowering.rewriter.driver import has_frontend
 
 _REASON = (
     "it is part of a block format's bit arithmetic, which TensorRT cannot do; "
@@ -47,9 +46,11 @@ def _is_block_format(region: set[Node]) -> bool:
     return torch.float8_e8m0fnu in dtypes or (shifts and bool(dtypes & {torch.uint8, torch.int8}))
 
 
-def bit_arithmetic(graph: Lowering) -> Iterator[tuple[Node, str]]:
+def hold_back_bit_arithmetic(graph: Lowering) -> None:
     region: set[Node] = set()
     for start in filter(reinterprets_bits, graph.gm.graph.nodes):
-        region |= set() if start in region else _joined_by_bits(graph, start)
-    for node in region if _is_block_format(region) else ():
-        yield node, _REASON
+        if start not in region:
+            region |= _joined_by_bits(graph, start)
+    if _is_block_format(region):
+        for node in region:
+            hold_back(node, _REASON)

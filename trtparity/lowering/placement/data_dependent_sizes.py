@@ -5,13 +5,12 @@ An engine's input needs a range of sizes, which starts at 1. Torch-TensorRT make
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtparity._host import releases
+from trtparity.graph.marks import hold_back
 from trtparity.graph.sizes import least_size, size_range
 from trtparity.lowering.rewriter.context import Lowering
 
@@ -34,7 +33,7 @@ def has_a_data_dependent_size(node: Node) -> bool:
     return bool(_unbounded_symbols(node))
 
 
-def data_dependent_sizes(graph: Lowering) -> Iterator[tuple[Node, str]]:
+def hold_back_data_dependent_sizes(graph: Lowering) -> None:
     seen: set[object] = set()
     from_pytorch: set[object] = set()
     for node in (each for each in graph.gm.graph.nodes if each.op == "call_function"):
@@ -45,4 +44,4 @@ def data_dependent_sizes(graph: Lowering) -> Iterator[tuple[Node, str]]:
             from_pytorch |= sizes - seen
         seen |= sizes
         if converts and sizes & from_pytorch:
-            yield node, _REASON
+            hold_back(node, _REASON)

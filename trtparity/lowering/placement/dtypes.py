@@ -6,8 +6,6 @@ Torch-TensorRT would put such a node into an engine, which then fails to build o
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -15,8 +13,9 @@ from torch.fx import Node
 from trtparity import registry
 from trtparity._host import host_api
 from trtparity._host.builder import capabilities, targets
-from trtparity.graph.marks import HELD_BACK
-from trtparity.graph.nodes import dtype_name, dtype_of
+from trtparity.graph.marks import HELD_BACK, hold_back
+from trtparity.graph.nodes import dtype_of
+from trtparity.graph.unsupported_dtypes import UNSUPPORTED, result_dtypes, why_unsupported
 from trtparity.graph.views import VIEWS, users_behind_views
 from trtparity.lowering.rewriter.context import Lowering
 
@@ -24,44 +23,32 @@ aten = torch.ops.aten
 
 _CAST = aten._to_copy.default
 _MOVES = {*VIEWS, operator.getitem, aten.sym_size.int}
-_LACKING = (torch.float64, torch.int16, torch.uint16, torch.uint8)
-
-
-def _dtypes(node: Node) -> list[Any]:
-    value = node.meta.get("val")
-    return [getattr(each, "dtype", None) for each in (value if isinstance(value, tuple | list) else [value])]
-
-
-def has_a_lacking_dtype(node: Node) -> bool:
-    return any(each in _LACKING for each in _dtypes(node))
-
-
-def lacking_dtype(node: Node, settings: Any) -> str | None:
-    """The reason, if the node takes or gives a type that TensorRT lacks."""
-    dtypes = (dtype for each in (node, *node.all_input_nodes) for dtype in _dtypes(each) if dtype)
-    dtypes = (each for each in dtypes if each != torch.float64 or not settings.truncate_double)
-    return next((_reason(each) for each in dtypes if each in _LACKING or each.is_complex), None)
 
 
 def touches_bf16(node: Node) -> bool:
-    dtypes = (dtype for each in (node, *node.all_input_nodes) for dtype in _dtypes(each))
+    dtypes = (dtype for each in (node, *node.all_input_nodes) for dtype in result_dtypes(each))
     return node.op == "call_function" and torch.bfloat16 in dtypes
 
 
-def bf16_that_the_target_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
+def hold_back_bf16_on_old_gpus(graph: Lowering) -> None:
     if not capabilities.has("bf16"):
         reason = f"compute capability {targets.current()} has no bf16; use fp16, as in model.half()"
-        yield from ((node, reason) for node in graph.gm.graph.nodes if touches_bf16(node))
+        for node in filter(touches_bf16, graph.gm.graph.nodes):
+            hold_back(node, reason)
 
 
-def dtypes_that_tensorrt_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
+def hold_back_unsupported_dtypes(graph: Lowering) -> None:
     settings = graph.settings
-    lacking = [each for each in _LACKING if each != torch.float64 or not settings.truncate_double]
+    unsupported = [each for each in UNSUPPORTED if each != torch.float64 or not settings.truncate_double]
     # Inside an engine, a wider type stands for these nodes' own. A view keeps that, and a cast ends it.
     widened: set[Node] = set()
     for node in graph.gm.graph.nodes:
-        made = [each for each in _dtypes(node) if each in lacking]
-        read = [each for each in node.all_input_nodes if any(dtype in lacking for dtype in _dtypes(each))]
+        made = [each for each in result_dtypes(node) if each in unsupported]
+        read = [
+            each
+            for each in node.all_input_nodes
+            if any(dtype in unsupported for dtype in result_dtypes(each))
+        ]
         if not (made or read) or node.op != "call_function" or HELD_BACK in node.meta:
             continue
         if node.target not in _MOVES and not host_api.accepts(node, settings):
@@ -70,8 +57,8 @@ def dtypes_that_tensorrt_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
             if made and graph.may_rewrite(node) and (node.target not in _MOVES or widened.issuperset(read)):
                 widened.add(node)
         else:
-            dtypes = made or [each for each in _dtypes(read[0]) if each in lacking]
-            yield node, _reason(dtypes[0])
+            dtypes = made or [each for each in result_dtypes(read[0]) if each in unsupported]
+            hold_back(node, why_unsupported(dtypes[0]))
 
 
 def _converts(node: Node, made: list[torch.dtype], read: list[Node], widened: set[Node]) -> bool:
@@ -82,17 +69,9 @@ def _converts(node: Node, made: list[torch.dtype], read: list[Node], widened: se
     if not read:  # `x.sum(dtype=torch.float64).float()` converts
         is_sum = made == [torch.float64] and dtype_of(node.args[0]) == torch.float32
         return is_sum and all(
-            user.target is _CAST and dtype_of(user) not in _LACKING for user in users_behind_views(node)
+            user.target is _CAST and dtype_of(user) not in UNSUPPORTED for user in users_behind_views(node)
         )
     # An engine takes uint8 inputs. Converters cast those for a wider result, and add no layer for a clone.
     return all(dtype_of(each) == torch.uint8 for each in read) and (
         not made or node.target is aten.clone.default
     )
-
-
-def _reason(dtype: torch.dtype) -> str:
-    if dtype.is_complex:
-        return "TensorRT has no complex numbers"
-    if dtype == torch.float64:
-        return "TensorRT has no float64; pass truncate_double=True to compute in float32"
-    return f"TensorRT cannot compute on {dtype_name(dtype)}; use int32 there"

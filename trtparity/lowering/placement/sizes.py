@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,11 +21,11 @@ def takes_a_computed_number(node: Node) -> bool:
     return node.op == "call_function" and any(map(_is_a_number, node.all_input_nodes))
 
 
-def readers_of_size_comparisons(graph: Lowering) -> Iterator[tuple[Node, str]]:
+def hold_back_readers_of_size_comparisons(graph: Lowering) -> None:
     for node in graph.gm.graph.nodes:
         if isinstance(node.meta.get("val"), torch.SymBool) and not graph.converts(node):
             for user in (each for each in node.users if each.op == "call_function"):
-                yield user, "an engine takes no comparison of sizes as an input; compare tensors instead"
+                hold_back(user, "an engine takes no comparison of sizes as an input; compare tensors instead")
 
 
 def compute_sizes_beside_their_users(graph: Lowering) -> None:
@@ -46,5 +46,6 @@ def copy_sizes_into_pytorch(graph: Graph, is_in_pytorch: Callable[[Node], bool])
         return copies[node]
 
     for node in list(filter(takes_a_computed_number, graph.nodes)):
-        for number in node.all_input_nodes if is_in_pytorch(node) else ():
-            node.replace_input_with(number, in_pytorch(number))
+        if is_in_pytorch(node):
+            for number in node.all_input_nodes:
+                node.replace_input_with(number, in_pytorch(number))

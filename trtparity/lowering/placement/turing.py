@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 from torch.fx import Node
 
 from trtparity._host.builder import capabilities
 from trtparity.graph.layers import factors, is_convolution, is_sum_of_products, is_transposed_convolution
+from trtparity.graph.marks import hold_back
 from trtparity.graph.nodes import dtype_of, value_of
 from trtparity.lowering.rewriter.context import Lowering
 
@@ -23,12 +22,13 @@ def multiplies(node: Node) -> bool:
     return bool(factors(node)) and not is_sum_of_products(node)
 
 
-def layers_that_turing_lacks(graph: Lowering) -> Iterator[tuple[Node, str]]:
+def hold_back_what_turing_cannot_run(graph: Lowering) -> None:
     if capabilities.has("fp32_matmul"):
         return
     for node in filter(multiplies, graph.gm.graph.nodes):
         is_fp32 = dtype_of(node.all_input_nodes[0]) == torch.float32
         if not is_convolution(node):
-            yield from [(node, _NO_FP32)] * is_fp32
+            if is_fp32:
+                hold_back(node, _NO_FP32)
         elif value_of(node).dim() == 5 and (is_fp32 or not is_transposed_convolution(node)):
-            yield node, _NO_3D
+            hold_back(node, _NO_3D)

@@ -1,1 +1,1 @@
-"""The graph editor, and what applies the frontends and repairs with it."""
+"""The graph editor, the recorder, and the driver that applies the rules with them."""

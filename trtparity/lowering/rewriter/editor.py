@@ -124,3 +124,17 @@ class GraphEditor:
                 self.constants.value(node), static_shapes=True
             )
         return value
+
+
+def lacks_value(node: Node) -> bool:
+    return node.op == "call_function" and "val" not in node.meta and bool(node.users)
+
+
+def infer_values(graph: GraphEditor) -> None:
+    """Torch-TensorRT computes the values of the nodes that its passes add only after the last pass."""
+    for node in filter(lacks_value, graph.gm.graph.nodes):
+        if all("val" in each.meta or graph.constants.is_known(each) for each in node.all_input_nodes):
+            try:
+                graph.infer_value(node)
+            except (RuntimeError, TypeError, IndexError):
+                continue  # Torch-TensorRT's passes for complex numbers leave stale values on the inputs

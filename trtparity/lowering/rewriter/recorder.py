@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trtparity._host import host_api
 from trtparity.lowering.rewriter.editor import GraphEditor, is_constant
 from trtparity.lowering.rewriter.size_formulas import in_integers
+from trtparity.lowering.rewriter.size_guards import SizeGuard
 from trtparity.quant import DEQUANTIZE
 from trtparity.registry import Refusal
 
@@ -149,3 +150,36 @@ class Recorder(TorchDispatchMode):
         return type(value)(
             self._note(each, self._add(operator.getitem, (node, i))) for i, each in enumerate(value)
         )
+
+
+class RepairRecorder(Recorder):
+    """Keeps whole the ops that Torch-TensorRT converts whole, such as `linear` and attention.
+
+    It also keeps the code from assuming anything about a dynamic size.
+    """
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._guard, fixed = SizeGuard(self._graph.fake_mode.shape_env), self._fixed_sizes()
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self._guard.watching():
+                return function(*args, **kwargs)
+
+        with torch._C._AutoDispatchBelowAutograd():  # autograd would decompose them
+            result = super().record(guarded, args, kwargs)
+        if self._fixed_sizes() - fixed:
+            raise ValueError("it fixes a dynamic size at the example's; use x.shape, not a number")
+        return result
+
+    def _fixed_sizes(self) -> set[Any]:
+        shape_env = self._graph.fake_mode.shape_env
+        replacements = {} if shape_env is None else shape_env.replacements
+        return {size for size, value in replacements.items() if value.is_number}
+
+    def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        is_whole = op is self._origin.target or host_api.converts_whole(op)
+        return NotImplemented if is_whole else super()._decomposed(op, args, kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._guard.lifted():
+            return super().__torch_dispatch__(op, types, args, kwargs)

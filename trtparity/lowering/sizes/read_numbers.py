@@ -15,7 +15,6 @@ from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of, is_pointwise, packet
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.repairs import repair_new_nodes
 from trtparity.registry import Refusal
 
 READ = torch.ops.aten._local_scalar_dense.default
@@ -63,15 +62,13 @@ def number_as_node(graph: Lowering, before: Node, number: Any) -> Any:
 
 
 def keep_numbers_in_tensors(graph: Lowering) -> None:
-    before = list(graph.gm.graph.nodes)
-    for node in before:
+    for node in list(graph.gm.graph.nodes):
         if is_pointwise(node) and any(map(_is_read, node.args)) and graph.may_rewrite(node):
             with contextlib.suppress(Refusal, RuntimeError):  # the latter if the op takes only a number there
                 operands = [as_tensor(graph, node, each) for each in node.args]
                 graph.replace(
                     node, graph.emit(node, _call, packet(node), operands, node.kwargs, dtype_of(node))
                 )
-    repair_new_nodes(graph, before)
 
 
 def _call(op: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Tensor:

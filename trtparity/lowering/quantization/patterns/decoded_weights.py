@@ -18,7 +18,7 @@ from trtparity.graph.views import VIEWS
 from trtparity.lowering.quantization.frontends.parameters import broadcast, per_tensor
 from trtparity.lowering.quantization.patterns import recognition
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.frontends import has_frontend
+from trtparity.lowering.rewriter.driver import has_frontend
 from trtparity.quant.blocks import in_blocks
 
 aten = torch.ops.aten

@@ -31,8 +31,7 @@ from trtparity.lowering.quantization.weights.kernel_form import KernelForm, adds
 from trtparity.lowering.quantization.weights.narrow_weight import NarrowWeight, narrow_weight
 from trtparity.lowering.repairs.matmul import scale_a_product_in_float32
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.frontends import is_ours
-from trtparity.lowering.rewriter.repairs import needs_repair
+from trtparity.lowering.rewriter.driver import is_ours, needs_repair
 from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, Format
 
 aten = torch.ops.aten

@@ -7,9 +7,7 @@ additions into the op's kernel.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,22 +15,21 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.layers import factors
-from trtparity.graph.marks import CONVERSION, REPAIRS, REWRITTEN
+from trtparity.graph.marks import REPAIRS, REWRITTEN
 from trtparity.graph.nodes import argument, dtype_of, is_pointwise, packet, value_of
 from trtparity.graph.top_k_op import top_k
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.editor import is_constant
-from trtparity.lowering.rewriter.repairs import repair_new_nodes
 from trtparity.quant import HALVES
+from trtparity.registry import Stage, rule
 
 aten = torch.ops.aten
 
 _REFINEMENTS = {torch.int32: 1, torch.int64: 2}
 """Each step gains 22 bits of the quotient."""
 _EXTREMES = (aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.maximum, aten.minimum)
-_TOP_K = (aten.argmax.default, aten.topk.default, aten.sort.default, top_k._opoverload)
-"""A repair has made an `argmax` of each `argmin` of floats."""
+_TOP_K = (aten.argmax.default, aten.topk.default, aten.sort.default, top_k)
+"""A repair has turned each `argmin` of floats into an `argmax`."""
 _EPILOGUES = (aten._native_batch_norm_legit_no_training, aten.native_batch_norm, aten._to_copy)
 
 
@@ -44,19 +41,13 @@ def _divides_integers(node: Node) -> bool:
 def _may_drop_a_nan(node: Node) -> bool:
     """Not where a frontend or a pass computes scales and codes, whose NaNs are unspecified."""
     is_the_models = REWRITTEN not in node.meta or REPAIRS in node.meta
-    return packet(node) in _EXTREMES and is_the_models and getattr(dtype_of(node), "is_floating_point", False)
+    is_float = getattr(dtype_of(node), "is_floating_point", False)
+    return is_the_models and is_float and not _may_join_a_layers_kernel(node)
 
 
 def _may_misplace_a_nan(node: Node) -> bool:
-    if node.target not in _TOP_K:
-        return False
-    return (
-        dtype_of(node.args[0]) in (torch.float32, torch.float64, *HALVES) and value_of(node.args[0]).dim() > 0
-    )
-
-
-def is_in_doubt(node: Node) -> bool:
-    return _divides_integers(node) or _may_drop_a_nan(node) or _may_misplace_a_nan(node)
+    x = node.args[0]
+    return dtype_of(x) in (torch.float32, torch.float64, *HALVES) and value_of(x).dim() > 0
 
 
 def _may_join_a_layers_kernel(node: Node) -> bool:
@@ -72,28 +63,10 @@ def _may_join_a_layers_kernel(node: Node) -> bool:
     return False
 
 
-def _safe_form(node: Node) -> Callable[..., Any] | None:
-    if _divides_integers(node):
-        return functools.partial(_floor_divide, dtype_of(node))
-    if _may_misplace_a_nan(node):
-        return functools.partial(_ranking_nans_highest, node.target, argument(node, "dim"))
-    return None if _may_join_a_layers_kernel(node) else functools.partial(_keeping_nans, node.target)
-
-
-def emit_safe_forms(graph: Lowering) -> None:
-    before = list(graph.gm.graph.nodes)
-    for node in filter(is_in_doubt, before):
-        if graph.converts(node) and (form := _safe_form(node)):
-            with graph.collecting(node) as added:
-                result = graph.emit(node, form, *node.args, **node.kwargs)
-            for each in added if CONVERSION in node.meta else ():
-                each.meta[CONVERSION] = node.meta[CONVERSION]
-            graph.replace(node, result)
-    repair_new_nodes(graph, before)
-
-
-def _floor_divide(dtype: Any, a: Any, b: Any, **_: Any) -> Tensor:
-    """Divides what is left over again, and takes the last step by comparing."""
+@rule(aten.floor_divide, aten.div, stage=Stage.GPU_WORKAROUND, when=_divides_integers, scope="converted")
+def refine_integer_quotient(node: Node, a: Any, b: Any, /, **_: Any) -> Tensor:
+    """Divides the remainder again, and takes the last step by comparing."""
+    dtype = value_of(node).dtype
     a, b = (x.to(dtype) if isinstance(x, Tensor) else x for x in (a, b))
     quotient = aten.div.Tensor_mode(a, b, rounding_mode="floor")
     for _step in range(_REFINEMENTS[dtype]):
@@ -105,7 +78,9 @@ def _floor_divide(dtype: Any, a: Any, b: Any, **_: Any) -> Tensor:
     return quotient - (rest < 0).to(dtype) + (rest >= b).to(dtype)
 
 
-def _keeping_nans(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+@rule(*_EXTREMES, stage=Stage.GPU_WORKAROUND, when=_may_drop_a_nan, scope="converted")
+def keep_nans(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    op: Any = node.target
     result: Tensor = op(*args, **kwargs)
     for x in (*args, *kwargs.values()):
         if isinstance(x, Tensor) and x.is_floating_point() and (not is_constant(x) or x.isnan().any()):
@@ -113,7 +88,8 @@ def _keeping_nans(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     return result
 
 
-def _ranking_nans_highest(op: Any, axis: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+@rule(*_TOP_K, stage=Stage.GPU_WORKAROUND, when=_may_misplace_a_nan, scope="converted")
+def rank_nans_highest(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Orders fp32 keys in which a NaN is infinity, and infinity is the largest finite number.
 
     That number in turn becomes the one below it. No 16-bit value is either of the two.
@@ -122,5 +98,6 @@ def _ranking_nans_highest(op: Any, axis: Any, x: Tensor, /, *args: Any, **kwargs
     if x.dtype not in HALVES:
         keys = torch.where(keys == largest, largest * (1 - 2.0**-24), keys)
     keys = torch.where(keys.isnan(), math.inf, torch.where(keys == math.inf, largest, keys))
+    op: Any = node.target
     result = op(keys, *args, **kwargs)
-    return result if op is aten.argmax.default else (x.gather(axis, result[1]), result[1])
+    return result if op is aten.argmax.default else (x.gather(argument(node, "dim"), result[1]), result[1])

@@ -8,10 +8,9 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.nodes import dtype_of
+from trtparity.graph.unsupported_dtypes import has_unsupported_dtype
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.placement.dtypes import has_a_lacking_dtype
 from trtparity.lowering.rewriter.context import Lowering
-from trtparity.lowering.rewriter.repairs import repair_new_nodes
 
 aten = torch.ops.aten
 
@@ -20,12 +19,11 @@ _MOVES = {*VIEWS, aten.flip.default, aten.index.Tensor, aten.index_select.defaul
 
 def is_a_cast_of_uint8(node: Node) -> bool:
     is_cast = node.target is aten._to_copy.default and dtype_of(node.args[0]) == torch.uint8
-    return is_cast and not has_a_lacking_dtype(node)
+    return is_cast and not has_unsupported_dtype(node)
 
 
 def cast_before_views(graph: Lowering) -> None:
-    before = list(graph.gm.graph.nodes)
-    for cast in filter(is_a_cast_of_uint8, before):
+    for cast in filter(is_a_cast_of_uint8, list(graph.gm.graph.nodes)):
         moves: list[Node] = []
         source: Any = cast.args[0]
         while source.target in _MOVES and graph.may_rewrite(source):
@@ -34,4 +32,3 @@ def cast_before_views(graph: Lowering) -> None:
         if moves and source.op == "placeholder" and graph.may_rewrite(cast):
             wide = graph.call(cast, aten._to_copy.default, source, dtype=dtype_of(cast))
             graph.replace(cast, graph.replay(cast, wide, moves))
-    repair_new_nodes(graph, before)

@@ -1,0 +1,1 @@
+"""Where a GPU is reported to differ from TensorRT's documentation: forms that are right either way."""
