@@ -83,7 +83,13 @@ def _child(path, name):
 class _Module:
     def __init__(self, path, tree, members):
         self._path, self._nodes, self._members = path, list(ast.walk(tree)), members
-        self._releases = next((_releases(node) for node in self._nodes if _callee(node) == "only_on"), {})
+        self._releases = {
+            node: _releases(decorator)
+            for function in tree.body
+            for decorator in getattr(function, "decorator_list", ())
+            if _callee(decorator) == "only_on"
+            for node in ast.walk(function)
+        }
         self._values = {
             node.targets[0].id: node.value
             for node in self._nodes
@@ -123,13 +129,17 @@ class _Module:
                 found, extra = self._upstream(node.func), {"call": node}
                 if _callee(node) == "replaced":
                     found, extra = self._replaced(*node.args)
+                elif _callee(node) == "replaced_throughout":
+                    found, extra = self._upstream(node.args[1]), {"replacement": self._function(node.args[2])}
             if found:
-                releases = self._releases | limits.get(found, {})
+                releases = self._releases.get(node, {}) | limits.get(found, {})
                 yield Use(found, f"{self._path}:{node.lineno}", **releases, **extra)
 
     def _replaced(self, owner, name, value):
         owner = self._upstream(owner) or self._members.get(getattr(name, "value", None))
-        value = value.args[0] if _callee(value) == "staticmethod" else value
-        function = value if isinstance(value, ast.Lambda) else self._functions.get(getattr(value, "id", None))
         is_named = owner and isinstance(name, ast.Constant) and name.value not in _NOT_CHECKED
-        return _child(owner, name.value) if is_named else None, {"replacement": function}
+        return _child(owner, name.value) if is_named else None, {"replacement": self._function(value)}
+
+    def _function(self, value):
+        value = value.args[0] if _callee(value) == "staticmethod" else value
+        return value if isinstance(value, ast.Lambda) else self._functions.get(getattr(value, "id", None))

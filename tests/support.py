@@ -9,6 +9,7 @@ import trtparity
 from trtparity._host.builder import targets
 from trtparity._host.engines import offline, running
 from trtparity._host.loading import host
+from trtparity._host.patches.devices import keeping_tensors_on_the_cpu
 from trtparity.checking.explain.outcomes import layer_type
 
 
@@ -41,7 +42,7 @@ def build(model, args, *, dynamic_shapes=None, exact_rounding=False, **settings)
     with (
         trtparity.enabled(exact_rounding=exact_rounding),
         offline.building_partitions(keep_engines=on_gpu) as partitions,
-        offline.keeping_tensors_on_the_cpu(),
+        keeping_tensors_on_the_cpu(),
     ):
         module = host().dynamo.compile(program, arg_inputs=list(args), **settings)
     (partition,) = partitions

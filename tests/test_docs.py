@@ -69,7 +69,7 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_each_patch_is_listed_with_its_reason():
+def test_each_patch_is_listed():
     patches = {path.stem for path in ROOT.glob("trtparity/_host/patches/[a-z]*.py")}
     section = (ROOT / "docs/architecture.md").read_text().partition("## Patches")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == patches

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from trtparity._host.patches.failed_conversions import Fault
+from trtparity._host.engines import offline
+from trtparity._host.patches.convert_module import Fault
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import HELD_BACK, hold_back
 from trtparity.lowering.placement.sizes import copy_sizes_into_pytorch
@@ -28,6 +29,9 @@ class Fallback:
         self._folded = {name: getattr(gm, name) for name in dir(gm) if name.startswith("_frozen_param")}
         self._failed_calls: set[str] = set()
         self._reasons: dict[str, str] = {}
+
+    def find_fault(self, partition: GraphModule, inputs: Sequence[Any], settings: Any) -> Fault | None:
+        return offline.find_fault(partition, inputs, settings)
 
     def hold_back(self, fault: Fault, settings: Any) -> bool:
         culprits = _culprits(fault.node)

@@ -17,36 +17,26 @@ from torch.fx import GraphModule, Node
 
 from trtparity import registry
 from trtparity._host import host_api
-from trtparity._host.assumptions.bare_engines import adding_assertions
-from trtparity._host.assumptions.model import noting_comparisons
 from trtparity._host.builder import targets
 from trtparity._host.builder.blaming import raised
-from trtparity._host.call.bindings import carrying_in_networks
-from trtparity._host.call.boundary import keeping_the_call
 from trtparity._host.call.signature import take_signature
 from trtparity._host.loading import KNOWN, NEWEST, host, release
-from trtparity._host.patches.autocast import autocasting_only_floats
-from trtparity._host.patches.axis_ranges import bounding_axes
-from trtparity._host.patches.bodies import converting_bodies
-from trtparity._host.patches.complex_numbers import keeping_complex_numbers
-from trtparity._host.patches.constant_folding import kept_out_of_folding
-from trtparity._host.patches.constant_placement import constants_beside
-from trtparity._host.patches.converter_takeover import Convert, converting
+from trtparity._host.patches import (
+    SELF_CONTAINED,
+    autocast,
+    compile_module,
+    constant_folding,
+    constant_placement,
+    converter_takeover,
+    engine_cache,
+    network_bindings,
+    network_definition,
+    tf32_default,
+    torch_compile,
+    uint8_results,
+)
+from trtparity._host.patches.converter_takeover import Convert
 from trtparity._host.patches.decomposition_table import decomposing, decomposing_through
-from trtparity._host.patches.dynamic_shape_support import taking_dynamic_shapes
-from trtparity._host.patches.engine_cache import keying_engines_by
-from trtparity._host.patches.expanded_operands import broadcasting_beside
-from trtparity._host.patches.float32_sums import summing_in_float32
-from trtparity._host.patches.held_back_nodes import kept_in_pytorch
-from trtparity._host.patches.kept_assertions import keeping_assertions
-from trtparity._host.patches.padded_encoders import zeroing_padded_tokens
-from trtparity._host.patches.precision_constraints import pinning_types
-from trtparity._host.patches.refit_error import explaining_refit_errors
-from trtparity._host.patches.refit_weight_map import refitting_by_name
-from trtparity._host.patches.result_types import typing_results
-from trtparity._host.patches.tf32_default import choosing_tf32
-from trtparity._host.patches.uint8_results import allowing_uint8_from
-from trtparity._host.patches.written_unbinds import selecting_what_is_written
 from trtparity._version import __version__
 from trtparity.converters import bindings
 from trtparity.converters.cache_key import describe
@@ -54,7 +44,6 @@ from trtparity.converters.size_assertions import add_assertion
 from trtparity.fallback import Fallback
 from trtparity.graph.attention import ATTENTION
 from trtparity.graph.devices import as_if_on_the_cpu
-from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering import pipeline
 from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE_IN_DYNAMO
 from trtparity.lowering.normalize.decompositions import decompose_attention
@@ -63,7 +52,6 @@ from trtparity.lowering.pipeline import Hook
 from trtparity.lowering.rewriter.context import Options
 from trtparity.lowering.rewriter.decomposition_table import table_entries
 from trtparity.lowering.rewriter.driver import has_frontend
-from trtparity.quant import DEQUANTIZE
 
 ENTRY_POINT_GROUP = "trtparity.extensions"
 _REGISTERING_PACKAGES = (
@@ -229,38 +217,28 @@ def _install(options: Options) -> ExitStack:
     load_extensions()
     owned = dict.fromkeys([*registry.converters, *(op for op in stock if registry.is_frontend_op(op))])
     patches = [
-        taking_dynamic_shapes(),
-        *(converting(op, _choose_converter) for op in owned),
-        selecting_what_is_written(),
-        keeping_assertions(KEEPING_EAGERS_RANGE_IN_DYNAMO),
+        *(patch() for patch in SELF_CONTAINED),
+        # Lowering
+        torch_compile.patch(KEEPING_EAGERS_RANGE_IN_DYNAMO),
         decomposing(table_entries()),
         decomposing_through(ATTENTION, decompose_attention),
-        autocasting_only_floats(has_frontend),
+        autocast.patch(has_frontend),
         host_api.lowering_with(_lowering(Hook.FIRST, options), first=True),
         host_api.lowering_with(
             _lowering(Hook.BEFORE_FOLDING, options), before="constant_fold", in_bodies=True
         ),
         host_api.lowering_with(_lowering(Hook.LAST, options), in_bodies=True),
-        choosing_tf32(allows_tf32),
-        allowing_uint8_from(owned),
-        constants_beside(owned),
-        kept_in_pytorch(lambda node: HELD_BACK in node.meta),
-        kept_out_of_folding(pipeline.stays_narrow),
-        keying_engines_by(functools.partial(describe, options=options)),
-        refitting_by_name(),
-        explaining_refit_errors(),
-        pinning_types(),
-        bounding_axes(),
-        typing_results(),
-        converting_bodies(),
-        broadcasting_beside(lambda node: node.target is DEQUANTIZE),
-        summing_in_float32(unless=lambda node: node.target is DEQUANTIZE),
-        keeping_complex_numbers(),
-        carrying_in_networks(bindings.enter, bindings.leave),
-        noting_comparisons(),
-        zeroing_padded_tokens(),
-        adding_assertions(add_assertion),
-        keeping_the_call(lambda gm: Fallback(gm, _has_a_users_converter)),
+        tf32_default.patch(allows_tf32),
+        constant_folding.patch(pipeline.stays_narrow),
+        # Partitioning
+        *(converter_takeover.patch(op, _choose_converter) for op in owned),
+        uint8_results.patch(owned),
+        constant_placement.patch(owned),
+        compile_module.patch(lambda gm: Fallback(gm, _has_a_users_converter)),
+        # Building
+        engine_cache.patch(functools.partial(describe, options=options)),
+        network_definition.patch(add_assertion),
+        network_bindings.patch(bindings.enter, bindings.leave),
     ]
     with ExitStack() as stack:  # undoes the steps so far if one fails
         for patch in patches:

@@ -20,6 +20,7 @@ from trtparity._host.call import bindings
 from trtparity._host.call.signature import require_separate
 from trtparity._host.engines import compiling, running
 from trtparity._host.loading import HostError, versions
+from trtparity._host.patches.devices import showing_the_target
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
 from trtparity.checking.explain import failures, outcomes
@@ -210,7 +211,7 @@ class _Check:
         except Exception as error:
             report.failures.append(failures.of_compile(report, program, error))
         if compiled.lowered and not report.nodes:
-            with targets.shown_as_the_device():  # the report asks the validators again
+            with showing_the_target():  # the report asks the validators again
                 self._describe()
 
     def _compile_again(self, program: ExportedProgram) -> Compiled:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from trtparity import plugin
-from trtparity._host.call.guards import first_failure, in_words
+from trtparity._host.assumptions.condition_source import first_failure, in_words
 from trtparity.checking.explain import failures, outcomes
 from trtparity.checking.explain.parts import wrong_part
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs

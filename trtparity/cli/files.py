@@ -6,8 +6,7 @@ import importlib
 import json
 import re
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.patches.devices import loading_onto_the_devices_present
 from trtparity.checking.inputs.subject import InputError, first_line
 from trtparity.graph.sizes import mend_derived_sizes
 
@@ -80,23 +79,6 @@ def _graph_text(path: Path) -> str:
     raise InputError(f"{path} {kind}; {_SAVE_PROGRAM}")
 
 
-@contextmanager
-def _onto_the_devices_present() -> Iterator[None]:
-    """`torch.export.load` has no `map_location`, and fails on a program from CUDA where there is none."""
-    from torch._export.serde import serialize
-
-    def deserialize_device(stored: Any) -> torch.device:
-        return torch.device("cpu" if stored.type == "cuda" else stored.type)
-
-    with ExitStack() as stack:
-        if not torch.cuda.is_available():
-            stack.enter_context(
-                replaced_throughout("torch", serialize.deserialize_device, deserialize_device)
-            )
-            stack.enter_context(replaced(torch.serialization, "default_restore_location", lambda cpu, _: cpu))
-        yield
-
-
 def load_program(path: Path) -> ExportedProgram:
     text = _graph_text(path)
     ops = set(re.findall(r'"target": ?"torch\.ops\.(\w+)\.(\w+)', text))
@@ -112,7 +94,8 @@ def load_program(path: Path) -> ExportedProgram:
                 f"{path} uses the op {library}.{name}; pass --import with the module that defines it"
             )
     try:
-        with path.open("rb") as file, _onto_the_devices_present():  # by path, PyTorch insists on the suffix
+        # Given a path, PyTorch would insist on the suffix .pt2.
+        with path.open("rb") as file, loading_onto_the_devices_present():
             program = torch.export.load(file)
     except Exception as error:
         cause = error.__cause__ or error.__context__ or error

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from trtparity._host import releases
-from trtparity._host.patches.bodies import convert_body
+from trtparity._host.patches.run_node import convert_body
 from trtparity.converters.net import Net, Tensor
 from trtparity.graph.bodies import COND, WHILE_LOOP
 from trtparity.registry import converter

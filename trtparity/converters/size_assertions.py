@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trtparity._host.call.guards import in_words
+from trtparity._host.assumptions.condition_source import in_words
 from trtparity.converters.net import Net, Tensor
 
 _OPERATIONS: dict[Any, str] = {ast.Add: "SUM", ast.Sub: "SUB", ast.Mult: "PROD", ast.FloorDiv: "FLOOR_DIV"}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity._host.call.guards import in_words
+from trtparity._host.assumptions.condition_source import in_words
 from trtparity._host.engines import compiling
 from trtparity.checking.running.compiled import Compiled
 from trtparity.converters.net import TYPE_NAMES

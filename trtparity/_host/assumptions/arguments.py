@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
-from trtparity._host.call.guards import first_failure, in_words
+from trtparity._host.assumptions.condition_source import first_failure, in_words
 from trtparity.graph.sizes import SYMBOLIC, Point, called_range, formula, number_at, shape_at, shape_env_of
 
 _ON_LAYOUT = re.compile(r"\.(stride\(\)|storage_offset\(\)|_base\b)")

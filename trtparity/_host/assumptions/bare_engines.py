@@ -10,9 +10,7 @@ from typing import Any
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
-from trtparity._host.call.guards import arguments_in
-from trtparity._host.loading import upstream
-from trtparity._host.patching import replaced
+from trtparity._host.assumptions.condition_source import arguments_in
 
 AddAssertion = Callable[[Any, str, Mapping[int, Any]], None]
 """Takes the conversion context, a condition, and the network's inputs by their index among the arguments."""
@@ -30,22 +28,15 @@ def asserting(conditions: Sequence[str], graph: Graph) -> Iterator[None]:
         _wanted.reset(token)
 
 
-@contextmanager
-def adding_assertions(add: AddAssertion) -> Iterator[None]:
-    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
-    stock_construct = interpreter._construct_trt_network_def
-
-    def construct(self: Any) -> None:
-        stock_construct(self)
-        conditions, names = _wanted.get()
-        tensors = map(self.ctx.net.get_input, range(self.ctx.net.num_inputs))
-        pairs = zip(self.module.graph.find_nodes(op="placeholder"), tensors, strict=False)
-        inputs = {names.index(node.name): tensor for node, tensor in pairs if node.name in names}
-        for condition in conditions:
-            # The engine does not take an argument that the graph never reads.
-            if inputs.keys() >= set(arguments_in(condition)):
-                with unset_fake_temporarily():
-                    add(self.ctx, condition, inputs)
-
-    with replaced(interpreter, "_construct_trt_network_def", construct):
-        yield
+def add_assertions(interpreter: Any, add: AddAssertion) -> None:
+    """To the finished network of a `TRTInterpreter`."""
+    conditions, names = _wanted.get()
+    network = interpreter.ctx.net
+    tensors = map(network.get_input, range(network.num_inputs))
+    pairs = zip(interpreter.module.graph.find_nodes(op="placeholder"), tensors, strict=False)
+    inputs = {names.index(node.name): tensor for node, tensor in pairs if node.name in names}
+    for condition in conditions:
+        # The engine does not take an argument that the graph never reads.
+        if inputs.keys() >= set(arguments_in(condition)):
+            with unset_fake_temporarily():
+                add(interpreter.ctx, condition, inputs)

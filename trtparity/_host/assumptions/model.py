@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +13,9 @@ import torch
 from torch._guards import CompileContext
 from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.export import ExportedProgram
-from torch.fx.experimental.sym_node import SymNode
 
 from trtparity._host.assumptions.formulas import holds
 from trtparity._host.assumptions.hidden_state import Changes
-from trtparity._host.patching import replaced
 from trtparity.graph.borrowing import borrowed
 from trtparity.graph.sizes import Point, formula, shape_env_of
 
@@ -30,6 +27,7 @@ It takes whether they write to parameters, which it otherwise need not copy."""
 _COMPARISONS = {f"__{name.lower()}__": getattr(sympy, name) for name in ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")}
 _CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), sympy.Lt)
 """Export takes `range(min(n, 2))` for `range(2)`."""
+COMPARING_METHODS = _COMPARISONS | _CHOICES
 
 
 @dataclass
@@ -81,7 +79,8 @@ def note_model(
         weakref.finalize(owner, setattr, model, "lend", None)
 
 
-def _note(name: str, size: Any, other: Any) -> None:
+def note_comparison(name: str, size: Any, other: Any) -> None:
+    """`name` is that of the method which was called, one of `COMPARING_METHODS`."""
     if name in _CHOICES and isinstance(other, int) and other <= 1:  # as in each stride that PyTorch computes
         return
     model = model_of(size.node.shape_env)
@@ -92,23 +91,4 @@ def _note(name: str, size: Any, other: Any) -> None:
         torch._C._len_torch_function_stack() > 0 or name in _CHOICES
     ):
         sides = sympy.sympify(formula(size)), sympy.sympify(formula(other) * 1)
-        model.comparisons.add(((_COMPARISONS | _CHOICES)[name], *sides))
-
-
-@contextmanager
-def noting_comparisons() -> Iterator[None]:
-    """Export keeps no guard for `n == 1`, since it takes each size for 2 or more; nor a guard twice."""
-
-    def noting(name: str, stock: Any) -> Any:
-        def method(size: Any, other: Any) -> Any:
-            is_of_numbers = isinstance(other, int | float | torch.SymInt | torch.SymFloat)
-            if is_of_numbers and isinstance(size.node, SymNode) and size.node.shape_env is not None:
-                _note(name, size, other)
-            return stock(size, other)
-
-        return method
-
-    with ExitStack() as stack:
-        for kind, name in itertools.product((torch.SymInt, torch.SymFloat), _COMPARISONS | _CHOICES):
-            stack.enter_context(replaced(kind, name, noting(name, getattr(kind, name))))
-        yield
+        model.comparisons.add((COMPARING_METHODS[name], *sides))

@@ -126,11 +126,6 @@ def current() -> Target:
     return target
 
 
-def shown_as_the_device() -> AbstractContextManager[None]:
-    """From 2.15 on, Torch-TensorRT's validators ask CUDA which GPU they build for."""
-    return replaced(torch.cuda, "get_device_capability", lambda *_, **__: min(current().capabilities))
-
-
 def configure(config: Any) -> None:
     """Left without a target, TensorRT-RTX accepts every type, whichever GPU is present."""
     if named := _named():

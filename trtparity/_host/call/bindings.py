@@ -6,18 +6,16 @@ Torch-TensorRT's C++ runtime binds no UINT8 or FP8 tensor, and fails on the engi
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.builder import capabilities
-from trtparity._host.loading import host, upstream
+from trtparity._host.loading import host
 from trtparity._host.patching import replaced
 from trtparity.graph.marks import CARRIED, WRITTEN_BACK
 from trtparity.graph.nodes import dtype_of, is_number, maker_of
@@ -26,10 +24,7 @@ aten = torch.ops.aten
 
 CARRIER = torch.float16
 """It holds every value of these types."""
-_NARROW = (torch.uint8, torch.float8_e4m3fn)
-
-Convert = Callable[[Any, Any, torch.dtype], Any]
-"""Takes the conversion context, a tensor of the network and a dtype."""
+NARROW = (torch.uint8, torch.float8_e4m3fn)
 
 _state = SimpleNamespace(own_runtime=False)
 
@@ -55,82 +50,49 @@ def binds(network: Any, settings: Any) -> bool:
     return not _has_cpp_runtime(settings) or all(each.dtype.name not in ("UINT8", "FP8") for each in tensors)
 
 
-def _edges(gm: GraphModule) -> tuple[list[Node], list[Any]]:
+def _inputs_and_outputs(gm: GraphModule) -> tuple[list[Node], list[Any]]:
     return gm.graph.find_nodes(op="placeholder"), pytree.tree_leaves(gm.graph.output_node().args)
 
 
 def _carried(gm: GraphModule, settings: Any) -> set[torch.dtype]:
-    dtypes = set(_NARROW).intersection(dtype_of(node) for nodes in _edges(gm) for node in nodes)
+    dtypes = set(NARROW).intersection(dtype_of(node) for nodes in _inputs_and_outputs(gm) for node in nodes)
     if _has_cpp_runtime(settings) and not _state.own_runtime:
         return dtypes
     return {each for each in dtypes if each.is_floating_point and not capabilities.has("fp8")}
 
 
-@contextmanager
-def carrying_in_networks(enter: Convert, leave: Convert) -> Iterator[None]:
-    """`enter` makes an input of that dtype from its carrier, and `leave` gives an output that dtype.
+class EngineBindings:
+    """Gives the engines of one compile the inputs and outputs that the runtime takes."""
 
-    They are no nodes, since a refit lowers the graph anew, and must find the same one.
-    """
-    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
-    stock_input, stock_output = interpreter.placeholder, interpreter.output
+    def __init__(self) -> None:
+        self._changes: dict[str, tuple[list[int], list[Any], list[Any]]] = {}
 
-    def convert(self: Any, function: Convert, node: Node, x: Any, dtype: Any) -> Any:
-        self.ctx.current_node = node
-        with unset_fake_temporarily():
-            return function(self.ctx, x, dtype)
-
-    def placeholder(self: Any, target: str, args: Any, kwargs: Any) -> Any:
-        x, node = stock_input(self, target, args, kwargs), self._cur_node
-        is_carried = dtype_of(node) in self.module.meta.get(CARRIED, ())
-        return convert(self, enter, node, x, dtype_of(node)) if is_carried else x
-
-    def output(self: Any, target: str, args: Any, kwargs: Any) -> Any:
-        results = list(args[0]) if isinstance(args[0], tuple | list) else [args[0]]
-        for index, node in enumerate(_edges(self.module)[1]):
-            if (dtype := dtype_of(node)) in _NARROW:
-                if dtype in self.module.meta.get(CARRIED, ()):
-                    dtype, self.output_dtypes[index] = CARRIER, host().dtype._from(CARRIER)
-                results[index] = convert(self, leave, node, results[index], dtype)
-        return stock_output(self, target, (tuple(results),), kwargs)
-
-    with replaced(interpreter, "placeholder", placeholder), replaced(interpreter, "output", output):
-        yield
-
-
-def compile_with_bindings(compile_module: Callable[[], GraphModule]) -> GraphModule:
-    """Gives each engine the inputs and outputs that the runtime takes, and adapts its call to them."""
-    compiler = upstream("dynamo._compiler")
-    convert, edits = compiler.convert_module, dict[str, Any]()
-
-    def convert_module(source: GraphModule, inputs: Sequence[Any], settings: Any, **more: Any) -> Any:
+    def prepare(self, name: str, source: GraphModule, specs: Sequence[Any], settings: Any) -> list[Any]:
+        """Before `source` becomes the engine `name`. Returns the `Input`s to build that engine with."""
         order = _put_caches_first(source)
         source.meta[CARRIED] = carried = _carried(source, settings)
         ins, outs = (
-            [x.meta["val"] if dtype_of(x) in carried else None for x in each] for each in _edges(source)
+            [node.meta["val"] if dtype_of(node) in carried else None for node in nodes]
+            for nodes in _inputs_and_outputs(source)
         )
-        edits[more["name"]] = order, ins, outs
-        inputs = [each if own is None else _widened(each) for each, own in zip(inputs, ins, strict=True)]
-        engine = convert(source, inputs, settings=settings, **more)
-        note_carriers(engine, source)
-        return engine
+        self._changes[name] = order, ins, outs
+        return [spec if own is None else _widened(spec) for spec, own in zip(specs, ins, strict=True)]
 
-    with replaced(compiler, "convert_module", convert_module):
-        module = compile_module()
-    for name, (order, ins, outs) in edits.items():
-        (node,) = module.graph.find_nodes(op="call_module", target=name)
-        if order != sorted(order):
-            for result in list(node.users):
-                result.update_arg(1, order.index(result.args[1]))
-            node.meta["val"] = [node.meta["val"][index] for index in order]
-        if any(each is not None for each in (*ins, *outs)):
-            _add_casts(node, ins, outs)
-    return module
+    def adapt_calls(self, module: GraphModule) -> None:
+        """After the compile: casts and reorders around the call of each engine."""
+        for name, (order, ins, outs) in self._changes.items():
+            (node,) = module.graph.find_nodes(op="call_module", target=name)
+            if order != sorted(order):
+                for result in list(node.users):
+                    result.update_arg(1, order.index(result.args[1]))
+                node.meta["val"] = [node.meta["val"][index] for index in order]
+            if any(each is not None for each in (*ins, *outs)):
+                _add_casts(node, ins, outs)
 
 
 def _put_caches_first(source: GraphModule) -> list[int]:
     """The runtime drops the last outputs of an engine if they lie in its inputs. Returns the new order."""
-    outputs = _edges(source)[1]
+    outputs = _inputs_and_outputs(source)[1]
     order = sorted(range(len(outputs)), key=lambda index: WRITTEN_BACK not in outputs[index].meta)
     if order != sorted(order):
         source.graph.output_node().args = (tuple(outputs[index] for index in order),)

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.fx import Proxy
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.condition_source import arguments_in, first_failure, in_words
+
 GUARDS: dict[str, Any] = {}
-_ARGUMENT = re.compile(r"args\[(\d+)\]")
-_SIZE = re.compile(r"args\[\d+\](\.shape\[\d+\])?")
 
 
 def _guard(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,37 +54,6 @@ def require_shape(name: str, dtype: str, ranges: Sequence[tuple[int, int | None]
         shape = ", ".join(str(low) if low == high else f"{low} to {high or 'any'}" for low, high in ranges)
         _refuse(name, f"{tensor.dtype} {list(tensor.shape)}", f"{dtype} [{shape}]")
     return tensor
-
-
-@functools.cache
-def _compiled(conditions: tuple[str, ...]) -> Any:
-    """It reads each size once, since that takes longer than all the arithmetic."""
-    names: dict[str, str] = {}
-    test = " and ".join(f"({each})" for each in conditions) or "True"
-    test = _SIZE.sub(lambda size: names.setdefault(size[0], f"size{len(names)}"), test)
-    source = f"lambda args: (lambda {', '.join(names.values())}: {test})({', '.join(names)})"
-    return eval(source, {**SYMPY_INTERP, "math": math, "torch": torch})
-
-
-def _hold(conditions: tuple[str, ...], args: Sequence[Any]) -> bool:
-    try:
-        return bool(_compiled(conditions)(args))
-    except ZeroDivisionError:
-        return False
-
-
-def arguments_in(condition: str) -> list[int]:
-    return [int(each[1]) for each in _ARGUMENT.finditer(condition)]
-
-
-def in_words(condition: str, names: Sequence[str] | Mapping[int, str]) -> str:
-    return _ARGUMENT.sub(lambda each: names[int(each[1])], condition)
-
-
-def first_failure(conditions: tuple[str, ...], args: Sequence[Any]) -> str | None:
-    if _hold(conditions, args):
-        return None
-    return next(each for each in conditions if not _hold((each,), args))
 
 
 @_guard

@@ -20,7 +20,10 @@ from trtparity._host.builder.layers import layers_of
 from trtparity._host.engines.profiles import Profile, require_a_profile, using, with_profiles
 from trtparity._host.engines.running import Engine, runtime_module
 from trtparity._host.loading import answering_cuda_queries, tensorrt, upstream
-from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.patches.convert_module import Fault, building_with
+from trtparity._host.patches.devices import keeping_tensors_on_the_cpu, showing_the_target
+from trtparity._host.patches.run_node import observing
+from trtparity._host.patching import replaced
 from trtparity._host.silence import STDERR, diverted
 from trtparity.graph.marks import OUTPUT_NAME
 
@@ -58,6 +61,11 @@ class Partition(torch.nn.Module):
         self._tensors_in_bodies: dict[Node, Any] = {}
         self._loaded: Engine | None = None
 
+    @property
+    def fault(self) -> Fault | None:
+        """None if the build succeeded, or if no single node made it fail."""
+        return None if self.failed_node is None else Fault(self.failed_node, str(self.error))
+
     def build(self, source: GraphModule, inputs: Sequence[Any], settings: Any, keep: bool = False) -> None:
         targets.follow(settings)
         self.inputs = inputs
@@ -71,7 +79,7 @@ class Partition(torch.nn.Module):
             self._interpreter = interpreter  # it owns the network and the weights' memory
             self.network = interpreter.ctx.net
             self.refit_names = interpreter.ctx.weight_refit_map.keys()
-            with reference.recording() as notes, replaced(interpreter, "run_node", self._noting(interpreter)):
+            with reference.recording() as notes, self._noting(interpreter):
                 try:
                     interpreter._construct_trt_network_def()
                 except Exception as error:
@@ -128,7 +136,8 @@ class Partition(torch.nn.Module):
         with replaced(self._interpreter.compilation_settings, "lazy_engine_init", True):
             return runtime_module(self._interpreter, bytes(self.engine), self.aliased_io, self.name)
 
-    def _noting(self, interpreter: Any) -> Callable[[Node], Any]:
+    def _noting(self, interpreter: Any) -> AbstractContextManager[None]:
+        """Records each node's layers and result while the network is defined."""
         run_node, network, tensor_type = interpreter.run_node, interpreter.ctx.net, tensorrt().ITensor
 
         def run_and_note(node: Node) -> Any:
@@ -150,8 +159,7 @@ class Partition(torch.nn.Module):
             elif isinstance(result, torch.Tensor):
                 self.constants[node] = result
 
-        interpreter.ctx.trtparity_note_in_a_body = note_in_a_body
-        return run_and_note
+        return observing(interpreter, run_and_note, note_in_a_body)
 
     def _refused_node(self, errors: list[str]) -> Node | None:
         message = " ".join(errors)
@@ -239,6 +247,16 @@ def _note_shape(shapes: dict[str, Sequence[int]], name: str, value: torch.Tensor
     return value
 
 
+def find_fault(source: GraphModule, inputs: Sequence[Any], settings: Any) -> Fault | None:
+    """Builds a failed partition again and records each node's layers, which would slow a good compile."""
+    partition = Partition("", source)
+    try:
+        partition.build(source, inputs, settings)
+    except Exception as error:
+        partition.error = error
+    return partition.fault
+
+
 @contextmanager
 def without_gpu(*, gpu: targets.Gpu = None, keep_going: bool = False) -> Iterator[list[Partition]]:
     """Makes Torch-TensorRT's compile functions work on the CPU, and yields the partitions as they are built.
@@ -248,11 +266,6 @@ def without_gpu(*, gpu: targets.Gpu = None, keep_going: bool = False) -> Iterato
     """
     with building_partitions(gpu, keep_going) as partitions, keeping_tensors_on_the_cpu():
         yield partitions
-
-
-def keeping_tensors_on_the_cpu() -> AbstractContextManager[None]:
-    to_device = upstream("dynamo.utils:to_torch_device")
-    return replaced_throughout("torch_tensorrt", to_device, lambda _: torch.device("cpu"))
 
 
 @contextmanager
@@ -277,12 +290,11 @@ def building_partitions(
                 raise
         return partition
 
-    vars(convert_module)["partitions"] = partitions  # a compile that starts over takes its own back
     with (
         targets.building_for(gpu),
         using(profiles),
         answering_cuda_queries(),
-        targets.shown_as_the_device(),
-        replaced(upstream("dynamo._compiler"), "convert_module", convert_module),
+        showing_the_target(),
+        building_with(convert_module, partitions),
     ):
         yield partitions

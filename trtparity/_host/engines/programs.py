@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ from trtparity._host.call.bindings import call
 from trtparity._host.call.forward import forward_of
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines.offline import Partition
-from trtparity._host.loading import HostError, answering_cuda_queries, host, upstream
-from trtparity._host.patching import replaced
+from trtparity._host.loading import HostError, host, upstream
+from trtparity._host.patches.devices import showing_a_gpu
 from trtparity._host.releases import is_before
 from trtparity.graph.nodes import is_number
 from trtparity.graph.sizes import fake_mode_of
@@ -41,10 +40,7 @@ def with_unloaded_engines(
     module: GraphModule, partitions: Sequence[Partition], capability: targets.Capability
 ) -> ExportedProgram:
     """Needs the plugin on."""
-    device = SimpleNamespace(major=capability[0], minor=capability[1], name="GPU")
-    with ExitStack() as stack:
-        stack.enter_context(answering_cuda_queries())
-        stack.enter_context(replaced(torch.cuda, "get_device_properties", lambda *_: device))
+    with showing_a_gpu(capability), ExitStack() as stack:
         for each in partitions:
             stack.callback(setattr, module, each.name, each)
             setattr(module, each.name, each.as_runtime_module())

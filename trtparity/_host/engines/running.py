@@ -14,7 +14,7 @@ from trtparity._host.builder.building import collected_errors, deserialized
 from trtparity._host.builder.probing import Probe, built
 from trtparity._host.call.bindings import note_carriers
 from trtparity._host.loading import upstream
-from trtparity._host.patching import replaced
+from trtparity._host.patches import interpret_module
 from trtparity._host.silence import STDERR, diverted
 
 
@@ -56,9 +56,8 @@ def runtime_module(interpreter: Any, engine: bytes, aliased_io: Mapping[str, Any
         num_user_outputs=vars(interpreter).get("_num_user_outputs"),
         pytorch_plugin_ops=sorted(context.get("pytorch_plugin_ops", ())),
     )
-    conversion = upstream("dynamo.conversion._conversion")
-    with replaced(conversion, "interpret_module_to_result", lambda *_, **__: result):
-        module = conversion.convert_module(
+    with interpret_module.returning(result):
+        module = upstream("dynamo.conversion._conversion:convert_module")(
             source, interpreter.input_specs, settings=interpreter.compilation_settings, name=name
         )
     note_carriers(module, source)

@@ -26,7 +26,7 @@ def _is_float(node: Node) -> bool:
 
 @only_on(since=(2, 10))
 @contextmanager
-def autocasting_only_floats(quantizes: Callable[[Node], bool]) -> Iterator[None]:
+def patch(quantizes: Callable[[Node], bool]) -> Iterator[None]:
     """`quantizes` picks the ATen nodes whose result would jump by a step with their input's last bit."""
     rules: Any = upstream("dynamo.lowering.passes.rule_based_autocast")
     classifier, stock_pass = vars(rules)["NodeClassifier"], vars(rules)["rule_based_autocast"]

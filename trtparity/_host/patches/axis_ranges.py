@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch._guards import TracingContext
-from torch.fx import GraphModule
 
 from trtparity._host.assumptions.model import model_of
 from trtparity._host.loading import upstream
-from trtparity._host.patching import replaced, replaced_throughout
-from trtparity.graph.sizes import assumed_maximum, least_size, shape_env_of
-
-_ON_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense", "_is_non_overlapping_and_dense_or_false")
+from trtparity._host.patching import replaced
+from trtparity.graph.sizes import assumed_maximum, least_size
 
 
-@contextmanager
-def bounding_axes() -> Iterator[None]:
+def patch() -> AbstractContextManager[None]:
     stock_range = upstream("dynamo.partitioning.common:extract_var_range_info")
-    stock_lowering = upstream("dynamo.lowering.passes._aten_lowering_pass:post_lowering")
 
     def range_of(size: Any, *args: Any, **kwargs: Any) -> Any:
         found = dict(stock_range(size, *args, **kwargs))
@@ -40,17 +30,7 @@ def bounding_axes() -> Iterator[None]:
             _compile_again_outside_of(found, size)
         return found
 
-    @functools.wraps(stock_lowering)
-    def post_lowering(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
-        with _ignoring_strides(shape_env) if shape_env else nullcontext():
-            return stock_lowering(gm, *args, **kwargs)
-
-    with (
-        replaced(upstream("dynamo.partitioning.common:"), "extract_var_range_info", range_of),
-        replaced_throughout("torch_tensorrt", stock_lowering, post_lowering),
-    ):
-        yield
+    return replaced(upstream("dynamo.partitioning.common:"), "extract_var_range_info", range_of)
 
 
 def _compile_again_outside_of(found: dict[str, int], size: Any) -> None:
@@ -58,16 +38,3 @@ def _compile_again_outside_of(found: dict[str, int], size: Any) -> None:
     found["min"] = min(found["min"], size.node.hint)
     bool(size >= found["min"])
     bool(size <= found["max"])
-
-
-def _ignoring_strides(shape_env: Any) -> AbstractContextManager[None]:
-    """To choose a result's strides, PyTorch asks if it has two elements, and narrows each range to that."""
-    stock_evaluate = shape_env.evaluate_sym_node
-
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
-        is_on_strides = any(frame.f_code.co_name in _ON_STRIDES for frame, _ in callers)
-        with shape_env.suppress_guards() if is_on_strides else nullcontext():
-            return stock_evaluate(*args, **kwargs)
-
-    return replaced(shape_env, "evaluate_sym_node", evaluate)

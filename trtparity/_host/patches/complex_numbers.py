@@ -44,7 +44,7 @@ def _would_be_frozen(node: Node) -> bool:
 
 @only_on(since=(2, 12))
 @contextmanager
-def keeping_complex_numbers() -> Iterator[None]:
+def patch() -> Iterator[None]:
     rewriter = upstream("dynamo.lowering.passes.complex_graph_rewrite:ComplexGraphRewriter")
     stock_rewrite = rewriter.rewrite_subgraph_nodes
 

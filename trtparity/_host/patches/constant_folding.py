@@ -12,7 +12,7 @@ from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
-def kept_out_of_folding(keep: Callable[[Node], bool]) -> AbstractContextManager[None]:
+def patch(keep: Callable[[Node], bool]) -> AbstractContextManager[None]:
     """Not through `is_impure` or an exclusion rule: the folder asks those after computing the weight."""
     folder = upstream("dynamo.lowering.passes.constant_folding:_TorchTensorRTConstantFolder")
     stock_run = folder.run_node

@@ -10,7 +10,7 @@ from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
-def constants_beside(ops: Container[Any]) -> AbstractContextManager[None]:
+def patch(ops: Container[Any]) -> AbstractContextManager[None]:
     partitioner_class = upstream("dynamo.partitioning._global_partitioner:TRTPartitioner")
     stock_proposal = upstream("dynamo.partitioning._global_partitioner:TRTPartitioner.propose_partitions")
 

@@ -16,7 +16,7 @@ Convert = Callable[[Any, Any, tuple[Any, ...], dict[str, Any], str], Any]
 
 
 @contextmanager
-def converting(op: Any, choose: Callable[[Node, Any], Convert | None]) -> Iterator[None]:
+def patch(op: Any, choose: Callable[[Node, Any], Convert | None]) -> Iterator[None]:
     """Makes `choose` alone decide about `op`: a node that it refuses must not reach the stock converter."""
     chosen: list[tuple[Node, Convert]] = []
 

@@ -16,7 +16,7 @@ _OPS = (aten.gather.default, aten.clone.default, aten._to_copy.default)
 
 
 @contextmanager
-def taking_dynamic_shapes() -> Iterator[None]:
+def patch() -> Iterator[None]:
     entries = [
         vars(each)  # they are frozen
         for op in _OPS

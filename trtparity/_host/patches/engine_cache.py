@@ -13,7 +13,7 @@ from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
-def keying_engines_by(describe: Callable[[GraphModule], str]) -> AbstractContextManager[None]:
+def patch(describe: Callable[[GraphModule], str]) -> AbstractContextManager[None]:
     cache = upstream("dynamo._engine_cache:BaseEngineCache")
     stock_hash = upstream("dynamo._engine_cache:BaseEngineCache.get_hash")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,14 +9,15 @@ from torch.fx import Node
 
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.marks import HELD_BACK
 
 
-def kept_in_pytorch(keep: Callable[[Node], bool]) -> AbstractContextManager[None]:
-    """Hides Torch-TensorRT's converters from the nodes that `keep` picks, whatever their op."""
+def patch() -> AbstractContextManager[None]:
+    """Hides Torch-TensorRT's converters from the nodes that are marked `HELD_BACK`, whatever their op."""
     stock_lookup = upstream("dynamo.conversion._ConverterRegistry:ConverterRegistry.__getitem__")
 
     def lookup(registry: Any, node: Any) -> Any:
-        if isinstance(node, Node) and keep(node):
+        if isinstance(node, Node) and HELD_BACK in node.meta:
             raise KeyError(f"{node.name} stays in PyTorch")
         return stock_lookup(registry, node)
 

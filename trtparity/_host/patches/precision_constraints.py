@@ -15,7 +15,7 @@ from trtparity._host.releases import only_on
 
 
 @only_on(before=(2, 13))
-def pinning_types() -> AbstractContextManager[None]:
+def patch() -> AbstractContextManager[None]:
     interpreter_class = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
     stock_config = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter._populate_trt_builder_config")
 

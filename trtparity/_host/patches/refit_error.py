@@ -10,7 +10,7 @@ from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
 
-def explaining_refit_errors() -> AbstractContextManager[None]:
+def patch() -> AbstractContextManager[None]:
     stock_refit = upstream("dynamo._refit:_refit_single_trt_engine_with_gm")
 
     def refit(*args: Any, **kwargs: Any) -> None:

@@ -16,7 +16,7 @@ from trtparity._host.releases import only_on
 
 
 @only_on(before=(2, 13))
-def refitting_by_name() -> AbstractContextManager[None]:
+def patch() -> AbstractContextManager[None]:
     stock_mapping = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter._save_weight_mapping")
 
     def save_weight_mapping(interpreter: Any) -> None:

@@ -23,7 +23,7 @@ class _Default(enum.IntEnum):
 
 
 @contextmanager
-def choosing_tf32(is_allowed: Callable[[GraphModule], bool]) -> Iterator[None]:
+def patch(is_allowed: Callable[[GraphModule], bool]) -> Iterator[None]:
     """The choice goes into the settings, which the engine cache's key and a saved engine hold."""
     stock_parse = upstream("dynamo.utils:parse_dynamo_kwargs")
 

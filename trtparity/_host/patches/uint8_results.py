@@ -13,7 +13,7 @@ from trtparity.graph.nodes import maker_of
 
 
 @only_on(since=(2, 15))
-def allowing_uint8_from(ops: Container[Any]) -> AbstractContextManager[None]:
+def patch(ops: Container[Any]) -> AbstractContextManager[None]:
     stock_test = upstream("dynamo.conversion.converter_utils:makes_uint8_tensor")
 
     def makes_uint8_tensor(node: Any) -> bool:

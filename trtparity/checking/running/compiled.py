@@ -16,8 +16,9 @@ from torch.fx import GraphModule, Interpreter, Node
 from trtparity._host import host_api
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines import compiling
-from trtparity._host.engines.offline import Partition, Tap, building_partitions, keeping_tensors_on_the_cpu
+from trtparity._host.engines.offline import Partition, Tap, building_partitions
 from trtparity._host.engines.profiles import Profile
+from trtparity._host.patches.devices import keeping_tensors_on_the_cpu
 from trtparity._host.patching import replaced
 from trtparity.checking.running.calls import Call, calls, private
 from trtparity.checking.running.devices import OnTheCpu, call_on_the_cpu

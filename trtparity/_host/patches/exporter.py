@@ -40,7 +40,7 @@ def _argument(given: Any) -> Any:
     return _SIZES.get(type(value), TensorArgument)(name)
 
 
-def declaring_the_call() -> AbstractContextManager[None]:
+def patch() -> AbstractContextManager[None]:
     exporter = upstream("dynamo._exporter")
     stock_create = upstream("dynamo._exporter:create_trt_exp_program")
 

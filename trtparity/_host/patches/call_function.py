@@ -26,7 +26,7 @@ _TYPES = {
 }
 
 
-def typing_results() -> AbstractContextManager[None]:
+def patch() -> AbstractContextManager[None]:
     interpreter, trt = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter"), tensorrt()
     stock_call = interpreter.call_function
 

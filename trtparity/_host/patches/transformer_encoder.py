@@ -29,7 +29,7 @@ def _would_skip_padding(encoder: TransformerEncoder, src: Tensor) -> bool:
     )
 
 
-def zeroing_padded_tokens() -> AbstractContextManager[None]:
+def patch() -> AbstractContextManager[None]:
     stock_forward = TransformerEncoder.forward
 
     def forward(

@@ -1,6 +1,7 @@
-"""Under `torch.compile`, Torch-TensorRT lets a graph see only clones of its inputs, buffers included.
+"""Wraps the `torch.compile` backend, which lets a graph see only clones of its inputs, buffers included.
 
-So its writes are lost, and a view that it returns, as at a graph break, is a view of nothing.
+Without this patch, the graph's writes are lost, and a view that it returns, as at a graph break, no longer
+shares memory with its base.
 """
 
 from __future__ import annotations
@@ -8,7 +9,8 @@ from __future__ import annotations
 import copy
 import operator
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +24,58 @@ from trtparity._host.call.signature import Signature, outputs_of, read_early
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on
+from trtparity.graph.calls import calls_of, retarget
+
+
+@contextmanager
+def patch(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """`asserting` maps functions such as `one_hot` to versions that keep eager's tests of their arguments."""
+    backends = upstream("dynamo.backend.backends")
+    stock_backend = upstream("dynamo.backend.backends:_pretraced_backend")
+
+    def backend(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        def compile_graph() -> Any:
+            retarget({node: asserting[node.target] for node in calls_of(gm, *asserting)})
+            return stock_backend(gm, *args, **kwargs)
+
+        inputs = gm.graph.find_nodes(op="placeholder")
+        written = list(filter(_is_written, inputs))
+        views = _views_to_replay(outputs_of(gm.graph))
+        read_early.set(Signature(written=[inputs.index(node) for node in written]))
+        if not written and not views:
+            return compile_graph()
+        eager, (caller, computed) = GraphModule(gm, copy.deepcopy(gm.graph)), _caller(gm, views)
+        gm.graph.output_node().args = ((*computed, *written),)
+        gm.recompile()
+        compiled = compile_graph()
+        if compiled is gm:  # the compile failed, and Torch-TensorRT has logged why
+            return eager
+        return _guarded(GraphModule({"compiled": compiled}, caller), eager, inputs, written)
+
+    with replaced(backends, "_pretraced_backend", backend), _keeping_clones_and_items():
+        yield
+
+
+@only_on(since=(2, 12))
+def _keeping_clones_and_items() -> AbstractContextManager[None]:
+    """Torch-TensorRT's pass drops every `clone`, and freezes each `item()` of an input without a guard."""
+
+    def freeze_with_guards(gm: GraphModule, *_: Any) -> GraphModule:
+        for node in [each for each in gm.graph.nodes if each.target == "item"]:
+            number = _example(node)
+            if isinstance(number, torch.SymFloat) and number.node.has_hint():  # a Python float
+                node.replace_all_uses_with(guard_float(number))
+                gm.graph.erase_node(node)
+        gm.recompile()
+        return gm
+
+    return replaced(upstream("dynamo.backend.backends"), "fold_get_attr_item_calls", freeze_with_guards)
+
+
+def _is_written(placeholder: Node) -> bool:
+    """Each write that Dynamo traced has raised the version of the input's fake tensor."""
+    example = _example(placeholder)
+    return isinstance(example, torch.Tensor) and example._version > 0
 
 
 def _example(node: Any) -> Any:
@@ -90,42 +144,3 @@ def _guarded(compiled: GraphModule, eager: GraphModule, inputs: list[Node], writ
         return compiled(*given)
 
     return call
-
-
-@only_on(since=(2, 12))
-def keeping_clones_and_items() -> AbstractContextManager[None]:
-    """It drops every `clone`, and takes each `item()` of an input at its first call's value, for good."""
-
-    def freeze_with_guards(gm: GraphModule, *_: Any) -> GraphModule:
-        for node in [each for each in gm.graph.nodes if each.target == "item"]:
-            if (
-                isinstance(number := _example(node), torch.SymFloat) and number.node.has_hint()
-            ):  # a Python float
-                node.replace_all_uses_with(guard_float(number))
-                gm.graph.erase_node(node)
-        gm.recompile()
-        return gm
-
-    return replaced(upstream("dynamo.backend.backends"), "fold_get_attr_item_calls", freeze_with_guards)
-
-
-def keeping_writes_and_views() -> AbstractContextManager[None]:
-    stock_backend = upstream("dynamo.backend.backends:_pretraced_backend")
-
-    def backend(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        inputs = gm.graph.find_nodes(op="placeholder")
-        # Each write that Dynamo traced has raised the version of its fake tensor.
-        written = [node for node in inputs if getattr(_example(node), "_version", 0)]
-        views = _views_to_replay(outputs_of(gm.graph))
-        read_early.set(Signature(written=[inputs.index(node) for node in written]))
-        if not written and not views:
-            return stock_backend(gm, *args, **kwargs)
-        eager, (caller, computed) = GraphModule(gm, copy.deepcopy(gm.graph)), _caller(gm, views)
-        gm.graph.output_node().args = ((*computed, *written),)
-        gm.recompile()
-        compiled = stock_backend(gm, *args, **kwargs)
-        if compiled is gm:  # it has failed, and said so
-            return eager
-        return _guarded(GraphModule({"compiled": compiled}, caller), eager, inputs, written)
-
-    return replaced(upstream("dynamo.backend.backends"), "_pretraced_backend", backend)

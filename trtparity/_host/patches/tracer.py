@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 @contextmanager
-def taking_any_example() -> Iterator[None]:
+def patch() -> Iterator[None]:
     stock_prepare, stock_trace = upstream("dynamo.utils:prepare_inputs"), upstream("dynamo._tracer:trace")
 
     def as_input(example: Any) -> Any:

@@ -1,0 +1,53 @@
+"""Casts the uint8 and FP8 inputs and outputs of a network from and to the types that the runtime binds.
+
+The casts are layers and not nodes, since a refit lowers the graph again and must find the same nodes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from trtparity._host.call.bindings import CARRIER, NARROW
+from trtparity._host.loading import host, upstream
+from trtparity._host.patching import replaced
+from trtparity.graph.marks import CARRIED
+from trtparity.graph.nodes import dtype_of
+
+Cast = Callable[[Any, Any, torch.dtype], Any]
+"""Takes the conversion context, a tensor of the network and a dtype."""
+
+
+@contextmanager
+def patch(cast_input: Cast, cast_output: Cast) -> Iterator[None]:
+    interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")
+    stock_input, stock_output = interpreter.placeholder, interpreter.output
+
+    def placeholder(self: Any, target: str, args: Any, kwargs: Any) -> Any:
+        x, node = stock_input(self, target, args, kwargs), self._cur_node
+        is_carried = dtype_of(node) in self.module.meta.get(CARRIED, ())
+        return _apply(cast_input, self.ctx, node, x, dtype_of(node)) if is_carried else x
+
+    def output(self: Any, target: str, args: Any, kwargs: Any) -> Any:
+        results = list(args[0]) if isinstance(args[0], tuple | list) else [args[0]]
+        for index, node in enumerate(pytree.tree_leaves(self.module.graph.output_node().args)):
+            if (dtype := dtype_of(node)) in NARROW:
+                if dtype in self.module.meta.get(CARRIED, ()):
+                    dtype, self.output_dtypes[index] = CARRIER, host().dtype._from(CARRIER)
+                results[index] = _apply(cast_output, self.ctx, node, results[index], dtype)
+        return stock_output(self, target, (tuple(results),), kwargs)
+
+    with replaced(interpreter, "placeholder", placeholder), replaced(interpreter, "output", output):
+        yield
+
+
+def _apply(cast: Cast, ctx: Any, node: Node, x: Any, dtype: Any) -> Any:
+    ctx.current_node = node
+    with unset_fake_temporarily():
+        return cast(ctx, x, dtype)

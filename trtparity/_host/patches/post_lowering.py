@@ -1,0 +1,58 @@
+"""Wraps the run of all lowering passes. trtparity's own are added with `host_api.lowering_with`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch.fx import GraphModule
+
+from trtparity._host.loading import upstream
+from trtparity._host.patching import replaced, replaced_throughout
+from trtparity._host.releases import only_on
+from trtparity.graph.sizes import shape_env_of
+
+_ON_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense", "_is_non_overlapping_and_dense_or_false")
+
+
+@contextmanager
+def patch() -> Iterator[None]:
+    stock_lowering = upstream("dynamo.lowering.passes._aten_lowering_pass:post_lowering")
+
+    @functools.wraps(stock_lowering)
+    def post_lowering(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
+        with _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext():
+            return stock_lowering(gm, *args, **kwargs)
+
+    with replaced_throughout("torch_tensorrt", stock_lowering, post_lowering), _skipping_branches():
+        yield
+
+
+@only_on(since=(2, 15))
+def _skipping_branches() -> AbstractContextManager[None]:
+    """`post_lowering` calls itself for each branch of a `cond`, which trtparity has lowered by then.
+
+    Only that call looks the name up in the function's own module.
+    """
+    passes = upstream("dynamo.lowering.passes._aten_lowering_pass")
+    skip = functools.wraps(passes.post_lowering)(lambda branch, settings: branch)
+    return replaced(passes, "post_lowering", skip)
+
+
+def _ignoring_contiguity_tests(shape_env: Any) -> AbstractContextManager[None]:
+    """PyTorch's contiguity tests ask whether a tensor has two elements, which would narrow a size's range."""
+    stock_evaluate = shape_env.evaluate_sym_node
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
+        is_on_strides = any(frame.f_code.co_name in _ON_STRIDES for frame, _ in callers)
+        with shape_env.suppress_guards() if is_on_strides else nullcontext():
+            return stock_evaluate(*args, **kwargs)
+
+    return replaced(shape_env, "evaluate_sym_node", evaluate)
