@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trtparity import ptq, reference, testing
     from trtparity.checking import check
     from trtparity.converters.net import Net
-    from trtparity.lowering.rewriter.editor import is_constant
+    from trtparity.lowering.rewriter.recorder import is_constant
     from trtparity.plugin import disable, enable, enabled
     from trtparity.preparing import prepare
     from trtparity.report import Report
@@ -32,7 +32,7 @@ _HOMES = {
     "disable": "plugin",
     "enable": "plugin",
     "enabled": "plugin",
-    "is_constant": "lowering.rewriting",
+    "is_constant": "lowering.rewriter.recorder",
     "load": "shipping",
     "prepare": "preparing",
     "save": "shipping",

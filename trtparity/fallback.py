@@ -19,7 +19,7 @@ logger = logging.getLogger("trtparity")
 
 
 class Fallback:
-    """Keeps what Torch-TensorRT takes from `gm` while it compiles, so that it can start over."""
+    """Keeps what Torch-TensorRT removes from `gm` while it compiles, so that it can start over."""
 
     def __init__(self, gm: GraphModule, is_users: Callable[[Node, Any], bool]) -> None:
         """`is_users` says whether a node's converter is the user's own, whose faults they must see."""
@@ -34,7 +34,7 @@ class Fallback:
         return offline.find_fault(partition, inputs, settings)
 
     def hold_back(self, fault: Fault, settings: Any) -> bool:
-        culprits = _culprits(fault.node)
+        culprits = _nodes_at_fault(fault.node)
         if any(self._is_users(each, settings) for each in culprits):
             return False
         names = {each.name for each in culprits}
@@ -79,7 +79,7 @@ def _copied(graph: Graph) -> Graph:
     return copy
 
 
-def _culprits(node: Node) -> list[Node]:
+def _nodes_at_fault(node: Node) -> list[Node]:
     """An input or a constant that TensorRT cannot hold is the fault of the nodes that read it."""
     if node.op in ("placeholder", "get_attr"):
         return list(node.users)

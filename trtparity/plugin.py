@@ -45,7 +45,7 @@ from trtparity.fallback import Fallback
 from trtparity.graph.attention import ATTENTION
 from trtparity.graph.devices import as_if_on_the_cpu
 from trtparity.lowering import pipeline
-from trtparity.lowering.assertions.decompositions import KEEPING_EAGERS_RANGE_IN_DYNAMO
+from trtparity.lowering.assertions.decompositions import REPLACED_UNDER_DYNAMO
 from trtparity.lowering.normalize.decompositions import decompose_attention
 from trtparity.lowering.performance.tf32 import allows_tf32
 from trtparity.lowering.pipeline import Hook
@@ -219,7 +219,7 @@ def _install(options: Options) -> ExitStack:
     patches = [
         *(patch() for patch in SELF_CONTAINED),
         # Lowering
-        torch_compile.patch(KEEPING_EAGERS_RANGE_IN_DYNAMO),
+        torch_compile.patch(REPLACED_UNDER_DYNAMO),
         decomposing(table_entries()),
         decomposing_through(ATTENTION, decompose_attention),
         autocast.patch(has_frontend),

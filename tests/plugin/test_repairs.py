@@ -78,6 +78,14 @@ def test_a_refusal_keeps_the_node_in_pytorch_even_where_ours_has_a_repair(repair
     assert [node.reason for node in report.nodes if node.outcome == "refused"] == ["not today"]
 
 
+def test_a_refused_node_is_not_decomposed_afterwards(repair):
+    repair(aten.silu, refuses)
+    report = assert_parity(lambda x: functional.silu(x.sin()), (X,), allow_fallback=True)
+    assert [(x.op, x.reason) for x in report.nodes if x.outcome == "refused"] == [
+        ("aten.silu.default", "not today")
+    ]
+
+
 def test_ours_repair_a_node_behind_a_users_converter():
     stock = host_api.stock_converters()[aten.div.Tensor][0].converter_implementation
     convert = trtparity.converter(aten.div.Tensor)(lambda *arguments: stock(*arguments))
@@ -182,3 +190,9 @@ def test_a_comparison_that_the_whole_range_answers_is_fine(repair):
 def test_a_misspelt_op_of_pytorch_is_an_error():
     with pytest.raises(ValueError, match="names no operator of PyTorch"):
         trtparity.repair("aten.rellu.default")
+
+
+def test_is_constant_tells_a_weight_from_an_input(repair):
+    repair(aten.mul, lambda x, w: x * w + 10 * trtparity.is_constant(w) + trtparity.is_constant(x))
+    weight = X.clone()
+    assert compiled(lambda x: x * weight, X).tolist() == [11, 14, 26]

@@ -62,7 +62,7 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 
 def schema(node: Node) -> Any:
     """None for what is no operator."""
-    return getattr(node.target, "_schema", None)
+    return node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
 
 
 def packet(node: Node) -> Any:

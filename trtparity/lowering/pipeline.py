@@ -18,13 +18,13 @@ from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.unsupported_dtypes import has_unsupported_dtype
-from trtparity.lowering.assertions.flags import gives_flags, may_raise, state_assertions, trim_flags
-from trtparity.lowering.assertions.indices import keep_writes_inside, writes_to_indices
+from trtparity.lowering.assertions.flags import may_raise, returns_flags, state_assertions, trim_flags
+from trtparity.lowering.assertions.indices import clamp_write_indices, writes_to_indices
 from trtparity.lowering.gpu_workarounds.twin_scans import mark_twin_scans
 from trtparity.lowering.normalize.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.normalize.control_flow import lower_bodies
 from trtparity.lowering.normalize.uint8_views import cast_before_views, is_a_cast_of_uint8
-from trtparity.lowering.normalize.user_scans import expand_user_scans, is_users_scan
+from trtparity.lowering.normalize.user_scans import expand_user_scans, is_user_scan
 from trtparity.lowering.performance.decoding.cache_writes import WRITES, update_caches_in_place
 from trtparity.lowering.performance.decoding.repeated_heads import ATTENTION, group_repeated_heads
 from trtparity.lowering.performance.decoding.single_query import SOFTMAX, attend_to_caches
@@ -52,7 +52,10 @@ from trtparity.lowering.quantization.activations.convolutions import warn_of_int
 from trtparity.lowering.quantization.activations.zero_points import move_zero_points_after_layers
 from trtparity.lowering.quantization.patterns.decoded_weights import may_hold_codes, recognise_decoded_weights
 from trtparity.lowering.quantization.patterns.fp8_casts import is_cast_to_fp8, recognise_fp8_casts
-from trtparity.lowering.quantization.patterns.idle_observers import FUSED_OBSERVER, drop_idle_writes
+from trtparity.lowering.quantization.patterns.idle_observers import (
+    FUSED_OBSERVER,
+    drop_frozen_observer_writes,
+)
 from trtparity.lowering.quantization.patterns.int_mm_casts import join_int_mm_and_cast
 from trtparity.lowering.quantization.patterns.mx4_bytes import read_mx4_bytes_as_stored
 from trtparity.lowering.quantization.recipes import choose_recipes
@@ -85,14 +88,14 @@ aten = torch.ops.aten
 
 
 class Hook(enum.Enum):
-    """Where in Torch-TensorRT's compile a pass runs. All are past its decompositions, on its own copy."""
+    """Where in Torch-TensorRT's compile a pass runs. All come after the decompositions, on a copy."""
 
     FIRST = enum.auto()
-    """Before its lowering passes, while the graph still has the model's writes."""
+    """Before Torch-TensorRT's lowering passes, while the graph still has the model's writes."""
     BEFORE_FOLDING = enum.auto()
-    """Among its lowering passes, before constant folding would turn narrow weights into floats."""
+    """Among those passes, before constant folding would turn narrow weights into floats."""
     LAST = enum.auto()
-    """After all its lowering passes, right before it partitions."""
+    """After all those passes, right before partitioning."""
 
 
 class Pass(NamedTuple):
@@ -101,7 +104,7 @@ class Pass(NamedTuple):
     needed_for: Callable[[Node], bool]
     """A cheap test. Without such a node in the graph, the pass is skipped."""
     in_bodies: bool = True
-    """It also runs on the graphs of branches and loops, which have no signature."""
+    """Whether it also runs on the graphs of branches and loops, which have no signature."""
     then_repair: bool = False
     """For a pass after the repairs: the nodes that it adds are repaired too."""
 
@@ -130,11 +133,11 @@ def _has_narrow_weight(node: Node) -> bool:
 
 PASSES = [
     # The boundary makes inputs of the buffers that are written, and an input is no constant.
-    Pass(Hook.FIRST, drop_idle_writes, _calls(FUSED_OBSERVER)),
+    Pass(Hook.FIRST, drop_frozen_observer_writes, _calls(FUSED_OBSERVER)),
     # While each index is the model's own. The boundary then makes an output of each assertion.
     Pass(Hook.FIRST, state_assertions, may_raise),
-    # First, so that every pass sees the ops of the combine.
-    Pass(Hook.BEFORE_FOLDING, expand_user_scans, is_users_scan),
+    # First, so that every pass sees the ops of the scan's combine function.
+    Pass(Hook.BEFORE_FOLDING, expand_user_scans, is_user_scan),
     # Before folding, which then takes what depends only on sizes that prove static.
     Pass(Hook.BEFORE_FOLDING, divide_in_place_of_remainders, is_a_remainder),
     # Before Torch-TensorRT takes the bias of an attention kernel for a causal mask.
@@ -155,9 +158,9 @@ PASSES = [
     # Before the next pass makes scatters of such writes. The repairs keep all others out of their inputs.
     Pass(Hook.BEFORE_FOLDING, update_caches_in_place, _calls(*WRITES), in_bodies=False),
     Pass(Hook.BEFORE_FOLDING, group_repeated_heads, _calls(ATTENTION)),
-    # After those two, which leave it the cache's own tensor.
+    # After those two, so that the attention reads the cache's own tensor.
     Pass(Hook.BEFORE_FOLDING, attend_to_caches, _calls(ATTENTION, SOFTMAX)),
-    # Torch-TensorRT's last pass turns these into scatters, and gets some wrong.
+    # Torch-TensorRT's last pass turns such writes into scatters, and gets some wrong.
     Pass(Hook.BEFORE_FOLDING, _repair_dynamic_slice_writes, has_dynamic_bounds),
     # After folding, so that what a body captures is a constant if it can be.
     Pass(Hook.LAST, lower_bodies, _calls(*ROLES)),
@@ -165,7 +168,7 @@ PASSES = [
     Pass(Hook.LAST, dequantize_whole_matrices, _is_quantized),
     # The next pass must see the weights that block activations will really meet.
     Pass(Hook.LAST, recode_mx_per_channel, _is_quantized),
-    # What it emulates holds quantize and dequantize nodes, which the next pass recodes.
+    # Its emulations hold quantize and dequantize nodes, which the next pass recodes.
     Pass(Hook.LAST, lower_block_activations, _is_quantized),
     # It removes the zero points that fit into the codes, so that only real ones are moved.
     Pass(Hook.LAST, recode, _is_quantized),
@@ -177,14 +180,14 @@ PASSES = [
     # Only the weights that found no kernel above are left to store.
     Pass(Hook.LAST, store_expanded_weights_as_floats, _is_quantized),
     Pass(Hook.LAST, join_matmuls, is_built_for_several_profiles),
-    # A repair judges a node by its value.
+    # A repair needs the node's shape and dtype.
     Pass(Hook.LAST, infer_values, lacks_value),
     # Before the repairs, which make tensors of such numbers.
     Pass(Hook.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
     _rules(Stage.REPAIR, Hook.LAST),
     # After the repairs, which make scatters of other writes.
-    Pass(Hook.LAST, keep_writes_inside, writes_to_indices, then_repair=True),
+    Pass(Hook.LAST, clamp_write_indices, writes_to_indices, then_repair=True),
     # For the nodes that a frontend or a repair has made or left.
     _rules(Stage.LATE_DECOMPOSITION, Hook.LAST),
     # After the repairs, which cast the operands of arithmetic.
@@ -209,7 +212,7 @@ PASSES = [
     Pass(Hook.LAST, hold_back_unsupported_dtypes, has_unsupported_dtype),
     Pass(Hook.LAST, hold_back_readers_of_size_comparisons, takes_a_computed_number),
     # By now it is known which nodes stay in PyTorch.
-    Pass(Hook.LAST, trim_flags, gives_flags, in_bodies=False),
+    Pass(Hook.LAST, trim_flags, returns_flags, in_bodies=False),
     Pass(Hook.LAST, compute_sizes_beside_their_users, takes_a_computed_number),
 ]
 

@@ -24,12 +24,12 @@ aten = torch.ops.aten
 _KEEP_VALUES = (aten._to_copy, aten.repeat, aten.flip, aten.split_with_sizes, aten.amax, aten.amin)
 _GATHERS = (aten.index, aten.index_select, aten.gather, aten.embedding)
 _VALUES_AND_INDICES = (aten.topk, aten.sort, aten.max, aten.min, aten.cummax, aten.cummin)
-_DEEPEST = 50
+_MAX_DEPTH = 50
 """How many nodes upstream are followed. An unrolled loop would exhaust Python's stack."""
 
 
 class Interval(NamedTuple):
-    """With both ends."""
+    """Both ends are included."""
 
     low: Any = -oo
     high: Any = oo
@@ -63,13 +63,13 @@ class Bounds:
         return called_range(sizes.var_to_range[symbol])
 
     def of(self, x: Any, depth: int = 0) -> Interval:
-        """Of a node or a number."""
+        """The interval of a node or a number."""
         value = x.meta.get("val") if isinstance(x, Node) else x
         if isinstance(value, int | torch.SymInt):
             return Interval(formula(value), formula(value))
         if dtype_of(x) == torch.bool:
             return Interval(sympy.S.Zero, sympy.S.One)
-        if dtype_of(x) not in (torch.int32, torch.int64) or depth > _DEEPEST:
+        if dtype_of(x) not in (torch.int32, torch.int64) or depth > _MAX_DEPTH:
             return Interval()
         if x not in self._known:
             is_constant = self._graph.constants.is_foldable(x)

@@ -1,4 +1,4 @@
-"""Ops whose decompositions take other indices than eager does. They are gone before any pass runs."""
+"""Decompositions that accept the same indices as eager. PyTorch's own accept more, or fewer."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _assert_in_range(op: str, index: Tensor, size: Any) -> None:
 
 @decomposition(aten.one_hot.default)
 def _one_hot(index: Tensor, num_classes: Any = -1) -> Tensor:
-    """PyTorch's gives a row of zeros for a class that there is not."""
+    """PyTorch's decomposition gives a row of zeros for a class that is out of range."""
     if isinstance(num_classes, int) and num_classes == -1:
         num_classes = index.max().item() + 1
     _assert_in_range("one_hot", index, num_classes)
@@ -30,14 +30,14 @@ def _one_hot(index: Tensor, num_classes: Any = -1) -> Tensor:
 
 @decomposition(aten.index_add.default)
 def _index_add(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """PyTorch's counts a negative index from the end."""
+    """PyTorch's decomposition counts a negative index from the end, where eager raises."""
     _assert_in_range("index_add", index, length_along(dim, x))
     return torch._decomp.decomposition_table[aten.index_add.default](x, dim, index, *args, **kwargs)
 
 
 @decomposition(aten.index_fill.int_Tensor, aten.index_fill.int_Scalar)
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """PyTorch's does not cast the value, and ends in an op that refuses a negative index."""
+    """PyTorch's decomposition does not cast the value, and raises for a negative index."""
     value = value.to(x.dtype) if isinstance(value, Tensor) else value
     decompose = torch._decomp.decomposition_table[aten.index_fill.int_Tensor]
     return decompose(x, dim, from_the_start(index, length_along(dim, x)), value)
@@ -45,8 +45,9 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 
 @decomposition(aten._assert_async.default)
 def _assert_with_a_message(flag: Tensor) -> None:
-    """FX takes the other overload for dead code."""
-    aten._assert_async.msg(flag, "an assertion of the model's failed")
+    """FX removes the overload without a message as dead code."""
+    aten._assert_async.msg(flag, "an assertion in the model failed")
 
 
-KEEPING_EAGERS_RANGE_IN_DYNAMO = {torch.nn.functional.one_hot: _one_hot}
+REPLACED_UNDER_DYNAMO = {torch.nn.functional.one_hot: _one_hot}
+"""Under `torch.compile`, these functions never reach the decomposition table."""

@@ -29,7 +29,7 @@ from trtparity.registry import Refusal
 aten = torch.ops.aten
 
 _SELECTIONS = (aten.nonzero.default, aten.masked_select.default)
-"""They find no more elements than there are."""
+"""Their results have no more elements than their inputs."""
 
 
 def may_raise(node: Node) -> bool:
@@ -37,16 +37,16 @@ def may_raise(node: Node) -> bool:
 
 
 def state_assertions(graph: Lowering) -> None:
-    """Leaves an assertion node in this graph for all that eager would raise on, in it and in its bodies."""
-    _drop_idle_tests(graph)
+    """Gives the graph an assertion for each error that eager could raise, also in branches and loops."""
+    _drop_needless_range_tests(graph)
     assert_indices(graph)
     for node in graph.nodes(aten._assert_scalar.default):
-        _assert_without_a_wait(graph, node)
+        _assert_asynchronously(graph, node)
     for node in filter(graph.may_rewrite, graph.nodes(*ROLES)):
         _raise_outside_of_bodies(graph, node)
 
 
-def _drop_idle_tests(graph: Lowering) -> None:
+def _drop_needless_range_tests(graph: Lowering) -> None:
     """A decomposition cannot see where its indices come from."""
     bounds = Bounds(graph)
     for node in graph.nodes(aten._assert_async.msg):
@@ -58,10 +58,10 @@ def _drop_idle_tests(graph: Lowering) -> None:
                 graph.gm.graph.erase_node(node)
 
 
-def _assert_without_a_wait(graph: Lowering, node: Any) -> None:
-    """A test of sizes needs no wait as it is."""
+def _assert_asynchronously(graph: Lowering, node: Any) -> None:
+    """A condition that is read from a tensor stays on the device. One on sizes waits for nothing anyway."""
     condition, message = node.args
-    if condition is True or (isinstance(condition, Node) and _is_exports_own(condition)):
+    if condition is True or (isinstance(condition, Node) and _is_added_by_export(condition)):
         graph.gm.graph.erase_node(node)
     elif isinstance(condition, Node) and _reads_a_tensor(condition):
         with contextlib.suppress(Refusal):
@@ -72,7 +72,7 @@ def _reads_a_tensor(number: Node) -> bool:
     return number.target is READ or any(map(_reads_a_tensor, filter(is_number, number.all_input_nodes)))
 
 
-def _is_exports_own(condition: Any) -> bool:
+def _is_added_by_export(condition: Any) -> bool:
     """Export asserts the range that a number has anyway, such as that a size is not negative."""
     if condition.target not in (operator.ge, operator.le) or not isinstance(condition.args[1], int):
         return False
@@ -87,7 +87,7 @@ def _natural_range(number: Any) -> tuple[float, float]:
         return -math.inf, math.inf
     source = maker_of(number.args[0])
     if getattr(source.target, "namespace", "aten") != "aten":
-        return 2, math.inf  # an op such as `nms` declares that least, and may yet find nothing
+        return 2, math.inf  # an op such as `nms` declares a minimum of 2, yet may find nothing
     most = size_range(value_of(source.args[0]).numel())[1] if source.target in _SELECTIONS else None
     return 0, math.inf if most is None else most
 
@@ -109,7 +109,7 @@ def _take_flags(body: Lowering) -> list[tuple[Node, str]]:
 
 
 def _raise_outside_of_bodies(graph: Lowering, node: Any) -> None:
-    """The node gets copies of its bodies, which hand their flags out as further results."""
+    """The node gets copies of its bodies, which return their flags as further results."""
     originals = [_attribute(graph, holder) for holder in holders(node)]
     if not any(may_raise(each) for body in originals for each in body.graph.nodes):
         return
@@ -119,8 +119,8 @@ def _raise_outside_of_bodies(graph: Lowering, node: Any) -> None:
         flags = _take_flags(first), _take_flags(second)
         if not any(flags):
             return
-        hand_out = _hand_out_of_branches if node.target is COND else _hand_out_of_loop
-        hand_out(graph, node, first, second, *flags)
+        return_flags = _return_flags_from_branches if node.target is COND else _return_flags_from_loop
+        return_flags(graph, node, first, second, *flags)
         for index, (holder, body) in enumerate(zip(holders(node), copies, strict=True)):
             graph.gm.add_module(name := f"{node.name}_asserting{index}", body)
             with graph.gm.graph.inserting_before(node):
@@ -150,7 +150,7 @@ def _assert(graph: Lowering, before: Node, flag: Node, message: str) -> None:
         graph.gm.graph.call_function(aten._assert_async.msg, (flag, message))
 
 
-def _hand_out_of_branches(
+def _return_flags_from_branches(
     graph: Lowering, node: Node, if_true: Lowering, if_false: Lowering, *flags: list[tuple[Node, str]]
 ) -> None:
     """Each branch gives True for the flags of the other."""
@@ -161,7 +161,7 @@ def _hand_out_of_branches(
     _assert_further_results(graph, node, [*flags[0], *flags[1]])
 
 
-def _hand_out_of_loop(
+def _return_flags_from_loop(
     graph: Lowering,
     node: Any,
     condition: Lowering,
@@ -171,15 +171,15 @@ def _hand_out_of_loop(
 ) -> None:
     """The loop carries its body's flags, and ends at the first that fails, or it might never end.
 
-    A condition gives one value only, so its flags are computed again from the loop's last state.
+    A condition returns one value only, so its flags are computed again from the loop's last state.
     """
     count, after = len(node.args[2]), node.next
     inputs = condition.gm.graph.find_nodes(op="placeholder")
     if of_condition:
         last = [graph.call(after, operator.getitem, node, index) for index in range(count)]
-        twins = dict(zip(inputs, [*last, *node.args[3]], strict=True))
+        copies = dict(zip(inputs, [*last, *node.args[3]], strict=True))
         for flag, message in of_condition:
-            _assert(graph, after, _repeat(graph, after, condition, flag, twins), message)
+            _assert(graph, after, _copy_out_of_body(graph, after, condition, flag, copies), message)
     starts = [_true(graph, node) for _ in of_body]
     carried = _add_inputs(condition, count, starts)
     _add_inputs(body, count, starts)
@@ -202,15 +202,17 @@ def _add_inputs(body: Lowering, position: int, likes: list[Node]) -> list[Node]:
     return added
 
 
-def _repeat(graph: Lowering, before: Node, body: Lowering, root: Node, twins: dict[Node, Any]) -> Node:
-    """Computes a node of `body` in `graph`. `twins` has the nodes that stand for the body's inputs."""
-    for node in (each for each in with_ancestors(root) if each not in twins):
+def _copy_out_of_body(
+    graph: Lowering, before: Node, body: Lowering, root: Node, copies: dict[Node, Any]
+) -> Node:
+    """Computes a node of `body` in `graph`. `copies` has the nodes that stand for the body's inputs."""
+    for node in (each for each in with_ancestors(root) if each not in copies):
         with graph.gm.graph.inserting_before(before):
-            twins[node] = graph.gm.graph.node_copy(node, twins.__getitem__)
+            copies[node] = graph.gm.graph.node_copy(node, copies.__getitem__)
         if node.op == "get_attr":
-            twins[node].target = f"{before.name}_{twins[node].name}"
-            setattr(graph.gm, twins[node].target, _attribute(body, node))
-    repeated: Node = twins[root]
+            copies[node].target = f"{before.name}_{copies[node].name}"
+            setattr(graph.gm, copies[node].target, _attribute(body, node))
+    repeated: Node = copies[root]
     return repeated
 
 
@@ -236,6 +238,6 @@ def trim_flags(graph: Lowering) -> None:
     signature.assertions = [message for _, message in kept.values()]
 
 
-def gives_flags(node: Node) -> bool:
+def returns_flags(node: Node) -> bool:
     module: Any = node.graph.owning_module
     return node.op == "output" and SIGNATURE in module.meta and bool(module.meta[SIGNATURE].assertions)

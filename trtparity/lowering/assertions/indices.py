@@ -1,4 +1,4 @@
-"""An engine tests no index: a read out of range gives zero, and such a write is undefined."""
+"""Tests and clamps indices. In an engine, a read out of range gives zero, and such a write is undefined."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Indexing(NamedTuple):
     source: Any
     """The argument that `size_of` takes."""
     from_the_end: bool = False
-    """Eager counts a negative index from the end, and does not refuse it."""
+    """Whether eager counts a negative index from the end. Otherwise it raises."""
 
     @property
     def size(self) -> Any:
@@ -95,14 +95,14 @@ def _indexings(node: Any) -> dict[int, Indexing]:
 
 
 def _axes(indices: Any) -> Iterator[int]:
-    """The first one of each index. A mask covers as many axes as it has."""
+    """The first axis that each index applies to. A mask covers as many axes as it has."""
     axis = 0
     for index in indices:
         yield axis
         axis += 1 if index is None or dtype_of(index) in _INDEX_TYPES else value_of(index).dim()
 
 
-def _in_doubt(node: Node, bounds: Bounds) -> dict[int, Indexing]:
+def _possibly_out_of_range(node: Node, bounds: Bounds) -> dict[int, Indexing]:
     return {at: x for at, x in _indexings(node).items() if not bounds.fits(x.indices, x.size, x.from_the_end)}
 
 
@@ -124,7 +124,7 @@ def assert_indices(graph: Lowering) -> None:
     """Adds an assertion for each index that may be out of range."""
     bounds, tests = Bounds(graph), dict[Any, Node]()
     for node in list(filter(takes_indices, graph.gm.graph.nodes)):
-        for each in _in_doubt(node, bounds).values():
+        for each in _possibly_out_of_range(node, bounds).values():
             index, size = _behind_rearrangements(each.indices), each.size
             if (key := (index, formula(size), each.from_the_end)) not in tests:
                 try:
@@ -146,11 +146,11 @@ def _test(graph: Lowering, node: Node, indexing: Indexing) -> Node:
     return graph.call(node, IN_RANGE, indexing.indices, size, indexing.from_the_end)
 
 
-def keep_writes_inside(graph: Lowering) -> None:
-    """An assertion fails only after the engine has run, and a bare engine has none."""
+def clamp_write_indices(graph: Lowering) -> None:
+    """Keeps writes inside their tensor: an assertion fails only afterwards, and a bare engine has none."""
     bounds = Bounds(graph)
     for node in filter(graph.converts, list(filter(writes_to_indices, graph.gm.graph.nodes))):
-        for at, each in _in_doubt(node, bounds).items():
+        for at, each in _possibly_out_of_range(node, bounds).items():
             inside = graph.emit(node, each.clamped, each.indices, each.source)
             if packet(node) is aten.index_put:
                 indices: Any = node.args[1]

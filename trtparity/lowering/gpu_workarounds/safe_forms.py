@@ -1,4 +1,4 @@
-"""Layers that are reported to give other values on a GPU than TensorRT documents, in forms that hold anyway.
+"""Workarounds for layers that are reported to give other values on a GPU than TensorRT documents.
 
 Integer division goes through float32 (NVIDIA/TensorRT#4702), and a minimum, a maximum or a clip drops a NaN
 (NVIDIA/TensorRT#4773). Where the top-k layer puts a NaN is not documented at all. The builder fuses the
@@ -19,7 +19,7 @@ from trtparity.graph.marks import REPAIRS, REWRITTEN
 from trtparity.graph.nodes import argument, dtype_of, is_pointwise, packet, value_of
 from trtparity.graph.top_k_op import top_k
 from trtparity.graph.views import VIEWS
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import HALVES
 from trtparity.registry import Stage, rule
 
@@ -42,7 +42,7 @@ def _may_drop_a_nan(node: Node) -> bool:
     """Not where a frontend or a pass computes scales and codes, whose NaNs are unspecified."""
     is_the_models = REWRITTEN not in node.meta or REPAIRS in node.meta
     is_float = getattr(dtype_of(node), "is_floating_point", False)
-    return is_the_models and is_float and not _may_join_a_layers_kernel(node)
+    return is_the_models and is_float and not _may_fuse_into_a_layer(node)
 
 
 def _may_misplace_a_nan(node: Node) -> bool:
@@ -50,8 +50,8 @@ def _may_misplace_a_nan(node: Node) -> bool:
     return dtype_of(x) in (torch.float32, torch.float64, *HALVES) and value_of(x).dim() > 0
 
 
-def _may_join_a_layers_kernel(node: Node) -> bool:
-    """As the ReLU6 behind a convolution does. The builder would give its safe form a kernel of its own."""
+def _may_fuse_into_a_layer(node: Node) -> bool:
+    """As the ReLU6 behind a convolution does. With the workaround, it would need a kernel of its own."""
     waiting = list(node.all_input_nodes)
     while waiting:
         source: Any = waiting.pop()

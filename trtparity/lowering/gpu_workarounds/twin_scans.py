@@ -21,9 +21,11 @@ _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 
 def mark_twin_scans(graph: Lowering) -> None:
     scans = [node for node in graph.nodes(aten.cumsum.default) if value_of(node).dim() > 1]
-    equal = first_equals(graph.gm.graph.nodes if len(scans) > 1 else (), graph.constants)
+    if len(scans) < 2:
+        return
+    equal = first_equals(graph.gm.graph.nodes, graph.constants)
     by_tensor: dict[Any, list[Node]] = {}
-    for node in scans if equal else ():
+    for node in scans:
         by_tensor.setdefault((equal[_source(node.args[0])], str(value_of(node).shape)), []).append(node)
     for twins in by_tensor.values():
         if len({argument(node, "dim") % value_of(node).dim() for node in twins}) > 1:
@@ -32,7 +34,7 @@ def mark_twin_scans(graph: Lowering) -> None:
 
 
 def _source(node: Any) -> Node:
-    """Looks through all that the builder might find to be no op."""
+    """Skips the nodes that the builder might remove as no-ops."""
     while node.target in (*VIEWS, aten._to_copy.default, aten.flip.default) or (
         packet(node) in _NEUTRAL and node.args[1] == _NEUTRAL[packet(node)]
     ):

@@ -125,10 +125,10 @@ def compute_on_real_parts(graph: Lowering) -> None:
     ]
     output = graph.gm.graph.output_node()
     known = dict.fromkeys(node for node in nodes if _has_a_formula(graph, node))
-    # Where all sizes are static and it must run anyway, its own rewriter is enough, but for division.
-    must_run = len(known) < len(nodes) or any(map(is_complex, known.keys() & output.all_input_nodes))
+    # If Torch-TensorRT's rewriter must run anyway, it is enough for static sizes without a division.
+    host_must_run = len(known) < len(nodes) or any(map(is_complex, known.keys() & output.all_input_nodes))
     is_static = not any(is_dynamic(*getattr(each.meta["val"], "shape", ())) for each in nodes)
-    if must_run and is_static and not any(node.target is aten.div.Tensor for node in known):
+    if host_must_run and is_static and not any(node.target is aten.div.Tensor for node in known):
         return
     parts: dict[Node, Parts] = {}
     for node in (*nodes, output):

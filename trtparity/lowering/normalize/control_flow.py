@@ -46,7 +46,7 @@ def _lower(graph: Lowering, node: Any) -> None:
     if reason := dtype_refusal(node, graph.settings):
         raise Refusal(reason)
     if not all(isinstance(each, torch.Tensor | torch.SymInt) for each in node.meta["val"]):
-        raise Refusal("an engine's branches and loops give no such value; return only tensors and integers")
+        raise Refusal("an engine's branches and loops can return only tensors and integers")
     if free_unbacked_symbols([each.shape for each in node.meta["val"] if isinstance(each, torch.Tensor)]):
         raise Refusal("the size of its result depends on data; pad the results to one shape")
     first, captured = number_as_node(graph, node, node.args[0]) if node.target is COND else None, node.args[3]
@@ -68,7 +68,7 @@ def _lower(graph: Lowering, node: Any) -> None:
     else:
         node.update_arg(2, tuple(number_as_node(graph, node, each) for each in node.args[2]))
     node.meta["val"] = tuple(_as_0d(graph, each) for each in node.meta["val"])
-    node.meta.pop("unbacked_bindings", None)  # it gives no integer any more
+    node.meta.pop("unbacked_bindings", None)  # it returns no integer any more
     for result in list(node.users):
         _read_number_from(graph, result, result.next)
     inside = [each for body in bodies.values() for each in body.graph.nodes]

@@ -1,4 +1,4 @@
-"""What takes the place of those decompositions of Torch-TensorRT's that are wrong."""
+"""Decompositions for the ops that Torch-TensorRT decomposes wrongly, or not at all."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ keep_whole(
 
 @decomposition(aten.select_scatter.default)
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    """Torch-TensorRT's ends the slice of index -1 at 0. A KV cache is recognised by its `slice_scatter`."""
+    """Torch-TensorRT's decomposition makes an empty slice for index -1.
+
+    This one keeps the `slice_scatter`, by which a later pass recognises a KV cache.
+    """
     if is_dynamic(index) and free_unbacked_symbols(index):  # read from a tensor, so its sign is unknown
         is_chosen = positions(x, dim) == first_position(x, dim, index)
         return torch.where(is_chosen, source.unsqueeze(dim).to(x.dtype), x)
@@ -45,7 +48,7 @@ def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
 
 @decomposition(torch.ops.prims.var.default)
 def _var(x: Tensor, dims: list[int] | None, correction: float | None = 1, **_: Any) -> Tensor:
-    """Torch-TensorRT's fixes the count at the example's, and raises where eager gives NaN."""
+    """Torch-TensorRT's decomposition divides by the example's count, and raises where eager gives NaN."""
     dims = dims or list(range(x.dim()))
     correction = 1 if correction is None else correction
     deviations = x - x.mean(dims, keepdim=True)
@@ -71,7 +74,7 @@ def _complex(real: Tensor, imaginary: Tensor) -> Any:
 
 @decomposition(aten.multilabel_margin_loss_forward.default)
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """Torch-TensorRT has none. PyTorch's gives the loss of a single sample an axis."""
+    """Torch-TensorRT has no decomposition, and PyTorch's gives the loss of a single sample an axis."""
     decompose = torch._decomp.decomposition_table[aten.multilabel_margin_loss_forward.default]
     loss, is_target = decompose(x, target, reduction)
     return loss if x.dim() > 1 else loss.reshape(()), is_target
@@ -85,7 +88,7 @@ def _nll_loss2d(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
 
 @decomposition(aten.unfold.default)
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    """PyTorch's goes by strides, which take an index for each element at a dynamic size."""
+    """PyTorch's decomposition uses strides, which need an index for each element at a dynamic size."""
     if not is_dynamic(*x.shape):
         return torch._decomp.decomposition_table[aten.unfold.default](x, dim, size, step)
     dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
@@ -110,7 +113,7 @@ def _fold_axis(x: Tensor, size: Any, kernel: int, dilation: int, padding: int, s
 
 @decomposition(aten.col2im.default)
 def _fold(x: Tensor, *options: list[Any]) -> Tensor:
-    """PyTorch's is an accumulating scatter, for which TensorRT has no layer."""
+    """PyTorch's decomposition is an accumulating scatter, for which TensorRT has no layer."""
     rows, columns = zip(*options, strict=True)
     counts = [
         (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
@@ -123,7 +126,7 @@ def _fold(x: Tensor, *options: list[Any]) -> Tensor:
 
 @decomposition(*(getattr(aten, f"_upsample_nearest_exact{rank}d").vec for rank in (1, 2, 3)))
 def _nearest_exact(x: Tensor, sizes: list[Any] | None, factors: list[float] | None) -> Tensor:
-    """PyTorch's divides a dynamic size by its product with the factor, which rounds otherwise in float32."""
+    """PyTorch's decomposition computes the step from the two sizes, which rounds differently in float32."""
     for axis, length in enumerate(upsample_compute_output_size(x.shape, sizes, factors), 2):
         zero = torch.zeros((), device=x.device)
         step = 1 / factors[axis - 2] if factors else (zero + x.shape[axis]) / (zero + length)
@@ -146,7 +149,7 @@ if hasattr(aten, "_fused_rms_norm"):  # older releases of PyTorch lack the op
 
 @decomposition(aten.instance_norm.default)
 def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Tensor:
-    """Torch-TensorRT's drops the update of the running statistics."""
+    """Torch-TensorRT's decomposition drops the update of the running statistics."""
     uses_input, momentum, eps, _ = options
     if not uses_input:
         return torch.nn.functional.batch_norm(x, mean, variance, weight, bias, False, momentum, eps)
@@ -177,7 +180,7 @@ for _op in _RECURRENT:
 def decompose_attention(
     stock: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Torch-TensorRT's gives NaN for a query that sees no key, and adds a mask to scores of 16 bits."""
+    """Torch-TensorRT's decomposition gives NaN for a fully masked query, and adds masks in 16 bits."""
     dtype = query.dtype
     if attn_mask is not None and attn_mask.is_floating_point():
         query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))

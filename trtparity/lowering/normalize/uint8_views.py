@@ -1,4 +1,4 @@
-"""An engine takes a uint8 image, but moves no uint8. So `x.permute(0, 3, 1, 2).float()` casts first."""
+"""An engine takes a uint8 input, but cannot transpose or slice it. So its cast moves before its views."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -31,14 +32,12 @@ _EMULATED = Conversion(
 )
 
 
-def is_users_scan(node: Node) -> bool:
-    return node.op == "call_function" and node.target is getattr(
-        torch.ops.higher_order, "associative_scan", 0
-    )
+def is_user_scan(node: Node) -> bool:
+    return node.target is associative_scan_op
 
 
 def expand_user_scans(graph: Lowering) -> None:
-    for node in filter(graph.may_rewrite, list(filter(is_users_scan, graph.gm.graph.nodes))):
+    for node in filter(graph.may_rewrite, list(filter(is_user_scan, graph.gm.graph.nodes))):
         try:
             _expand(graph, node)
         except Refusal as refusal:

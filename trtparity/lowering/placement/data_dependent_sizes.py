@@ -14,7 +14,10 @@ from trtparity.graph.marks import hold_back
 from trtparity.graph.sizes import least_size, size_range
 from trtparity.lowering.rewriter.context import Lowering
 
-_REASON = "a size depends on data; use torch.where or output_size, or torch._check that it is from 1 to N"
+_REASON = (
+    "a size depends on data; use torch.where or output_size, "
+    "or bound the size with torch._check(n >= 1) and torch._check(n <= N)"
+)
 
 
 def _unbounded_symbols(node: Node) -> set[object]:
@@ -25,7 +28,7 @@ def _unbounded_symbols(node: Node) -> set[object]:
 
 
 def _is_bounded(size: int | torch.SymInt) -> bool:
-    """As `torch._check` leaves it. Some ops, such as `nms`, declare 2 as the least of what may be 0."""
+    """By `torch._check`. A minimum of 2 does not count: ops such as `nms` declare it, yet may give 0."""
     return least_size(size, 0) >= 1 and size_range(size)[1] is not None
 
 

@@ -1,4 +1,4 @@
-"""A size leaves an engine as an int64 vector, which changes the dtype and shape of what PyTorch computes."""
+"""Computes in PyTorch the sizes that PyTorch needs. An engine would return each as an int64 vector."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def hold_back_readers_of_size_comparisons(graph: Lowering) -> None:
     for node in graph.gm.graph.nodes:
         if isinstance(node.meta.get("val"), torch.SymBool) and not graph.converts(node):
             for user in (each for each in node.users if each.op == "call_function"):
-                hold_back(user, "an engine takes no comparison of sizes as an input; compare tensors instead")
+                hold_back(user, "an engine cannot take a comparison of sizes as input; compare tensors")
 
 
 def compute_sizes_beside_their_users(graph: Lowering) -> None:

@@ -16,7 +16,7 @@ from trtparity.graph.nodes import argument, dtype_of, number_of, stored_value, v
 from trtparity.graph.positions import first_position, from_the_start
 from trtparity.graph.sizes import is_dynamic, largest
 from trtparity.lowering.repairs.shared import MOST_PAIRS, formula, give_0d_tensors_an_axis, has_a_0d_operand
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from trtparity.graph.nodes import argument, dtype_of, is_integral, packet, value
 from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.operands import cropped
 from trtparity.lowering.repairs.shared import formula
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten

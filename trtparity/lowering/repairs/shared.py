@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from trtparity.graph.nodes import dtype_of, is_stored, packet, value_of
 from trtparity.graph.sizes import is_dynamic
 from trtparity.graph.views import users_behind_views
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import HALVES
 from trtparity.registry import Function, Refusal, node_repair
 

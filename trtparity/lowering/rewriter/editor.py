@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import _disable_current_modes
@@ -20,11 +20,6 @@ from trtparity.graph.marks import EQUALS, ORIGIN, REPAIRS, REWRITTEN
 from trtparity.graph.sizes import fake_mode_of
 
 _INHERITED = (ORIGIN, REPAIRS, "stack_trace")
-
-
-def is_constant(value: Any) -> bool:
-    """In a frontend or a repair: whether the value is known at compile time, and so may be inspected."""
-    return not isinstance(value, FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 class GraphEditor:

@@ -20,11 +20,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtparity._host import host_api
-from trtparity.lowering.rewriter.editor import GraphEditor, is_constant
+from trtparity.lowering.rewriter.editor import GraphEditor
 from trtparity.lowering.rewriter.size_formulas import in_integers
 from trtparity.lowering.rewriter.size_guards import SizeGuard
 from trtparity.quant import DEQUANTIZE
 from trtparity.registry import Refusal
+
+
+def is_constant(value: Any) -> bool:
+    """In a frontend or a repair: whether the value is known at compile time, and so may be inspected."""
+    return not isinstance(value, FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def _storages_of(value: Any) -> set[StorageWeakRef]:
@@ -49,6 +54,7 @@ class Recorder(TorchDispatchMode):
             return pytree.tree_map(self.node_for, result)
 
     def show(self, node: Node) -> Any:
+        """The value that the code gets for a node: a real tensor for a constant, else a fake one."""
         constants = self._graph.constants
         if constants.is_foldable(node):
             value = constants.value(node)
@@ -65,6 +71,7 @@ class Recorder(TorchDispatchMode):
         return value
 
     def node_for(self, value: Any) -> Any:
+        """The reverse of `show`. It adds nodes for new constants and sizes."""
         if isinstance(value, torch.SymInt):
             return self.size_node(value.node.expr)
         if isinstance(value, torch.SymFloat):  # the dispatcher hands over another object than was shown
@@ -79,6 +86,7 @@ class Recorder(TorchDispatchMode):
         return self._nodes[id(value)][1]
 
     def size_node(self, size: sympy.Expr) -> Any:
+        """Computes the formula from the inputs' sizes, and from those of the values shown so far."""
         if size.is_Integer:
             return int(size)
         inputs = self._graph.gm.graph.find_nodes(op="placeholder") if size.is_Symbol else ()
@@ -93,7 +101,7 @@ class Recorder(TorchDispatchMode):
             return self._add(
                 operator.mul, (functools.reduce(lambda *pair: self._add(torch.sym_min, pair), negated), -1)
             )
-        if type(size).__name__ in ("Mod", "PythonMod"):  # its remainder has the dividend's sign
+        if type(size).__name__ in ("Mod", "PythonMod"):  # Torch-TensorRT's has the dividend's sign
             above, below = map(self.size_node, size.args)
             multiple = self._add(operator.mul, (self._add(operator.floordiv, (above, below)), below))
             return self._add(operator.sub, (above, multiple))
@@ -168,7 +176,7 @@ class RepairRecorder(Recorder):
         with torch._C._AutoDispatchBelowAutograd():  # autograd would decompose them
             result = super().record(guarded, args, kwargs)
         if self._fixed_sizes() - fixed:
-            raise ValueError("it fixes a dynamic size at the example's; use x.shape, not a number")
+            raise ValueError("it fixes a dynamic size to the example's value; use x.shape, not a number")
         return result
 
     def _fixed_sizes(self) -> set[Any]:

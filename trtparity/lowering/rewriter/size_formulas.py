@@ -11,16 +11,18 @@ from torch.utils._sympy.functions import FloorDiv
 
 from trtparity.registry import Refusal
 
-_ROUNDED = "a dynamic size depends on how float64 rounds; compute it from integers, as in n * 7 // 10"
+_DEPENDS_ON_ROUNDING = (
+    "a dynamic size depends on how float64 rounds; compute it from integers, as in n * 7 // 10"
+)
 
 
 def in_integers(size: Any) -> Any:
-    """With divisions that round down in place of floats that are rounded."""
+    """The same formula, with integer floor divisions in place of rounded floats."""
     kind = type(size).__name__
     if kind in ("FloorToInt", "CeilToInt", "TruncToInt"):
         above, below = sympy.fraction(sympy.together(_as_a_fraction(size.args[0])))
         if kind == "TruncToInt" and not (above / below).is_nonnegative:
-            raise Refusal(_ROUNDED)
+            raise Refusal(_DEPENDS_ON_ROUNDING)
         return FloorDiv(above + below - 1 if kind == "CeilToInt" else above, below)
     if kind == "FloorDiv" and size.args[1].is_positive and size.args[0].is_negative:
         above, below = map(in_integers, size.args)
@@ -42,7 +44,7 @@ def _as_a_fraction(number: Any) -> Any:
         return in_integers(number)
     if kind in ("Mul", "Add") and not any("TrueDiv" in str(each) for each in number.args):
         return number.func(*map(_as_a_fraction, number.args))
-    raise Refusal(_ROUNDED)
+    raise Refusal(_DEPENDS_ON_ROUNDING)
 
 
 def as_a_quotient(number: Any) -> Any:

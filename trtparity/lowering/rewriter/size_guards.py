@@ -31,7 +31,9 @@ class SizeGuard:
             if self._is_lifted or node.expr.is_number:
                 return stock_evaluate(node, *args, **kwargs)
             if node.pytype is not bool:
-                raise ValueError("it fixes a dynamic size at the example's; use x.shape, not len(x) or int()")
+                raise ValueError(
+                    "it fixes a dynamic size to the example's value; use x.shape, not len() or int()"
+                )
             if (answer := self._answer(node.expr)) is None:
                 raise Refusal("its repair branches on a dynamic size; make that axis static")
             return answer

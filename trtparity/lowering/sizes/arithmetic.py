@@ -1,4 +1,4 @@
-"""Computes a size anew where Torch-TensorRT cannot follow the way that the model took to it.
+"""Recomputes a dynamic size where Torch-TensorRT cannot convert the ops that the model computed it with.
 
 PyTorch knows each size as a formula of the inputs' sizes, even one from `max`, `math.ceil` or a stride.
 """
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 
 from trtparity._host import host_api
 from trtparity.graph.constants import with_ancestors
@@ -28,9 +29,9 @@ from trtparity.registry import Refusal
 aten = torch.ops.aten
 
 _FILLS = aten.full.default, aten.full_like.default, aten.scalar_tensor.default
-_ROUNDED_ONCE = "ToFloat", "IntTrueDiv"
+_ROUNDED_ONCE = ToFloat, IntTrueDiv
 _MONOTONIC = torch.sym_min, torch.sym_max, operator.neg
-_AS_POWERS = {"sym_float": 1.0, "_sym_sqrt": 0.5}
+_EXPONENTS: dict[Any, float] = {torch.sym_float: 1.0, torch.sym_sqrt: 0.5}
 
 
 def _is_a_size(node: Node) -> bool:
@@ -38,13 +39,8 @@ def _is_a_size(node: Node) -> bool:
 
 
 def is_an_unconverted_size(node: Node) -> bool:
-    return (
-        _is_a_size(node) or _exponent(node) is not None
-    ) and node.target not in host_api.stock_converters()
-
-
-def _exponent(node: Node) -> float | None:
-    return _AS_POWERS.get(getattr(node.target, "__name__", ""))
+    computes_a_number = _is_a_size(node) or node.target in _EXPONENTS
+    return computes_a_number and node.target not in host_api.stock_converters()
 
 
 def is_a_remainder(node: Node) -> bool:
@@ -55,7 +51,7 @@ def recompute_sizes(graph: Lowering) -> None:
     for node in list(filter(is_an_unconverted_size, graph.gm.graph.nodes)):
         if not graph.may_rewrite(node):
             continue
-        if exponent := _exponent(node):
+        if exponent := _EXPONENTS.get(node.target):
             node.target, node.args = operator.mul if exponent == 1 else operator.pow, (*node.args, exponent)
         elif isinstance(result := _by_its_formula(graph, node), Node):
             graph.replace(node, result)
@@ -87,15 +83,15 @@ def divide_in_place_of_remainders(graph: Lowering) -> None:
 
 def takes_a_rounded_number(node: Node) -> bool:
     """Where float64 decides a size or an integer, or meets a float64 tensor, PyTorch computes the number."""
-    if not any(map(_rounds_on_the_way, node.all_input_nodes)):
+    if not any(map(_rounds_more_than_once, node.all_input_nodes)):
         return False
     takes_a_float = is_pointwise(node) or (node.target in _FILLS and not is_integral(dtype_of(node)))
     return takes_a_float and torch.float64 not in map(dtype_of, [node, *node.all_input_nodes])
 
 
-def _rounds_on_the_way(number: Node) -> bool:
+def _rounds_more_than_once(number: Node) -> bool:
     value = number.meta.get("val")
-    return isinstance(value, torch.SymFloat) and type(value.node.expr).__name__ not in _ROUNDED_ONCE
+    return isinstance(value, torch.SymFloat) and not isinstance(value.node.expr, _ROUNDED_ONCE)
 
 
 def round_numbers_once(graph: Lowering) -> None:
@@ -106,7 +102,7 @@ def round_numbers_once(graph: Lowering) -> None:
     """
     tabled = functools.cache(functools.partial(from_a_table, graph))
     for node in filter(graph.may_rewrite, list(filter(takes_a_rounded_number, graph.gm.graph.nodes))):
-        numbers = list(filter(_rounds_on_the_way, node.all_input_nodes))
+        numbers = list(filter(_rounds_more_than_once, node.all_input_nodes))
         numbers = [each for each in numbers if not free_unbacked_symbols(each.meta["val"])]
         if numbers and all(map(tabled, numbers)) and _takes_tensors(graph, node, tabled):
             continue
@@ -118,7 +114,7 @@ def _takes_tensors(graph: Lowering, node: Node, tabled: Callable[[Node], Node | 
     """Gives the node 0-d tensors for its numbers, unless its op has no such form."""
 
     def as_tensor(each: Node) -> Node:
-        return (_rounds_on_the_way(each) and tabled(each)) or each
+        return (_rounds_more_than_once(each) and tabled(each)) or each
 
     try:
         args, kwargs = map_arg((node.args, node.kwargs), as_tensor)
@@ -141,7 +137,7 @@ def _with_tensors(op: Any, dtype: torch.dtype, args: Any, kwargs: Any) -> torch.
 
 def _rounded_once(graph: Lowering, number: Node) -> Node:
     if number.target in _MONOTONIC:  # rounding first or last gives the same
-        for each in filter(_rounds_on_the_way, number.all_input_nodes):
+        for each in filter(_rounds_more_than_once, number.all_input_nodes):
             number.replace_input_with(each, _rounded_once(graph, each))
         return number
     formula = number.meta["val"].node.expr
@@ -151,7 +147,7 @@ def _rounded_once(graph: Lowering, number: Node) -> Node:
             if any(isinstance(each, Node) for each in parts):
                 return graph.call(number, operator.truediv, *parts)
     if may_cancel(formula):
-        hold_back(number, "fp32 would lose its digits; to stay in the engine, give its Dim a smaller max")
+        hold_back(number, "fp32 is too imprecise for this number; give its sizes a Dim with a smaller max")
     return number
 
 
@@ -166,7 +162,7 @@ def _in_floats(graph: Lowering, before: Node, whole: Any) -> Any:
 
 
 def _infers_again(graph: Lowering, node: Node) -> bool:
-    """A size that depends on data would get a new name. An old shape is as true as a new one."""
+    """False if the node keeps its old shape, which still holds. A data-dependent size would be renamed."""
     with suppress(RuntimeError, TypeError, AssertionError):
         if not free_unbacked_symbols(node.meta["val"]):
             graph.infer_value(node)

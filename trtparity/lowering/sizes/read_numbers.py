@@ -36,7 +36,7 @@ def _is_read(number: Any) -> bool:
 
 
 def as_tensor(graph: Lowering, before: Node, number: Any) -> Any:
-    """A node with the number as a 0-d tensor. What is no computed number comes back as it is."""
+    """A node with the number as a 0-d tensor. Anything but a computed number is returned unchanged."""
     dtype = _DTYPES.get(type(number.meta.get("val"))) if isinstance(number, Node) else None
     if dtype is None:
         return number

@@ -15,7 +15,7 @@ from trtparity.graph.nodes import is_number
 from trtparity.graph.sizes import formula, least_size, size_range
 from trtparity.lowering.rewriter.context import Lowering
 
-_MOST_ENTRIES = 2**17 + 1
+_MAX_ENTRIES = 2**17 + 1
 
 
 def from_a_table(graph: Lowering, number: Node) -> Node | None:
@@ -24,7 +24,7 @@ def from_a_table(graph: Lowering, number: Node) -> Node | None:
     for is_known in (_is_whole, _is_read_from_a_shape):
         sizes = _sources(number, is_known)
         ranges = [_values(each) for each in sizes.values()]
-        if all(ranges) and math.prod(map(len, ranges)) <= _MOST_ENTRIES:
+        if all(ranges) and math.prod(map(len, ranges)) <= _MAX_ENTRIES:
             values = [_entry(number, dict(zip(sizes, x, strict=True))) for x in itertools.product(*ranges)]
             table = torch.tensor(values, dtype=torch.float64, device="cpu").float()
             return graph.emit(number, _look_up, table, ranges, *sizes.values())
@@ -36,7 +36,7 @@ def _is_whole(node: Node) -> bool:
 
 
 def _is_read_from_a_shape(node: Node) -> bool:
-    """Or is an argument of the model."""
+    """True also for an integer argument of the model."""
     return node.op != "call_function" or not all(map(is_number, node.all_input_nodes))
 
 
@@ -51,7 +51,7 @@ def _sources(node: Node, is_known: Callable[[Node], bool]) -> dict[Any, Node]:
 
 
 def _values(size: Node) -> range:
-    """Empty where they have no limit, or may be negative."""
+    """All values of the size. Empty if it has no maximum, or may be negative."""
     value = size.meta["val"]
     if not isinstance(value, torch.SymInt) or not formula(value).is_nonnegative:
         return range(0)
@@ -60,7 +60,7 @@ def _values(size: Node) -> range:
 
 
 def _entry(number: Node, sizes: dict[Any, int]) -> float:
-    """By the model's own steps, since PyTorch's formula has them in another order."""
+    """Runs the model's own operations, since PyTorch's formula reorders them and so rounds differently."""
 
     def compute(node: Node) -> Any:
         if isinstance(node.meta["val"], torch.SymInt) and _formula(node) in sizes:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import ROUND_TO_BLOCKS
 from trtparity.quant.block_scaling import FP8_RULES, BlockScaling, in_whole_blocks
 from trtparity.quant.packing import pack

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trtparity.lowering.quantization.frontends.parameters import number, per_channel, per_tensor
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import Rounding, dequantize, quantize
 from trtparity.quant.formats import integer_format_for
 from trtparity.registry import Refusal, frontend
@@ -18,14 +18,14 @@ from trtparity.registry import Refusal, frontend
 aten = torch.ops.aten
 
 LIVE_OBSERVER = (
-    "its observer is still on, so its scale moves with every input; "
+    "its observer is still on, so its scale changes with every input; "
     "compile trtparity.prepare(model), which freezes the observers of a copy"
 )
 
 
 @functools.cache
 def _fuses_a_float_zero_point() -> bool:
-    """Eager's kernel does on a CPU with fused multiply-add. That shows at ties."""
+    """Whether eager adds it by a fused multiply-add, which depends on the CPU and shows at ties."""
     with _disable_current_modes():
         scale, zero_point = torch.tensor([[0.3], [-100.0]], dtype=torch.float32, device="cpu")
         x = (torch.arange(200, dtype=torch.float32, device="cpu")[None] + 0.5) * scale

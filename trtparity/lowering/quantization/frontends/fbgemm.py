@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import DEQUANTIZE_MX4, QUANTIZE_MX4, dequantize, mx4
 from trtparity.registry import Refusal, frontend
 
@@ -31,7 +31,7 @@ def dequantize_mx4(packed: Tensor, mx_group_size: int) -> Tensor:
 def quantize_mx4(x: Tensor, group: int, mode: int) -> Tensor:
     if mode == mx4.STOCHASTIC:
         raise Refusal(
-            "an engine cannot draw FBGEMM's random numbers; use a rounding mode other than stochastic"
+            "an engine cannot reproduce FBGEMM's random numbers; use a rounding mode other than stochastic"
         )
     return mx4.encode(x, group, mode) if not is_constant(x) else QUANTIZE_MX4(x, group, mode)
 

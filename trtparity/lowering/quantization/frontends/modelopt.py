@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trtparity.lowering.quantization.frontends.parameters import broadcast
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import FORMATS, Rounding, dequantize, quantize
 from trtparity.quant.formats import integer_format_for
 from trtparity.registry import Refusal, frontend

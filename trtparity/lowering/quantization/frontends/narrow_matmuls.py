@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trtparity.lowering.quantization.frontends.parameters import format_of
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import FORMATS, dequantize
 from trtparity.quant.blocks import in_blocks
 from trtparity.quant.packing import cpu_tiled_codes, cuda_tiled_codes, pack
@@ -18,7 +18,9 @@ aten = torch.ops.aten
 
 _EXACT_TERMS = 2**24 // (255 * 128)
 """fp32 adds this many products of bytes without rounding."""
-_ONE_KERNEL = "its scales are laid out for one GPU kernel; compile trtparity.prepare(model) instead"
+_KERNEL_SPECIFIC = (
+    "its scales are in a layout for a specific GPU kernel; compile trtparity.prepare(model) instead"
+)
 
 
 def dequantized(codes: Tensor, scale: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -54,7 +56,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
 ) -> Tensor:
     if scale_a.itemsize == 1 or scale_b.itemsize == 1:
-        raise Refusal(_ONE_KERNEL)
+        raise Refusal(_KERNEL_SPECIFIC)
     if out_dtype is None or out_dtype.itemsize == 1:
         raise Refusal("its result is FP8; ask for a 16-bit or 32-bit out_dtype")
     scale_a = scale_a if scale_a.dim() == 2 else scale_a.reshape(-1, 1)
@@ -84,9 +86,9 @@ def scaled_mm_v2(
     """What `torch.nn.functional.scaled_mm` calls. It names each scale's layout, which `_scaled_mm` infers."""
     recipes = {torch.nn.functional.ScalingType(each).name for each in (*recipes_a, *recipes_b)}
     if len(scales_a) > 1 or len(scales_b) > 1 or any((*swizzles_a, *swizzles_b)):
-        raise Refusal(_ONE_KERNEL)
+        raise Refusal(_KERNEL_SPECIFIC)
     if [each % 2 for each in contraction_dim] not in ([], [1, 0]):
-        raise Refusal("it sums over other axes than a matmul does; transpose its operands instead")
+        raise Refusal("its contraction_dim is not that of a plain matmul; transpose its operands instead")
     (scale_a,), (scale_b,) = scales_a, scales_b
     if recipes & {"BlockWise1x128", "BlockWise128x128"}:
         scale_a, scale_b = (

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtparity.lowering.rewriter.editor import is_constant
 from trtparity.lowering.rewriter.provenance import emulates
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import format_stored_as
 from trtparity.registry import Refusal
 

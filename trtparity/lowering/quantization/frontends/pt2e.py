@@ -16,7 +16,7 @@ from trtparity.lowering.quantization.frontends.parameters import (
     per_channel,
     per_tensor,
 )
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import spread
 from trtparity.registry import frontend

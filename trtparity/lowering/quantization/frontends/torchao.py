@@ -16,7 +16,7 @@ from trtparity.lowering.quantization.frontends.parameters import (
     format_of,
     narrowest,
 )
-from trtparity.lowering.rewriter.editor import is_constant
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import HALVES, Rounding, dequantize, quantize
 from trtparity.quant.blocks import in_blocks, split
 from trtparity.registry import Refusal, frontend
@@ -137,7 +137,7 @@ def dequantize_affine(
 
 
 def _as_subtracted(zero_point: Tensor, dtype: torch.dtype) -> Tensor:
-    """Eager casts it to the output's type. Whole numbers go back to integers, which codes can absorb."""
+    """In the output's type, as in eager. Whole numbers go back to integers, which codes can absorb."""
     if zero_point.itemsize == 1 and not zero_point.is_floating_point():
         return zero_point
     zero_point = zero_point.to(dtype)
@@ -166,7 +166,7 @@ def choose_scale_float8(
     hp_value_ub: float | None = None,
 ) -> Tensor:
     if scale_dtype != torch.float32:
-        raise Refusal("its scale is a rounded logarithm, whose last bit is not portable; use float32 scales")
+        raise Refusal("its scale is a rounded logarithm, which may differ by device; use float32 scales")
     counts = _counts(tensor, block_size)
     largest = _reduced(tensor.abs(), counts, torch.amax)
     if hp_value_lb is not None or hp_value_ub is not None:
