@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import trtparity
+from tests.call.plain import assert_same, compiled
 from tests.conformance import precision_witnesses, witnesses
 from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE
-from tests.support import export
+from tests.support import Function, export
 from trtparity import plugin, registry
 from trtparity._host import releases
 from trtparity._host.engines import compiling
@@ -90,10 +91,10 @@ def test_stock_draws_random_numbers_once():
 
 RIGHT_ON_STOCK = {
     "floats": (lambda x: torch.where(x > 1, x * 0.125, x / 3).tanh().sum(0, keepdim=True), HALVES.half()),
-    "masks": (lambda x: (x * HALVES, x + 1, x > 2.0, (x > 1) * 0.5, (x > 1).sum(), x.amax()), ODD),
-    "int32": (lambda x: (x.sin(), x / x, torch.where(x > 1, x, x + 1)), ODD.int()),
-    "int8": (lambda x: (x + x, x.relu(), torch.cat([x, x]), x[1:], x.amax(), x * HALVES), BYTES),
-    "uint8": (lambda x: (x.float() / 255, x * HALVES, x.logical_not()), PIXELS),
+    "int64": (lambda x: (x + 1, x > 2, (x > 1).sum(), x.amax()), ODD),
+    "int32": (lambda x: torch.where(x > 1, x, x + 1), ODD.int()),
+    "int8": (lambda x: (x + x, x.relu(), torch.cat([x, x]), x[1:], x.amax()), BYTES),
+    "uint8": (lambda x: x.float() / 255, PIXELS),
     "float64_inside": (lambda x: x.sum(0, dtype=torch.float64).float(), HALVES),
 }
 
@@ -103,6 +104,28 @@ RIGHT_ON_STOCK = {
 def test_nothing_changes_where_stock_is_right(model, x):
     stock, ours = (assert_parity(model, (x,), stock=each) for each in (True, False))
     assert ours.nodes == stock.nodes
+
+
+def test_casts_of_mixed_operands_add_no_kernel():
+    def model(x, int32, int8, uint8):
+        products = [each * HALVES for each in (x, x > 1, int8, uint8)]
+        return *products, x > 2.0, (x > 1) * 0.5, int32.sin(), int32 / int32, uint8.logical_not()
+
+    inputs = ODD, ODD.int(), BYTES, PIXELS[0]
+    ours = assert_parity(model, inputs)
+    if not releases.is_before(2, 14):  # older releases get these wrong
+        assert len(ours.kernels) == len(assert_parity(model, inputs, stock=True).kernels)
+
+
+def test_narrow_integers_are_compared_in_eagers_type():
+    beyond = torch.tensor(300)
+
+    def model(uint8, int8, x):
+        return uint8 > beyond, int8 > beyond, uint8 > x.sum(), uint8 > 300, uint8 < int8, uint8 == (x > 1)
+
+    inputs = PIXELS[0], BYTES, ODD * 40
+    module = compiled(Function(model), inputs, require_full_compilation=True)
+    assert_same(module(*inputs), model(*inputs))
 
 
 def test_float64_converts_when_it_is_truncated():

@@ -120,9 +120,6 @@ WITNESSES = {
     ),
     "count_from_zero": Witness(lambda x: torch.arange(x.shape[0] - 1, -1, -1) + x, ODD, dynamic=True),
     "measure_all_pairs": Witness(lambda x: torch.cdist(x, x), SQUARE.float(), dynamic=True, falls_back=True),
-    "gate_one_half_by_the_other": Witness(
-        lambda x: functional.glu(x.repeat(2), 0), HALVES, dynamic=True, falls_back=True
-    ),
     # resizing.py
     "resize_with_antialiasing": Witness(
         lambda x: functional.interpolate(x, (2, 2), mode="bilinear", antialias=True),
@@ -196,7 +193,9 @@ WITNESSES = {
     "sort_a_dynamic_count": Witness(lambda x: (-x).sort(), ODD, dynamic=True, falls_back=True),
     "count_by_comparing": Witness(lambda x: x.histc(2, 0, 2), HALVES, falls_back=True),
     # formulas.py
-    "compute_by_formula": Witness(lambda x: x.hypot(x), HALVES, falls_back=True),
+    "compute_by_formula": Witness(
+        lambda x: (x.hypot(x), x.all(), functional.glu(x.repeat(2), 0)), HALVES, dynamic=True, falls_back=True
+    ),
     # missing_ops.py
     "view_without_copying": Witness(lambda x: torch.permute_copy(x, [1, 0]), SQUARE, falls_back=True),
     "squeeze_each_axis": Witness(lambda x: x.squeeze(), PIXELS.int(), falls_back=True),
@@ -209,6 +208,5 @@ WITNESSES = {
     ),
     "copy_without_a_cast": Witness(lambda x: torch.ops.aten._to_copy(x + 1), ODD, falls_back=True),
     "join_without_empty_vectors": Witness(lambda x: torch.cat([x, ODD[:0]]), SQUARE, falls_back=True),
-    "all_as_not_any": Witness(lambda x: x.all(1), SQUARE - 1, falls_back=True),
     "log_softmax_from_the_maximum": Witness(lambda x: x.log_softmax(1), torch.tensor([[0.0, 200.0]])),
 }

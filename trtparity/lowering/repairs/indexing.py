@@ -15,7 +15,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtparity.graph.nodes import argument, dtype_of, number_of, stored_value, value_of
 from trtparity.graph.positions import first_position, from_the_start
 from trtparity.graph.sizes import is_dynamic, largest
-from trtparity.lowering.repairs.shared import MOST_PAIRS, formula, give_0d_tensors_an_axis, has_a_0d_operand
+from trtparity.lowering.repairs.shared import (
+    MOST_PAIRS,
+    formula,
+    give_0d_tensors_an_axis,
+    has_a_0d_operand,
+)
 from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.registry import Refusal, node_repair
 
@@ -81,7 +86,11 @@ def slice_by_position(
 
 node_repair(aten.gather, aten.index_select, when=has_a_0d_operand)(give_0d_tensors_an_axis)
 
-formula(aten.take.default)(lambda x, index: aten.index.Tensor(x.reshape(-1), [index]))
+
+@formula(aten.take.default)
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """PyTorch's decomposition reads a 0-d index as a Python number."""
+    return aten.index.Tensor(x.reshape(-1), [index])
 
 
 def _uses_only_the_bags(node: Node) -> bool:

@@ -12,7 +12,12 @@ from trtparity.graph.nodes import dtype_of, is_integral, packet, value_of
 from trtparity.graph.sizes import largest
 from trtparity.lowering.repairs import operands
 from trtparity.lowering.repairs.operands import wrapped
-from trtparity.lowering.repairs.shared import formula, give_the_bias_every_axis, is_split_after_a_bias
+from trtparity.lowering.repairs.shared import (
+    formula,
+    give_the_bias_every_axis,
+    is_split_after_a_bias,
+    use_pytorchs_decomposition,
+)
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
@@ -75,12 +80,11 @@ def multiply_one_side_first(node: Node, left: Tensor, weight: Tensor, right: Ten
     return (products.unflatten(1, weight.shape[::2]).to(wide) * right.to(wide)[:, None]).sum(2).to(left.dtype)
 
 
-def _plus(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+@formula(aten.addbmm.default)
+def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """With a `beta` of 0, not even a NaN in `x` counts."""
-    cast = float if product.is_floating_point() else int
-    return product * cast(alpha) + (x * cast(beta) if beta else 0)
+    cast = float if x.is_floating_point() else int
+    return torch.bmm(a, b).sum(0) * cast(alpha) + (x * cast(beta) if beta else 0)
 
 
-formula(aten.vdot.default)(torch.dot)
-formula(aten.addmv.default)(lambda x, a, b, beta=1, alpha=1: _plus(x, a @ b, beta, alpha))
-formula(aten.addbmm.default)(lambda x, a, b, beta=1, alpha=1: _plus(x, torch.bmm(a, b).sum(0), beta, alpha))
+use_pytorchs_decomposition(aten.vdot.default, aten.addmv.default)

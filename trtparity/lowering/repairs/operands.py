@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
@@ -19,7 +20,6 @@ LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 WIDE_INTEGERS = (torch.int32, torch.int64)
-WITHOUT_A_CONSTANT_TYPE = (torch.float64, torch.int8, torch.uint8, torch.int16, torch.uint16)
 
 
 def _first_operand(node: Node) -> int:
@@ -38,41 +38,17 @@ def tensors(node: Node) -> list[Node]:
     return [each for each in operands(node) if dtype_of(each)]
 
 
-def numbers(node: Node) -> list[int | float]:
-    """Without those that are computed at run time."""
-    return [each for each in operands(node) if not isinstance(each, Node)]
-
-
 def truncates(node: Node) -> bool:
     """Whether Torch-TensorRT builds it from a division that rounds towards zero."""
     return packet(node) in (aten.remainder, aten.fmod) or bool(node.kwargs.get("rounding_mode") == "trunc")
-
-
-def _common_dtype(values: list[Any]) -> torch.dtype:
-    """PyTorch's promotion of any number of operands."""
-
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return torch.empty([1] * min(value.dim(), 1), dtype=value.dtype, device="meta")
-        return 1 if isinstance(value, torch.SymInt) else 1.0 if isinstance(value, torch.SymFloat) else value
-
-    common, *others = sorted(map(stand_in, values), key=lambda each: isinstance(each, _NUMBERS))
-    for other in others:
-        rank = max(common.dim(), getattr(other, "ndim", 0))
-        common = torch.empty([1] * rank, dtype=torch.result_type(common, other), device="meta")
-    return common.dtype
-
-
-def dtype_of_tensors(node: Node) -> torch.dtype:
-    """What the tensors alone promote to."""
-    return _common_dtype([value_of(each) for each in tensors(node)])
 
 
 def computing_dtype(node: Node) -> torch.dtype | None:
     """The type that eager casts the operands to."""
     if dtype_of(node) != torch.bool or packet(node) in LOGICAL or not tensors(node):
         return dtype_of(node)
-    return _common_dtype([value_of(each) if isinstance(each, Node) else each for each in operands(node)])
+    values = (value_of(each) if isinstance(each, Node) else each for each in operands(node))
+    return elementwise_dtypes(*values, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH)[0]
 
 
 def call_with(node: Node, change: Any, args: Any, kwargs: Any) -> Any:

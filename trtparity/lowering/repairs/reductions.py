@@ -20,6 +20,7 @@ from trtparity.lowering.repairs.shared import (
     order_bools_as_numbers,
     takes_bools,
     takes_int32,
+    use_pytorchs_decomposition,
 )
 from trtparity.registry import node_repair
 
@@ -107,10 +108,7 @@ def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: boo
     return counts.bool().to(value_of(node).dtype)
 
 
-@node_repair(aten.all, scope="unconverted")
-def all_as_not_any(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch-TensorRT converts only `any`."""
-    return aten.any(x.logical_not(), *args, **kwargs).logical_not()
+use_pytorchs_decomposition(aten.all.default, aten.all.dim, aten.all.dims)
 
 
 @formula(aten.std_mean.correction)

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtparity.graph.nodes import packet, value_of
 from trtparity.graph.positions import positions
 from trtparity.graph.sizes import is_dynamic, size_range
-from trtparity.lowering.repairs.shared import formula
+from trtparity.lowering.repairs.shared import use_pytorchs_decomposition
 from trtparity.registry import Refusal, node_repair
 
 aten = torch.ops.aten
@@ -168,6 +168,4 @@ def resize_with_antialiasing(
     return x.to(value_of(node).dtype)
 
 
-formula(aten.affine_grid_generator.default)(
-    torch._decomp.decomposition_table[aten.affine_grid_generator.default]
-)
+use_pytorchs_decomposition(aten.affine_grid_generator.default)

@@ -35,6 +35,12 @@ def formula(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
+def use_pytorchs_decomposition(*ops: Any) -> None:
+    """As the formula of each op."""
+    for op in ops:
+        formula(op)(torch._decomp.decomposition_table[op])
+
+
 def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT has no converter for these ops, but has them for their parts."""
     args = pytree.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALVES else x, args)

@@ -156,5 +156,6 @@ def count_by_comparing(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
 
 @formula(aten.isin.Tensor_Tensor)
 def _isin(x: Tensor, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """PyTorch's decomposition sorts all but the shortest lists, and TensorRT sorts at most 3840 elements."""
     found = _compare_all(torch.eq, candidates.reshape(-1), x).any(-1)
     return found.logical_not() if invert else found

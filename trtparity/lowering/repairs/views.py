@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from trtparity.graph.nodes import argument, dtype_of, is_stored, packet, value_of
 from trtparity.graph.sizes import example_of, is_dynamic
-from trtparity.lowering.repairs.operands import WIDE_INTEGERS, WITHOUT_A_CONSTANT_TYPE
+from trtparity.lowering.repairs.operands import NARROW_INTEGERS, WIDE_INTEGERS
 from trtparity.lowering.repairs.shared import (
     formula,
     give_0d_tensors_an_axis,
@@ -57,7 +57,7 @@ node_repair(aten.cat, aten.constant_pad_nd, when=writes_an_int8_constant)(write_
 def _joins_an_unstorable_constant(node: Node) -> bool:
     parts: Any = node.args[0]
     others = [each for each in parts if dtype_of(each) != dtype_of(node)]
-    return any(is_stored(each) and dtype_of(each) in WITHOUT_A_CONSTANT_TYPE for each in others)
+    return any(is_stored(each) and dtype_of(each) in (torch.float64, *NARROW_INTEGERS) for each in others)
 
 
 @node_repair(aten.cat.default, when=_joins_an_unstorable_constant)
@@ -132,6 +132,7 @@ def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[i
 )
 def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Torch-TensorRT converts the view, but not its copying form. In an engine the two are the same."""
+    # PyTorch has no decomposition of `slice_copy`, `select_copy` or the splits, and the others add a clone.
     name = packet(node).__name__.removesuffix("_copy")
     return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
 
@@ -156,9 +157,11 @@ def squeeze_each_axis(node: Node, x: Tensor, dim: Any = None) -> Tensor:
 
 node_repair(aten.flip, aten.roll, aten.squeeze, when=has_a_0d_operand)(give_0d_tensors_an_axis)
 
-formula(aten.channel_shuffle.default)(
-    lambda x, groups: x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
-)
+
+@formula(aten.channel_shuffle.default)
+def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """PyTorch's decomposition branches on whether a dynamic size is 0."""
+    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def _reads_another_layout(node: Node) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity.graph.marks import ON_CUDA
-from trtparity.graph.nodes import argument, dtype_of, value_of
-from trtparity.lowering.repairs.shared import formula
+from trtparity.graph.nodes import argument, dtype_of
+from trtparity.lowering.repairs.shared import formula, use_pytorchs_decomposition
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair, repair
 
@@ -34,12 +34,7 @@ def gate_in_float32(x: Tensor, dim: int = -1) -> Tensor:
     return aten.glu(x.float(), dim).half()
 
 
-@node_repair(aten.glu.default, scope="unconverted")
-def gate_one_half_by_the_other(node: Node, x: Tensor, dim: int = -1) -> Tensor:
-    """Torch-TensorRT's `glu` takes no dynamic shape."""
-    dim %= x.dim()
-    halves = x.reshape([*x.shape[:dim], 2, *value_of(node).shape[dim:]])
-    return halves.select(dim, 0) * halves.select(dim, 1).sigmoid()
+use_pytorchs_decomposition(aten.glu.default)
 
 
 def _floats(x: Any) -> Any:

@@ -9,16 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity._host import releases
 from trtparity.graph.nodes import dtype_of, is_integral, is_stored, packet, value_of
 from trtparity.lowering.repairs import operands
 from trtparity.lowering.repairs.operands import (
     LOGICAL,
     NARROW_INTEGERS,
     POINTWISE,
-    WITHOUT_A_CONSTANT_TYPE,
     is_beyond_int32,
-    truncates,
 )
 from trtparity.lowering.repairs.pointwise.half_precision import scales_by_a_wider_0d_tensor
 from trtparity.lowering.repairs.shared import give_the_bias_every_axis, is_split_after_a_bias
@@ -26,8 +23,6 @@ from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
-_ACTIVATIONS = (aten.sigmoid, aten.tanh)
-_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _SELECTING = (aten.clamp, aten.hardtanh, aten.where, aten.maximum, aten.minimum)
 
 
@@ -35,36 +30,6 @@ def _needs_an_int8_constant(node: Node) -> bool:
     return (
         packet(node) is aten.pow or operands.truncates(node) or any(map(is_stored, operands.operands(node)))
     )
-
-
-def _compares_narrow_integers(node: Node) -> bool:
-    if dtype_of(node) != torch.bool or packet(node) in (*LOGICAL, aten.isinf):
-        return False
-    dtypes = set(map(dtype_of, operands.tensors(node)))
-    if dtypes.isdisjoint(NARROW_INTEGERS) or (dtype := operands.computing_dtype(node)) not in NARROW_INTEGERS:
-        # A whole float gets the type of the tensor that it is compared with.
-        return dtypes <= set(NARROW_INTEGERS) and bool(dtypes) and bool(operands.numbers(node))
-    return dtype != torch.int8 or _needs_an_int8_constant(node)
-
-
-@node_repair(*POINTWISE, when=_compares_narrow_integers)
-def compare_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """TensorRT compares no uint8 or int16, and no int8 with a constant."""
-    dtype = operands.computing_dtype(node)
-    if dtype not in NARROW_INTEGERS:
-        return operands.call_in(dtype, node, args, kwargs)
-
-    def widened(x: Any) -> Any:
-        """Eager wraps a number into the tensor's range."""
-        return (
-            x.int()
-            if isinstance(x, Tensor)
-            else torch.tensor(x).to(dtype).item()
-            if isinstance(x, int)
-            else x
-        )
-
-    return operands.call_with(node, widened, args, kwargs)
 
 
 def _leaves_int8(node: Node) -> bool:
@@ -78,53 +43,50 @@ def compute_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     return result.to(torch.int8) if packet(node) in _SELECTING else operands.wrapped(result, torch.int8)
 
 
-def _converter_promotes(node: Node, wanted: torch.dtype) -> bool:
-    """It promotes two tensors, and gives a number its tensor's type. Some converters go further."""
-    tensors, numbers = operands.tensors(node), operands.numbers(node)
-    dtypes = set(map(dtype_of, tensors))
-    if any(is_stored(each) and dtype_of(each) in WITHOUT_A_CONSTANT_TYPE for each in tensors):
-        return False
-    if packet(node) in LOGICAL:
-        return not any(is_stored(each) and dtype_of(each) != torch.bool for each in tensors)
-    # Older releases promote neither bool beside a number, nor a 0-d tensor rightly. No engine takes float64.
-    if releases.is_before(2, 14) or torch.float64 in dtypes - {wanted}:
-        is_scaling = node.target in (aten.mul.Tensor, aten.div.Tensor)
-        return is_scaling and scales_by_a_wider_0d_tensor(node)  # which has a repair of its own
-    if truncates(node):  # its steps take the operands one at a time
-        return False
-    if node.kwargs.get("alpha", 1) != 1 or packet(node) in (aten.where, aten.clamp):
-        # These take more steps than one, in which a number may meet an integer or a narrow tensor.
-        is_mixed = any(isinstance(each, float) for each in (*numbers, node.kwargs.get("alpha")))
-        if is_mixed or torch.uint8 in dtypes:
-            return False
-    if operands.dtype_of_tensors(node) == wanted:
-        return True
-    if dtypes == {torch.bool} and numbers:
-        is_exact = not wanted.is_floating_point or any(isinstance(each, float) for each in numbers)
-        return is_exact and packet(node) in (aten.add, aten.sub, aten.mul, aten.div, *_COMPARISONS)
-    if dtype_of(node) == torch.bool and numbers:  # `x > 2.0` is `x > 2`
-        return all(abs(each) < 2**24 and each == int(each) for each in numbers)
-    if len(operands.operands(node)) == 1:
-        is_cast = dtypes == {torch.int32} or (dtypes == {torch.int8} and packet(node) is not aten.log1p)
-        return is_cast and packet(node) not in _ACTIVATIONS
-    is_division = packet(node) is aten.div and len(tensors) == 2 and not any(map(is_stored, tensors))
-    return packet(node) is aten.atan2 or (is_division and dtypes == {torch.int32})
-
-
-def _is_not_promoted(node: Node) -> bool:
-    suspects = {
+def _needs_promotion(node: Node) -> bool:
+    """Torch-TensorRT promotes fp32 and 16-bit floats as PyTorch does, so only other types count."""
+    op: Any = node.target
+    if op.namespace not in ("aten", "prims") or packet(node) is aten.masked_fill:
+        return False  # an operand may be a mask or an index
+    if op in (aten.mul.Tensor, aten.div.Tensor) and scales_by_a_wider_0d_tensor(node):
+        return False  # eager does not round that factor, and another repair keeps it wide
+    dtypes = {
         each for each in map(dtype_of, operands.tensors(node)) if is_integral(each) or each == torch.float64
     }
-    wanted = operands.computing_dtype(node) if suspects else None
-    if wanted is None or wanted.is_complex or suspects == {wanted}:
-        return False
-    return not _converter_promotes(node, wanted)
+    wanted = operands.computing_dtype(node) if dtypes else None
+    return wanted is not None and not wanted.is_complex and dtypes != {wanted}
 
 
-@node_repair(*POINTWISE, when=_is_not_promoted)
+@node_repair(*POINTWISE, when=_needs_promotion)
 def promote_operands(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT computes in an operand's type, not in the one that PyTorch promotes to."""
+    """Torch-TensorRT does not always cast operands to the type that PyTorch promotes them to."""
     return operands.call_in(operands.computing_dtype(node), node, args, kwargs)
+
+
+def _compares_narrow_integers(node: Node) -> bool:
+    if dtype_of(node) != torch.bool or packet(node) in (*LOGICAL, aten.isinf):
+        return False
+    dtype = operands.computing_dtype(node)
+    return _needs_an_int8_constant(node) if dtype == torch.int8 else dtype in NARROW_INTEGERS
+
+
+# Tried before `promote_operands`, whose casts to uint8 or int16 would stay in PyTorch.
+@node_repair(*POINTWISE, when=_compares_narrow_integers)
+def compare_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorRT compares no uint8 or int16, and no int8 with a constant."""
+    dtype: Any = operands.computing_dtype(node)
+    limits = torch.iinfo(dtype)
+
+    def wrap(x: Any) -> Any:
+        return (x - limits.min) % 2**limits.bits + limits.min
+
+    def widened(x: Any) -> Any:
+        """Eager wraps a number, or a 0-d tensor of a wider type, into the common type's range."""
+        if not isinstance(x, Tensor):
+            return wrap(x) if isinstance(x, int) else x
+        return x.int() if x.dim() or x.dtype == dtype else wrap(x.long()).int()
+
+    return operands.call_with(node, widened, args, kwargs)
 
 
 def _scales_in_another_type(node: Node) -> bool:
