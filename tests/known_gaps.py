@@ -49,7 +49,7 @@ GAPS = {
         Gap(
             "Torch-TensorRT does not convert _safe_softmax",
             ParityError,
-            ["test_the_repair_mends_it?attend_by_matmuls?"],
+            ["test_the_repair_mends_it?attention_as_matmuls?"],
         ),
         Gap(
             "this PyTorch runs associative_scan only on a GPU",

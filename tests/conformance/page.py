@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from docs.support_table import table
-from tests.conformance import precision_witnesses, witnesses
+from tests.conformance import witnesses
 from tests.conformance.cases import LEFT_OUT, RARE, VARIANTS
 from tests.conformance.judging import FAULTS, NOT_COUNTED, RIGHT
 from trtparity import plugin, registry
@@ -119,10 +119,12 @@ def repairs():
     plugin.load_extensions()
     functions = {each.function.__name__: each.function for each in registry.rules_at(registry.Stage.REPAIR)}
     rows = []
-    for name, witness, call in (*_with_source(witnesses), *_with_source(precision_witnesses)):
+    for name, witness, call in _with_source(witnesses):
         x = witness.input
         values = f"`{x.tolist()}`" if x.numel() <= 16 else f"of shape {tuple(x.shape)}"
-        shown = f"`{ast.unparse(call.args[0].body)}` on {str(x.dtype)[6:]} {values}{' *' * witness.dynamic}"
+        shown = f"`{ast.unparse(call.args[0].body)}` on {str(x.dtype)[6:]} {values}"
+        if witness.dynamic:
+            shown += " *"
         rows.append([f"`{name}`", _fault(functions[name]), shown.replace("|", r"\|")])
     return REPAIRS.format(table=table(["Repair", "Fault", "Smallest input `x`"], rows))
 

@@ -22,7 +22,7 @@ ROWS = [
     Row("sorts at most 3840", "The limit of TensorRT's top-k layer.", "sort"),
     Row("stays in PyTorch takes this size", "An engine would hand it over as a vector."),
     Row(
-        "convolves no integers|pools no int32",
+        "no integer convolution|no pooling of int32",
         "TensorRT has these layers only for floats.",
         "avg_pool2d convolution max_pool2d max_pool3d",
     ),

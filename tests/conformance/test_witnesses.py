@@ -5,15 +5,13 @@ import torch
 
 import trtparity
 from tests.call.plain import assert_same, compiled
-from tests.conformance import precision_witnesses, witnesses
-from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE
+from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE, WITNESSES
 from tests.support import Function, export
 from trtparity import plugin, registry
 from trtparity._host import releases
 from trtparity._host.engines import compiling
 from trtparity.testing import assert_parity, without_gpu
 
-WITNESSES = witnesses.WITNESSES | precision_witnesses.WITNESSES
 RANDOM = "refuse_random_numbers"
 each_witness = pytest.mark.parametrize("name", [name for name in WITNESSES if name != RANDOM])
 before_2_15 = pytest.mark.skipif(not releases.is_before(2, 15), reason="2.15 mends some of these")

@@ -29,18 +29,18 @@ def _is_inference(node: Node) -> bool:
 
 
 @node_repair(ATTENTION, when=lambda node: _is_inference(node) and _may_hide_a_whole_row(node))
-def zero_rows_that_see_no_key(
+def zero_fully_masked_rows(
     node: Node, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """A softmax over nothing is NaN, where eager gives zeros. Left padding makes such rows."""
+    """TensorRT gives NaN for a query whose keys are all masked, as by left padding. Eager gives zeros."""
     return torch.where(sees_a_key(attn_mask), ATTENTION(query, key, value, attn_mask, *args, **kwargs), 0.0)
 
 
 @node_repair(ATTENTION, when=lambda node: _is_inference(node) and has_wider_mask(node))
-def attend_in_float32(
+def attention_in_float32(
     node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Torch-TensorRT rounds an fp32 mask to 16 bits, where -1e9 is infinite and a bias is coarse."""
+    """Torch-TensorRT rounds an fp32 mask to 16 bits, so -1e9 becomes -inf and a bias loses digits."""
     return ATTENTION(query.float(), key.float(), value.float(), *args, **kwargs).to(query.dtype)
 
 
@@ -50,8 +50,10 @@ def _has_no_layer(node: Node) -> bool:
 
 @node_repair(ATTENTION, when=_has_no_layer)
 @node_repair(ATTENTION, when=_is_inference, scope="unconverted")
-def attend_by_matmuls(node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **_: Any) -> Tensor:
-    """Torch-TensorRT takes only four axes, one batch size, one head size, and no constant operand."""
+def attention_as_matmuls(
+    node: Node, query: Tensor, key: Tensor, value: Tensor, *args: Any, **_: Any
+) -> Tensor:
+    """Torch-TensorRT's attention needs 4-D, non-constant operands with equal batch and head sizes."""
     dtype, scale = query.dtype, argument(node, "scale")
     wide = torch.float32 if capabilities.has("fp32_matmul") else dtype
     query, key, value = query.to(wide), key.to(wide), value.to(wide)
@@ -74,7 +76,7 @@ def _is_causal_and_not_square(node: Node) -> bool:
 
 
 @node_repair(aten.scaled_dot_product_attention, when=_is_causal_and_not_square)
-def mask_from_the_first_key(
+def explicit_causal_mask(
     node: Node, query: Tensor, key: Tensor, value: Tensor, /, *_: Any, **__: Any
 ) -> Tensor:
     """Torch-TensorRT aligns a causal mask with the last key, and PyTorch with the first."""

@@ -23,14 +23,14 @@ def _stays_on_its_device(node: Node) -> bool:
 
 
 @node_repair(aten._to_copy.default, when=_stays_on_its_device, scope="unconverted")
-def copy_without_a_cast(node: Node, x: Tensor, /, **_: Any) -> Tensor:
-    """Torch-TensorRT converts a copy only if it names a dtype."""
+def drop_copy_without_dtype(node: Node, x: Tensor, /, **_: Any) -> Tensor:
+    """Torch-TensorRT converts `_to_copy` only if it has a `dtype` argument."""
     return x
 
 
 @node_repair(torch.ops.prims.convert_element_type.default, scope="unconverted")
-def cast_by_copying(node: Node, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """PyTorch's decompositions leave this cast where they compute 16 bits in float32."""
+def convert_element_type_as_cast(node: Node, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Torch-TensorRT has no converter for this cast, which PyTorch's decompositions emit."""
     return x.to(dtype)
 
 
@@ -57,7 +57,7 @@ def _narrows_for_a_cast_or_an_output(node: Node) -> bool:
 
 @repair(aten._to_copy.default, when=_narrows_for_a_cast_or_an_output)
 def quantize_to_uint8(x: Tensor, /, **_: Any) -> Tensor:
-    """Torch-TensorRT casts nothing to uint8, and TensorRT passes none between two layers."""
+    """Torch-TensorRT has no cast to uint8, and TensorRT cannot pass a cast's uint8 on to another layer."""
     whole = x.float().trunc() if x.is_floating_point() else (x.long() % 256).float()
     remainder = whole - (whole / 256).floor() * 256  # eager wraps, and a quantize saturates
     return quantize(remainder, torch.ones([1] * x.dim(), device=x.device), format="uint8")
@@ -67,12 +67,12 @@ def _broadcasts(node: Node) -> bool:
     wanted, given = value_of(node).shape, getattr(node.args[1], "meta", {}).get("val")
     if not isinstance(given, Tensor):
         return False
-    return given.dim() != len(wanted) or any(
-        map(statically_known_true, map(lambda a, b: a != b, given.shape, wanted))
-    )
+    if given.dim() != len(wanted):
+        return True
+    return any(statically_known_true(a != b) for a, b in zip(given.shape, wanted, strict=True))
 
 
 @node_repair(aten.copy.default, when=_broadcasts)
-def broadcast_a_copy(node: Node, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """Torch-TensorRT's copy keeps the source's shape."""
+def broadcast_copy(node: Node, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Torch-TensorRT's `copy` does not broadcast the source to the destination's shape."""
     return source.to(x.dtype).expand(x.shape)

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 @node_repair(aten.convolution, "tensorrt.conv_asym_pad", when=lambda node: is_integral(dtype_of(node)))
 def refuse_integer_convolution(node: Node, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise Refusal("TensorRT convolves no integers; cast the operands to a float type")
+    raise Refusal("TensorRT has no integer convolution; cast the operands to a float type")
 
 
 def _is_1d_with_a_computed_weight(node: Node) -> bool:
@@ -26,9 +26,7 @@ def _is_1d_with_a_computed_weight(node: Node) -> bool:
 
 
 @node_repair(aten.convolution.default, when=_is_1d_with_a_computed_weight)
-def convolve_in_two_dimensions(
-    node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
-) -> Any:
+def conv_transpose1d_as_2d(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     """Torch-TensorRT's 1-D transposed convolution takes only a constant weight."""
     stride, padding, dilation, transposed, output_padding, groups = geometry
     geometry = ([*stride, 1], [*padding, 0], [*dilation, 1], transposed, [*output_padding, 0], groups)
@@ -42,7 +40,9 @@ def _has_no_bf16_kernel(node: Node) -> bool:
 
 
 @node_repair(aten.convolution.default, when=_has_no_bf16_kernel)
-def convolve_in_float32(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+def conv_transpose_in_float32(
+    node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+) -> Any:
     """The builder has no transposed convolution in bf16."""
     bias = None if bias is None else bias.float()
     return aten.convolution.default(x.float(), weight.float(), bias, *geometry).to(x.dtype)

@@ -24,8 +24,8 @@ def _mixes_types_in_a_range(node: Node) -> bool:
 
 
 @node_repair(aten.arange.start_step, when=_mixes_types_in_a_range)
-def count_from_zero(node: Node, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
-    """Torch-TensorRT counts a dynamic range in one type, which may hold neither its step nor its length."""
+def arange_from_zero(node: Node, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    """Torch-TensorRT computes a dynamic `arange` in one type, which may not hold its step or length."""
     wanted = value_of(node)
     return (torch.arange(wanted.shape[0], device=wanted.device) * step + start).to(wanted.dtype)
 
@@ -37,15 +37,15 @@ def _fills_through_int32(node: Node) -> bool:
 
 
 @node_repair(aten.full.default, when=_fills_through_int32)
-def fill_by_broadcasting(node: Node, sizes: list[Any], value: Any, **_: Any) -> Tensor:
-    """Torch-TensorRT fills with no dynamic size, and a dynamic shape only with an int32."""
+def full_as_expand(node: Node, sizes: list[Any], value: Any, **_: Any) -> Tensor:
+    """Torch-TensorRT's `full` takes no dynamic size as its value, and no int64 with a dynamic shape."""
     zero = torch.zeros([1] * len(sizes), dtype=torch.int64, device=value_of(node).device)
     return (zero + value).to(dtype_of(node)).expand(sizes)
 
 
 @node_repair(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, scope="unconverted")
-def fill_with_zeros(node: Node, /, *_: Any, **__: Any) -> Tensor:
-    """Torch-TensorRT makes an empty tensor only of a static shape and without a device."""
+def empty_as_zeros(node: Node, /, *_: Any, **__: Any) -> Tensor:
+    """Torch-TensorRT converts `empty` only with a static shape and no `device` argument."""
     wanted = value_of(node)
     return torch.zeros(wanted.shape, dtype=wanted.dtype, device=wanted.device)
 

@@ -12,14 +12,14 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtparity.graph.nodes import argument, dtype_of, number_of, stored_value, value_of
+from trtparity.graph.nodes import argument, bind_arguments, dtype_of, number_of, stored_value, value_of
 from trtparity.graph.positions import first_position, from_the_start
 from trtparity.graph.sizes import is_dynamic, largest
 from trtparity.lowering.repairs.shared import (
     MOST_PAIRS,
     formula,
-    give_0d_tensors_an_axis,
     has_a_0d_operand,
+    unsqueeze_0d_operands,
 )
 from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.registry import Refusal, node_repair
@@ -45,7 +45,7 @@ def _misreads_negative_indices(node: Node) -> bool:
 
 
 @node_repair(aten.index.Tensor, when=_misreads_negative_indices)
-def count_indices_from_the_start(node: Node, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+def normalize_negative_indices(node: Node, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     """Torch-TensorRT misreads a negative index beside another index, or on a dynamic axis."""
     return aten.index.Tensor(x, list(map(from_the_start, indices, x.shape)))
 
@@ -56,8 +56,8 @@ def _selects_without_a_known_position(node: Node) -> bool:
 
 
 @node_repair(aten.select.int, when=_selects_without_a_known_position)
-def select_from_the_start(node: Node, x: Tensor, dim: int, index: Any) -> Tensor:
-    """TensorRT leaves a negative index on a dynamic axis undefined."""
+def select_as_gather(node: Node, x: Tensor, dim: int, index: Any) -> Tensor:
+    """TensorRT's result is undefined for a negative index on a dynamic axis."""
     return x.index_select(dim, first_position(x, dim, index)).squeeze(dim)
 
 
@@ -67,7 +67,7 @@ def _misreads_a_slice(node: Node) -> bool:
     start, is_open = 0 if start is None else start, end is None or statically_known_true(end == sys.maxsize)
     if not is_dynamic(start, end, size):
         return False
-    if not is_dynamic(start) and start < 0:  # it takes the other axes' sizes for their starts
+    if not is_dynamic(start) and start < 0:  # Torch-TensorRT then starts the other axes at their sizes
         others = [each for axis, each in enumerate(shape) if axis != dim % len(shape)]
         return is_dynamic(*others) or not statically_known_true(start >= -size)
     if is_open:
@@ -76,15 +76,15 @@ def _misreads_a_slice(node: Node) -> bool:
 
 
 @node_repair(aten.slice.Tensor, when=_misreads_a_slice)
-def slice_by_position(
+def slice_as_gather(
     node: Node, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    """Torch-TensorRT neither clamps a dynamic slice's bounds nor always counts them from the end."""
+    """Torch-TensorRT does not clamp a dynamic slice's bounds, and misreads some negative ones."""
     steps = torch.arange(value_of(node).shape[dim], device=x.device)
     return x.index_select(dim, steps * step + first_position(x, dim, start))
 
 
-node_repair(aten.gather, aten.index_select, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(aten.gather, aten.index_select, when=has_a_0d_operand)(unsqueeze_0d_operands)
 
 
 @formula(aten.take.default)
@@ -104,7 +104,9 @@ def _is_miscomputed(node: Node) -> bool:
 
 def _common_length(node: Any, offsets: Tensor, count: Any) -> Any:
     """The length of every bag, where they are known to have the same, as the rows of a matrix do."""
-    source, bags = node.args[2], offsets.shape[0] - argument(node, "include_last_offset")
+    source, bags = node.args[2], offsets.shape[0]
+    if argument(node, "include_last_offset"):
+        bags -= 1
     if is_constant(offsets) and len(offsets) > 1:
         length = int(offsets[1])
         is_even = torch.equal(offsets.long(), torch.arange(len(offsets)) * length)
@@ -122,13 +124,16 @@ def _common_length(node: Any, offsets: Tensor, count: Any) -> Any:
     when=_uses_only_the_bags,
     scope="unconverted",
 )
-def reduce_each_bag(node: Node, table: Tensor, indices: Tensor, offsets: Tensor, /, *args: Any) -> Any:
-    """Torch-TensorRT counts the padding, drops the last bag, and takes no frozen or 16-bit table."""
-    mode, padding = argument(node, "mode"), argument(node, "padding_idx")
+def embedding_bag_as_gather(
+    node: Node, table: Tensor, indices: Tensor, offsets: Tensor, /, *args: Any
+) -> Any:
+    """Torch-TensorRT ignores `padding_idx`, drops the last bag, and rejects frozen or 16-bit tables."""
+    given = bind_arguments(node.target, (table, indices, offsets, *args), {})
+    mode, padding, weights = given["mode"], given["padding_idx"], given["per_sample_weights"]
     count, width, bags = indices.shape[0], table.shape[1], node.meta["val"][0].shape[0]
     rows = aten.embedding(table, indices).float()
-    if argument(node, "per_sample_weights") is not None:
-        rows = rows * args[3].float()[:, None]
+    if weights is not None:
+        rows = rows * weights.float()[:, None]
     is_member = indices != padding
     if length := _common_length(node, offsets, count):
         rows, is_member = rows.reshape(bags, length, width), is_member.reshape(bags, length)
@@ -137,7 +142,7 @@ def reduce_each_bag(node: Node, table: Tensor, indices: Tensor, offsets: Tensor,
         ends = torch.cat([offsets.long(), places.new_zeros(1) + count])[1 : bags + 1]
         is_member = is_member & (places >= offsets[:bags, None]) & (places < ends[:, None])
     elif not _is_miscomputed(node):
-        return aten._embedding_bag(table, indices, offsets, *args)  # its converter loops over the bags
+        return aten._embedding_bag(table, indices, offsets, *args)  # Torch-TensorRT loops over the bags
     else:
         raise Refusal("there are too many bags to compare each with each index; pass them as a padded matrix")
     sizes = is_member.float().sum(1, keepdim=True)
@@ -145,5 +150,6 @@ def reduce_each_bag(node: Node, table: Tensor, indices: Tensor, offsets: Tensor,
         result = torch.where(sizes > 0, torch.where(is_member[..., None], rows, -math.inf).amax(1), 0.0)
     else:
         result = torch.where(is_member[..., None], rows, 0.0).sum(1)
-        result = result / torch.where(sizes > 0, sizes, 1.0) if mode == _MEAN else result
+        if mode == _MEAN:
+            result = result / torch.where(sizes > 0, sizes, 1.0)
     return result.to(table.dtype), None, None, None

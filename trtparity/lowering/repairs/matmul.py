@@ -14,8 +14,8 @@ from trtparity.lowering.repairs import operands
 from trtparity.lowering.repairs.operands import wrapped
 from trtparity.lowering.repairs.shared import (
     formula,
-    give_the_bias_every_axis,
     is_split_after_a_bias,
+    unsqueeze_bias,
     use_pytorchs_decomposition,
 )
 from trtparity.registry import Refusal, node_repair
@@ -32,8 +32,8 @@ def _scales_a_term(node: Node) -> bool:
 
 
 @node_repair(aten.addmm, when=_scales_a_term)
-def scale_a_product_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch-TensorRT rounds the product to fp16 before `alpha` scales it, and there it may overflow."""
+def addmm_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT rounds the product to fp16 before it applies `alpha`, so it can overflow."""
     return operands.call_in(torch.float32, node, args, kwargs).half()
 
 
@@ -47,25 +47,31 @@ def scale_a_product_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tens
     aten.linear,
     when=lambda node: is_integral(dtype_of(node)),
 )
-def multiply_and_sum(node: Node, /, *args: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """TensorRT multiplies no integer matrices."""
+def integer_matmul_as_sum(node: Node, /, *args: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """TensorRT's matrix multiply layer does not take integers."""
     if packet(node) is aten.addmm:
         bias, a, b = args
     else:
         a, b, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        b = b.t() if packet(node) is aten.linear else b
+    if packet(node) is aten.linear:
+        b = b.t()
     if largest(value_of(node).numel()) * largest(a.shape[-1]) > _MOST_PRODUCTS:
-        raise Refusal("TensorRT multiplies no large integer matrices; cast the operands to a float type")
+        raise Refusal(
+            "TensorRT has no integer matmul, and this one is too large to expand; cast to a float type"
+        )
     a, b = a.long(), b.long()
     if b.dim() == 1:
         result = (a * b).sum(-1)
     else:
         result = (a.unsqueeze(-1) * (b if a.dim() == 1 else b.unsqueeze(-3))).sum(-2)
-    result = result if alpha == 1 else result * int(alpha)
-    return wrapped(result if bias is None else result + bias.long() * int(beta), value_of(node).dtype)
+    if alpha != 1:
+        result = result * int(alpha)
+    if bias is not None:
+        result = result + bias.long() * int(beta)
+    return wrapped(result, value_of(node).dtype)
 
 
-node_repair(aten.addmm, when=is_split_after_a_bias)(give_the_bias_every_axis)
+node_repair(aten.addmm, when=is_split_after_a_bias)(unsqueeze_bias)
 
 
 @node_repair(
@@ -73,7 +79,7 @@ node_repair(aten.addmm, when=is_split_after_a_bias)(give_the_bias_every_axis)
     when=lambda node: list(node.args[3:7]) == [[1, 3], [0], [1, 2], [2, 3]],
     scope="unconverted",
 )
-def multiply_one_side_first(node: Node, left: Tensor, weight: Tensor, right: Tensor, /, *_: Any) -> Tensor:
+def bilinear_as_matmul(node: Node, left: Tensor, weight: Tensor, right: Tensor, /, *_: Any) -> Tensor:
     """Torch-TensorRT has no converter for `nn.Bilinear`."""
     products = left @ weight.transpose(0, 1).flatten(1)
     wide = torch.float32 if left.is_floating_point() else torch.int64

@@ -24,14 +24,13 @@ WIDE_INTEGERS = (torch.int32, torch.int64)
 
 def _first_operand(node: Node) -> int:
     """A condition takes no part in promotion."""
-    return int(packet(node) is aten.where)
+    return 1 if packet(node) is aten.where else 0
 
 
 def operands(node: Node) -> list[Any]:
     """The nodes and numbers that the op computes on."""
-    given = node.args[_first_operand(node) :]
-    flat = (each for item in given for each in (item if isinstance(item, list) else [item]))
-    return [each for each in flat if isinstance(each, Node | int | float)]
+    given = pytree.tree_leaves(node.args[_first_operand(node) :])
+    return [each for each in given if isinstance(each, Node | int | float)]
 
 
 def tensors(node: Node) -> list[Node]:
@@ -39,7 +38,7 @@ def tensors(node: Node) -> list[Node]:
 
 
 def truncates(node: Node) -> bool:
-    """Whether Torch-TensorRT builds it from a division that rounds towards zero."""
+    """Whether Torch-TensorRT builds the op from a division that rounds towards zero."""
     return packet(node) in (aten.remainder, aten.fmod) or bool(node.kwargs.get("rounding_mode") == "trunc")
 
 

@@ -27,7 +27,7 @@ _ADAPTIVE = (aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
     when=lambda node: dtype_of(node) in (torch.int32, torch.int64),
 )
 def refuse_integer_pooling(node: Node, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise Refusal("TensorRT pools no int32 or int64; cast the input to a float type")
+    raise Refusal("TensorRT has no pooling of int32 or int64; cast the input to a float type")
 
 
 def _windows(length: int, count: int) -> list[range]:
@@ -66,8 +66,8 @@ def _average_dynamic_windows(x: Tensor, axis: int, count: Any) -> Tensor:
     *(aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d),
     when=_has_uneven_windows,
 )
-def average_uneven_windows(node: Node, x: Tensor, counts: list[int]) -> Tensor:
-    """Torch-TensorRT gives all windows one length and one stride."""
+def adaptive_avg_pool_as_gather(node: Node, x: Tensor, counts: list[int]) -> Tensor:
+    """Torch-TensorRT's adaptive pooling gives all windows the same length and stride."""
     result = x.float()
     for axis in range(x.dim() - len(counts), x.dim()):
         length, count = x.shape[axis], value_of(node).shape[axis]
@@ -109,8 +109,8 @@ def _has_floats(node: Node) -> bool:
 
 
 @node_repair(aten.avg_pool2d.default, aten.avg_pool3d.default, when=_has_floats, scope="unconverted")
-def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
-    """Torch-TensorRT takes neither `ceil_mode` nor `divisor_override`."""
+def pad_before_avg_pool(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    """Torch-TensorRT's average pooling does not support `ceil_mode` or `divisor_override`."""
     kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
 
     def averaged(x: Tensor, before: list[int]) -> Tensor:
@@ -132,8 +132,8 @@ def average_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor
     when=lambda node: _has_floats(node) and set(_per_axis(node, "dilation")) == {1},
     scope="unconverted",
 )
-def take_the_maximum_over_padding(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
-    """Torch-TensorRT takes no `ceil_mode`."""
+def pad_before_max_pool(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    """Torch-TensorRT's max pooling does not support `ceil_mode`."""
     kernel, stride, padding = (_per_axis(node, name) for name in ("kernel_size", "stride", "padding"))
     padded = _padded_to_whole_windows(node, x, kernel, padding, -math.inf)
     return cropped(packet(node)(padded, kernel, stride), value_of(node).shape)
@@ -148,7 +148,7 @@ def _lacks_static_channels(node: Node) -> bool:
     *(aten.max_pool2d.default, aten.max_pool3d.default, aten.avg_pool2d.default, aten.avg_pool3d.default),
     when=_lacks_static_channels,
 )
-def pool_a_batch_of_one(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def unsqueeze_pooling(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """TensorRT's pooling layer needs a batch axis, and a static number of channels."""
     op: Any = node.target
     leading = x.dim() - len(_per_axis(node, "kernel_size"))
@@ -184,8 +184,8 @@ def _needs_gathering(node: Node) -> bool:
     when=_needs_gathering,
     scope="unconverted",
 )
-def gather_each_window(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
-    """TensorRT pools only windows of one size without gaps, and does not say where a maximum is."""
+def max_pool_as_gather(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
+    """TensorRT's pooling layer has no adaptive or dilated windows, and returns no indices."""
     shape = pytree.tree_leaves(node.meta["val"])[0].shape
     rank = 3 if "3d" in packet(node).__name__ else 2
     indices: Any = torch.zeros([1] * x.dim(), dtype=torch.int64).expand(x.shape)

@@ -13,13 +13,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtparity.graph.nodes import argument, dtype_of, packet, value_of
 from trtparity.lowering.repairs.operands import NARROW_INTEGERS
 from trtparity.lowering.repairs.shared import (
+    cast_bools_to_float,
     compute_in_int64,
     formula,
-    give_0d_tensors_an_axis,
     has_a_0d_operand,
-    order_bools_as_numbers,
     takes_bools,
     takes_int32,
+    unsqueeze_0d_operands,
     use_pytorchs_decomposition,
 )
 from trtparity.registry import node_repair
@@ -28,8 +28,8 @@ aten = torch.ops.aten
 
 
 @node_repair(aten.max.dim, aten.min.dim, scope="unconverted")
-def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """Torch-TensorRT converts `max` and `min` along an axis only where the indices go unused."""
+def max_min_with_indices(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """Torch-TensorRT converts `max` and `min` along an axis only if the indices are unused."""
     numbers = x.int() if x.dtype == torch.bool else x
     if packet(node) is aten.max:
         return numbers.amax(dim, keepdim).to(x.dtype), numbers.argmax(dim, keepdim)
@@ -37,8 +37,8 @@ def pick_with_its_index(node: Node, x: Tensor, dim: int, keepdim: bool = False) 
 
 
 @node_repair(aten.argmin.default, when=lambda node: value_of(node.args[0]).is_floating_point())
-def find_the_largest_negative(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """A NaN is both the largest and the smallest element in eager, and a top-k layer has one order."""
+def argmin_as_argmax(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Eager's `argmin` and `argmax` both pick a NaN, and a top-k layer cannot rank it at both ends."""
     return (-x).argmax(*args, **kwargs)
 
 
@@ -47,8 +47,8 @@ def _searches_a_vector_from_the_end(node: Node) -> bool:
 
 
 @node_repair(aten.argmax.default, aten.argmin.default, when=_searches_a_vector_from_the_end)
-def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """Torch-TensorRT gives a vector a second axis, and then searches along that one."""
+def normalize_argmax_axis(node: Node, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """Torch-TensorRT appends an axis to a vector, so `dim=-1` then means the wrong axis."""
     return packet(node)(x, 0, keepdim)
 
 
@@ -58,8 +58,8 @@ def search_along_axis_0(node: Node, x: Tensor, dim: int, keepdim: bool = False) 
     aten.any,
     when=lambda node: dtype_of(node.args[0]) in NARROW_INTEGERS[1:] and dtype_of(node) not in NARROW_INTEGERS,
 )
-def search_in_float32(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """TensorRT reduces no uint8 or int16."""
+def reduce_in_float32(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """TensorRT cannot reduce uint8 or int16."""
     return packet(node)(x.float(), *args, **kwargs)
 
 
@@ -87,8 +87,8 @@ _EXTREMES = (
 )
 _TOTALS = (aten.sum, torch.ops.prims.sum, aten.prod, aten.mean, aten.any)
 
-node_repair(*_EXTREMES, when=takes_bools)(order_bools_as_numbers)
-node_repair(*_EXTREMES, *_TOTALS, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(*_EXTREMES, when=takes_bools)(cast_bools_to_float)
+node_repair(*_EXTREMES, *_TOTALS, when=has_a_0d_operand)(unsqueeze_0d_operands)
 node_repair(*_EXTREMES, when=takes_int32)(compute_in_int64)
 node_repair(aten.prod, when=lambda node: takes_int32(node) and dtype_of(node) == torch.int32)(
     compute_in_int64
@@ -102,8 +102,8 @@ def _may_be_empty(node: Node) -> bool:
 
 
 @node_repair(aten.any, when=_may_be_empty)
-def count_what_may_be_empty(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """Torch-TensorRT's `any` takes a maximum, and that of nothing is true."""
+def any_as_sum(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Torch-TensorRT computes `any` as a maximum, which gives True for an empty tensor."""
     counts = x.bool() if dim == [] else x.bool().sum(dim, keepdim)
     return counts.bool().to(value_of(node).dtype)
 
@@ -120,6 +120,6 @@ def _std_mean(x: Tensor, dim: Any = None, **options: Any) -> tuple[Tensor, Tenso
 @node_repair(
     aten._cdist_forward.default, when=lambda node: 0 < argument(node, "p") < math.inf, scope="unconverted"
 )
-def measure_all_pairs(node: Node, first: Tensor, second: Tensor, p: float, mode: Any) -> Tensor:
-    """Torch-TensorRT's `cdist` takes no dynamic shape."""
+def decompose_cdist(node: Node, first: Tensor, second: Tensor, p: float, mode: Any) -> Tensor:
+    """Torch-TensorRT's `cdist` does not support dynamic shapes."""
     return (first.unsqueeze(-2) - second.unsqueeze(-3)).abs().pow(p).sum(-1).pow(1 / p)

@@ -66,7 +66,7 @@ def _shortcuts(node: Node) -> tuple[int, ...]:
 
 
 def _may_grow_by(times: int, old: Any, factor: float | None) -> bool:
-    """Though the factor is another. TensorRT's layer copies an axis that keeps its size."""
+    """Whether the new size may round to `times` the old one, though the factor is not `times`."""
     sizes = _possible(old)
     return factor not in (None, times) and bool((np.floor(sizes * factor) == sizes * times).any())
 
@@ -80,8 +80,9 @@ def _needs_gathering(node: Node) -> bool:
             return True
         if packet(node) in _NEAREST and _may_take_another_neighbour(old, new, factor):
             return True
-        # The layer's only shortcut is 1, so it is right where that is eager's too.
-        if any(_may_grow_by(times, old, factor) for times in {1} ^ set(_shortcuts(node))):
+        # TensorRT's layer ignores the factor only at 1. It differs where just one of the two ignores it.
+        ignored_by_one = {1}.symmetric_difference(_shortcuts(node))
+        if any(_may_grow_by(times, old, factor) for times in ignored_by_one):
             return True
     return False
 
@@ -128,8 +129,8 @@ def _resized(node: Node, x: Tensor, axis: int, length: Any, factor: float | None
 
 
 @node_repair(*(each.vec for each in (*_NEAREST, *_LINEAR, aten.upsample_bicubic2d)), when=_needs_gathering)
-def resize_by_gathering(node: Node, x: Tensor, /, *_: Any) -> Tensor:
-    """TensorRT rounds sizes and positions otherwise, and gets a dynamic size only with a static batch."""
+def resize_as_gather(node: Node, x: Tensor, /, *_: Any) -> Tensor:
+    """TensorRT rounds sizes and positions differently, and a dynamic size needs a static batch."""
     for axis, (old, new, factor) in enumerate(_axes(node), 2):
         ignores_the_factor = 1 in _shortcuts(node) or factor in (None, 1)
         if not (ignores_the_factor and statically_known_true(old == new)):
@@ -139,7 +140,7 @@ def resize_by_gathering(node: Node, x: Tensor, /, *_: Any) -> Tensor:
 
 def _smoothed_rows(x: Tensor, length: Any, reach: int, aligns_corners: bool, factor: float | None) -> Tensor:
     """Resizes the last axis but one. The filter covers `reach` steps to either side."""
-    longest, shortest = size_range(x.shape[-2])[1], max(size_range(length)[0], 1 + aligns_corners)
+    longest, shortest = size_range(x.shape[-2])[1], max(size_range(length)[0], 2 if aligns_corners else 1)
     if longest is None and (aligns_corners or factor is None):
         raise Refusal("the width of its filter has no bound; give the Dim of each resized axis a max")
     count = math.ceil(2 * reach * max(float(_step(longest or 1, shortest, aligns_corners, factor)), 1)) + 1
@@ -162,7 +163,8 @@ def resize_with_antialiasing(
     node: Node, x: Tensor, sizes: list[Any], aligns_corners: bool, *factors: float | None
 ) -> Tensor:
     """Torch-TensorRT has no converter for antialiasing, which is the default of torchvision's `Resize`."""
-    reach, x = 1 if packet(node) is aten._upsample_bilinear2d_aa else 2, x.float()
+    reach = 1 if packet(node) is aten._upsample_bilinear2d_aa else 2
+    x = x.float()
     for length, factor in zip(sizes, (*factors, None, None), strict=False):
         x = _smoothed_rows(x, length, reach, aligns_corners, factor).mT
     return x.to(value_of(node).dtype)

@@ -29,7 +29,7 @@ def formula(*ops: Any) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         _FORMULAS.update(dict.fromkeys(ops, function))
-        node_repair(*ops, scope="unconverted")(compute_by_formula)
+        node_repair(*ops, scope="unconverted")(decompose_op)
         return function
 
     return register
@@ -41,8 +41,8 @@ def use_pytorchs_decomposition(*ops: Any) -> None:
         formula(op)(torch._decomp.decomposition_table[op])
 
 
-def compute_by_formula(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT has no converter for these ops, but has them for their parts."""
+def decompose_op(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT has no converter for this op, but converts the ops that it decomposes into."""
     args = pytree.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALVES else x, args)
     result = _FORMULAS[node.target](*args, **kwargs)
     if isinstance(result, Tensor):
@@ -54,8 +54,8 @@ def has_a_0d_operand(node: Node) -> bool:
     return any(getattr(each.meta["val"], "ndim", 1) == 0 for each in node.all_input_nodes)
 
 
-def give_0d_tensors_an_axis(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """TensorRT has no layer that works along an axis of a 0-d tensor, as eager does."""
+def unsqueeze_0d_operands(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Eager works along an axis of a 0-d tensor, and TensorRT's layers do not."""
     op: Any = node.target
     result = op(*pytree.tree_map_only(Tensor, lambda x: x if x.dim() else x[None], args), **kwargs)
     return pytree.tree_map(lambda x, wanted: x.reshape(wanted.shape), result, node.meta["val"])
@@ -65,8 +65,8 @@ def takes_bools(node: Node) -> bool:
     return dtype_of(node.args[0]) == torch.bool
 
 
-def order_bools_as_numbers(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """TensorRT neither reduces nor sorts bools."""
+def cast_bools_to_float(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorRT cannot reduce or sort bools."""
     op: Any = node.target
     result = op(x.float(), *args, **kwargs)
     return (result[0].bool(), result[1]) if isinstance(result, tuple) else result.to(dtype_of(node))
@@ -77,14 +77,14 @@ def takes_int32(node: Node) -> bool:
 
 
 def compute_in_int64(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT computes this op of int32 in float32, which is exact only up to 2**24."""
+    """Torch-TensorRT computes this op on int32 in float32, which is exact only up to 2**24."""
     result = packet(node)(x.long(), *args, **{key: each for key, each in kwargs.items() if key != "dtype"})
     return (result[0].int(), result[1]) if isinstance(result, tuple) else result.to(dtype_of(node))
 
 
 def writes_an_int8_constant(node: Node) -> bool:
-    stored = (each for each in node.all_input_nodes if is_stored(each) and dtype_of(each) == torch.int8)
-    return dtype_of(node) == torch.int8 and (packet(node) is aten.constant_pad_nd or any(stored))
+    has_constant = any(is_stored(each) and dtype_of(each) == torch.int8 for each in node.all_input_nodes)
+    return dtype_of(node) == torch.int8 and (packet(node) is aten.constant_pad_nd or has_constant)
 
 
 def write_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -94,7 +94,7 @@ def write_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     return op(*args, **kwargs).to(torch.int8)
 
 
-def _is_a_short_constant(operand: Any, node: Node) -> bool:
+def _is_a_constant_of_lower_rank(operand: Any, node: Node) -> bool:
     return (
         dtype_of(operand) is not None
         and is_stored(operand)
@@ -103,9 +103,8 @@ def _is_a_short_constant(operand: Any, node: Node) -> bool:
 
 
 def is_split_after_a_bias(node: Node) -> bool:
-    has_bias = any(
-        _is_a_short_constant(each, node) for each in node.args[: 1 + (packet(node) is not aten.addmm)]
-    )
+    addends = node.args[:1] if packet(node) is aten.addmm else node.args[:2]
+    has_bias = any(_is_a_constant_of_lower_rank(each, node) for each in addends)
     cuts = (aten.split, aten.split_with_sizes, aten.slice, aten.select)
     return (
         has_bias
@@ -114,8 +113,8 @@ def is_split_after_a_bias(node: Node) -> bool:
     )
 
 
-def give_the_bias_every_axis(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch-TensorRT expands a bias with fewer axes, and the builder fails when it splits that."""
+def unsqueeze_bias(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT expands a bias of lower rank, and the builder fails if the sum is then split."""
     op: Any = node.target
     rank = value_of(node).dim()
     return op(*(x[(None,) * (rank - x.dim())] if is_constant(x) else x for x in args), **kwargs)

@@ -15,11 +15,11 @@ from trtparity.graph.sizes import is_dynamic, largest, size_range
 from trtparity.graph.top_k_op import top_k
 from trtparity.lowering.repairs.shared import (
     MOST_PAIRS,
+    cast_bools_to_float,
     formula,
-    give_0d_tensors_an_axis,
     has_a_0d_operand,
-    order_bools_as_numbers,
     takes_bools,
+    unsqueeze_0d_operands,
 )
 from trtparity.registry import Refusal, node_repair
 
@@ -45,8 +45,8 @@ def _require_a_short_sort(count: Any) -> None:
     when=lambda node: value_of(node.args[0]).dim() > 0,
     scope="unconverted",
 )
-def sort_a_dynamic_count(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-    """Torch-TensorRT gives TensorRT's top-k layer only a constant count."""
+def top_k_with_dynamic_k(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    """Torch-TensorRT passes only a constant `k` to TensorRT's top-k layer."""
     dim = argument(node, "dim") % x.dim()
     count = node.meta["val"][0].shape[dim]
     _require_a_short_sort(count)
@@ -56,12 +56,12 @@ def sort_a_dynamic_count(node: Node, x: Tensor, /, *_: Any, **__: Any) -> tuple[
     return values[0].to(x.dtype), indices[0]
 
 
-node_repair(aten.sort.default, aten.topk, when=takes_bools)(order_bools_as_numbers)
-node_repair(aten.topk, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(aten.sort.default, aten.topk, when=takes_bools)(cast_bools_to_float)
+node_repair(aten.topk, when=has_a_0d_operand)(unsqueeze_0d_operands)
 
 
 @node_repair(aten.sort.default, aten.topk.default, when=lambda node: value_of(node.args[0]).dim() == 1)
-def sort_a_vector_as_a_row(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
+def unsqueeze_top_k(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
     """TensorRT's top-k layer needs two axes."""
     if packet(node) is aten.sort:
         values, indices = aten.sort.default(x[None], 1, argument(node, "descending"))
@@ -71,10 +71,10 @@ def sort_a_vector_as_a_row(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Any:
 
 
 @node_repair(aten.sort.stable, scope="unconverted")
-def sort_ties_by_index(
+def stable_sort(
     node: Node, x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
 ) -> Any:
-    """TensorRT's top-k layer promises no order among equal elements."""
+    """TensorRT's top-k layer does not keep equal elements in order."""
     if not x.dim():
         return x.clone(), torch.tensor(0, device=x.device)
     length = x.shape[dim]
@@ -93,10 +93,8 @@ def sort_ties_by_index(
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The lower of two middle elements, or the first NaN."""
     rows = torch.atleast_1d(x)
-    middle, is_nan = (
-        rows.sort(dim=dim, stable=True)[1].narrow(dim, (rows.shape[dim] - 1) // 2, 1),
-        rows != rows,
-    )
+    middle = rows.sort(dim=dim, stable=True)[1].narrow(dim, (rows.shape[dim] - 1) // 2, 1)
+    is_nan = rows != rows
     first_nan = positions(rows, dim).where(is_nan, rows.shape[dim]).amin(dim, keepdim=True)
     place = first_nan.where(is_nan.any(dim, keepdim=True), middle)
     results = rows.gather(dim, place), place
@@ -122,8 +120,9 @@ def _count_before(edges: Tensor, values: Tensor, right: bool) -> Tensor:
     aten.bucketize.Scalar,
     scope="unconverted",
 )
-def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -> Tensor:
-    """TensorRT has no search layer. A count needs no `sorter`."""
+def searchsorted_as_comparisons(node: Node, first: Any, second: Any, /, **options: Any) -> Tensor:
+    """TensorRT has no search layer."""
+    # A count of the smaller edges needs no `sorter`.
     edges, values = (second, first) if packet(node) is aten.bucketize else (first, second)
     if not isinstance(values, Tensor):  # it may be a dynamic size
         values = torch.zeros((), dtype=torch.int64, device=edges.device) + values
@@ -136,7 +135,7 @@ def search_by_counting(node: Node, first: Any, second: Any, /, **options: Any) -
     when=lambda node: argument(node, "output_size") is not None,
     scope="unconverted",
 )
-def repeat_by_searching(node: Node, repeats: Tensor, *, output_size: Any) -> Tensor:
+def decompose_repeat_interleave(node: Node, repeats: Tensor, *, output_size: Any) -> Tensor:
     """Torch-TensorRT has no converter for `repeat_interleave` with a tensor of counts."""
     # Each place gets the number of the first run that ends after it.
     return _count_before(repeats.cumsum(0), positions(repeats, 0, output_size), right=True).to(repeats.dtype)
@@ -145,8 +144,8 @@ def repeat_by_searching(node: Node, repeats: Tensor, *, output_size: Any) -> Ten
 @node_repair(
     aten.histc.default, when=lambda node: argument(node, "min") < argument(node, "max"), scope="unconverted"
 )
-def count_by_comparing(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
-    """TensorRT has no histogram layer. A mixture of experts counts its tokens with one."""
+def histc_as_comparisons(node: Node, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    """TensorRT has no histogram layer."""
     bins, low, high = (argument(node, name) for name in ("bins", "min", "max"))
     values = x.reshape(-1).float()
     places = ((values - low) * bins / (high - low)).floor().clamp(max=bins - 1)

@@ -16,8 +16,8 @@ from trtparity.graph.sizes import example_of, is_dynamic
 from trtparity.lowering.repairs.operands import NARROW_INTEGERS, WIDE_INTEGERS
 from trtparity.lowering.repairs.shared import (
     formula,
-    give_0d_tensors_an_axis,
     has_a_0d_operand,
+    unsqueeze_0d_operands,
     write_int8_in_int32,
     writes_an_int8_constant,
 )
@@ -34,8 +34,8 @@ def _splits_a_dynamic_axis(node: Node) -> bool:
 
 @node_repair(*_SPLITS, when=_splits_a_dynamic_axis)
 @node_repair(*_SPLITS, scope="unconverted")
-def split_into_slices(node: Node, x: Tensor, /, *_: Any, **__: Any) -> list[Tensor]:
-    """Torch-TensorRT splits only a static axis."""
+def split_as_slices(node: Node, x: Tensor, /, *_: Any, **__: Any) -> list[Tensor]:
+    """Torch-TensorRT cannot split along a dynamic axis."""
     dim = argument(node, "dim")
     ends = itertools.accumulate((each.shape[dim] for each in node.meta["val"]), initial=0)
     return [aten.slice.Tensor(x, dim, start, end) for start, end in itertools.pairwise(ends)]
@@ -46,8 +46,8 @@ formula(aten.unsafe_split_with_sizes.default)(aten.split_with_sizes.default)
 
 
 @node_repair(aten.cat.default, scope="unconverted")
-def join_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
-    """Eager skips an empty vector among tensors of another rank. A dynamic KV cache starts as one."""
+def cat_without_empty_vectors(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Torch-TensorRT does not skip an empty vector beside other ranks, such as a new dynamic KV cache."""
     return torch.cat([each.to(dtype_of(node)) for each in parts if each.dim() == value_of(node).dim()], dim)
 
 
@@ -61,8 +61,8 @@ def _joins_an_unstorable_constant(node: Node) -> bool:
 
 
 @node_repair(aten.cat.default, when=_joins_an_unstorable_constant)
-def promote_constant_parts(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
-    """Torch-TensorRT casts a constant in the engine, which holds none of this type."""
+def promote_cat_constants(node: Node, parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Torch-TensorRT casts a constant inside the engine, and TensorRT has no constants of this type."""
     return torch.cat([each.to(dtype_of(node)) for each in parts], dim)
 
 
@@ -72,20 +72,22 @@ def _pads_with_a_long_number(node: Node) -> bool:
 
 
 @node_repair(aten.constant_pad_nd, when=_pads_with_a_long_number)
-def pad_with_zeros_and_shift(node: Node, x: Tensor, pad: list[int], value: float) -> Tensor:
-    """TensorRT pads with a float32."""
+def pad_with_large_integer(node: Node, x: Tensor, pad: list[int], value: float) -> Tensor:
+    """TensorRT's fill value is a float32, which is exact only up to 2**24."""
     return aten.constant_pad_nd(x - int(value), pad, 0) + int(value)
 
 
 def _repeats_by_a_size(node: Node) -> bool:
     counts: Any = node.args[1]
     shape = value_of(node.args[0]).shape
-    return len(counts) > len(shape) if is_dynamic(*shape) else any(isinstance(each, Node) for each in counts)
+    if is_dynamic(*shape):
+        return len(counts) > len(shape)
+    return any(isinstance(each, Node) for each in counts)
 
 
 @node_repair(aten.repeat.default, when=_repeats_by_a_size)
-def repeat_by_broadcasting(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
-    """Torch-TensorRT repeats no static tensor by a dynamic count, and adds no axis to a dynamic one."""
+def repeat_as_expand(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
+    """Torch-TensorRT cannot repeat a static tensor by a dynamic count, or add axes to a dynamic tensor."""
     x = x[(None,) * (len(counts) - x.dim())]
     for dim, count in enumerate(counts):
         before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
@@ -101,8 +103,8 @@ def repeat_by_broadcasting(node: Node, x: Tensor, counts: list[Any]) -> Tensor:
 
 
 @node_repair(aten.diagonal.default, scope="unconverted")
-def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """Torch-TensorRT's `diagonal` takes no dynamic shape."""
+def diagonal_as_gather(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Torch-TensorRT's `diagonal` does not support dynamic shapes."""
     steps = torch.arange(value_of(node).shape[-1], device=x.device)
     x = x.movedim([dim1, dim2], [-2, -1])
     places = (steps + max(-offset, 0)) * x.shape[-1] + steps + max(offset, 0)
@@ -110,8 +112,8 @@ def gather_the_diagonal(node: Node, x: Tensor, offset: int = 0, dim1: int = 0, d
 
 
 @node_repair(torch.ops.prims.broadcast_in_dim.default, scope="unconverted")
-def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[int]) -> Tensor:
-    """Torch-TensorRT puts back a reduced axis only at static sizes."""
+def broadcast_in_dim_as_expand(node: Node, x: Tensor, shape: list[Any], kept: list[int]) -> Tensor:
+    """Torch-TensorRT's `broadcast_in_dim` does not support dynamic shapes."""
     for axis in sorted({*range(len(shape))} - {*kept}):
         x = x.unsqueeze(axis)
     return x.expand(shape)
@@ -130,9 +132,9 @@ def broadcast_by_expanding(node: Node, x: Tensor, shape: list[Any], kept: list[i
     *(aten.alias_copy, aten.detach_copy),
     scope="unconverted",
 )
-def view_without_copying(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT converts the view, but not its copying form. In an engine the two are the same."""
-    # PyTorch has no decomposition of `slice_copy`, `select_copy` or the splits, and the others add a clone.
+def view_copy_as_view(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT converts the view op, but not its `_copy` form. In an engine the two are the same."""
+    # PyTorch has no decomposition of `slice_copy`, `select_copy` or `split_copy`; its others add a clone.
     name = packet(node).__name__.removesuffix("_copy")
     return getattr(aten, "reshape" if name == "view" else name)(*args, **kwargs)
 
@@ -148,14 +150,14 @@ def _squeezes_unnamed_or_dynamic_axes(node: Node) -> bool:
 
 @node_repair(aten.squeeze.default, when=_squeezes_unnamed_or_dynamic_axes, scope="unconverted")
 @node_repair(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_unnamed_or_dynamic_axes)
-def squeeze_each_axis(node: Node, x: Tensor, dim: Any = None) -> Tensor:
-    """Torch-TensorRT squeezes only static axes that are named."""
+def squeeze_static_axes(node: Node, x: Tensor, dim: Any = None) -> Tensor:
+    """Torch-TensorRT's `squeeze` needs a `dim`, and rejects a dynamic axis."""
     named = range(x.dim()) if dim is None else tree_leaves(dim)
     static = [axis for axis in named if not is_dynamic(x.shape[axis])]
     return x.squeeze(static) if static else x
 
 
-node_repair(aten.flip, aten.roll, aten.squeeze, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(aten.flip, aten.roll, aten.squeeze, when=has_a_0d_operand)(unsqueeze_0d_operands)
 
 
 @formula(aten.channel_shuffle.default)
@@ -194,8 +196,8 @@ def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
     when=lambda node: not statically_known_true(value_of(node).numel() == 0),
     scope="unconverted",
 )
-def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
-    """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and only to a static one."""
+def as_strided_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
+    """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and needs static shapes."""
     layout = value_of(node.args[0])
     stored = _dense_order(layout.shape, layout.stride())
     if stored is not None and statically_known_true(layout.storage_offset() == 0):
@@ -220,10 +222,10 @@ def read_strides_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any,
 
 
 @node_repair(aten.as_strided_scatter.default, scope="unconverted")
-def write_strides_in_storage_order(
+def as_strided_scatter_as_scatter(
     node: Node, x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None
 ) -> Tensor:
-    """Torch-TensorRT has no converter for a write by strides, such as `fill_diagonal_`."""
+    """Torch-TensorRT has no converter for `as_strided_scatter`, which `fill_diagonal_` becomes."""
     layout = value_of(node.args[0])
     order = _dense_order(layout.shape, layout.stride())
     if order is None or not statically_known_true(layout.storage_offset() == 0):

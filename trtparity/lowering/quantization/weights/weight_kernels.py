@@ -29,7 +29,7 @@ from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import recipe_of
 from trtparity.lowering.quantization.weights.kernel_form import KernelForm, adds_up_to, joined, kernel_form
 from trtparity.lowering.quantization.weights.narrow_weight import NarrowWeight, narrow_weight
-from trtparity.lowering.repairs.matmul import scale_a_product_in_float32
+from trtparity.lowering.repairs.matmul import addmm_in_float32
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.driver import is_ours, needs_repair
 from trtparity.quant import DEQUANTIZE, FORMATS, HALVES, Format
@@ -71,7 +71,7 @@ def reach_weight_kernels(graph: Lowering) -> None:
     layers = [
         each
         for each in layers
-        if _has_narrow_weight(constants, each) and may_rebuild(graph, each.node, scale_a_product_in_float32)
+        if _has_narrow_weight(constants, each) and may_rebuild(graph, each.node, addmm_in_float32)
     ]
     equal, by_input = first_equals(nodes if layers else (), constants), dict[Any, list[_Layer]]()
     for layer in layers:

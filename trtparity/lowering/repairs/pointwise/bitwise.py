@@ -34,12 +34,15 @@ def _masked(x: Tensor, mask: int) -> Tensor | None:
     beyond = mask + lowest
     if beyond & (beyond - 1) or beyond >= 2**63:
         return None
-    return x * 0 if not mask else x % beyond if lowest == 1 else x % beyond - x % lowest
+    if mask == 0:
+        return x * 0
+    return x % beyond if lowest == 1 else x % beyond - x % lowest
 
 
 def _common_bits(a: Any, b: Any, like: Tensor) -> Tensor:
     """`a & b`, looked up in a table for each pair of hexadecimal digits."""
-    a, b = (b, a) if isinstance(a, int) else (a, b)
+    if isinstance(a, int):
+        a, b = b, a
     if isinstance(b, int) and (result := _masked(a, b)) is not None:
         return result
     count, digits = 2 * like.itemsize, torch.arange(16, device=like.device)
@@ -52,7 +55,7 @@ def _common_bits(a: Any, b: Any, like: Tensor) -> Tensor:
 
 
 @node_repair(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, scope="unconverted")
-def combine_bits_by_arithmetic(node: Node, a: Any, b: Any) -> Tensor:
+def bitwise_as_arithmetic(node: Node, a: Any, b: Any) -> Tensor:
     """TensorRT has `and`, `or` and `xor` only for bools."""
     like = value_of(node)
     if like.dtype == torch.bool:
@@ -62,17 +65,21 @@ def combine_bits_by_arithmetic(node: Node, a: Any, b: Any) -> Tensor:
     common = _common_bits(a, b, like)
     if packet(node) is aten.bitwise_and:
         return common.to(like.dtype)
-    return ((-common + a) + (b if packet(node) is aten.bitwise_or else -common + b)).to(like.dtype)
+    only_in_a = -common + a
+    if packet(node) is aten.bitwise_or:
+        return (only_in_a + b).to(like.dtype)
+    return (only_in_a + (-common + b)).to(like.dtype)
 
 
 @node_repair(
     *_LEFT_SHIFTS, *_RIGHT_SHIFTS, when=lambda node: is_integral(value_of(node).dtype), scope="unconverted"
 )
-def shift_by_powers_of_two(node: Node, x: Any, count: Any) -> Tensor:
-    """TensorRT has no shifts. As in eager, a count that is negative or too large shifts all bits out."""
+def shift_as_arithmetic(node: Node, x: Any, count: Any) -> Tensor:
+    """TensorRT has no bit shifts."""
     like = value_of(node)
     bits = 8 * like.itemsize
     x, count = (torch.as_tensor(_widened(each, like), device=like.device) for each in (x, count))
+    # As in eager, a count that is negative or too large shifts all bits out.
     count = torch.where((count < 0) | (count > bits), bits, count)
 
     def looked_up(values: list[int]) -> Tensor:

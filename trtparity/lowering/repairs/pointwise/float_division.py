@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _FLOATS = (torch.float32, *HALVES)
 _DIGIT_BITS = 11
-"""Of each digit of a quotient. Its product with half of a float32's 24 bits is exact."""
+"""The bits in each digit of a quotient. A digit's product with half of a float32's 24 bits is exact."""
 _FLOORED_BITS = 55
 """Beside a quotient with more bits, the remainder is lost in rounding."""
 
@@ -39,7 +39,7 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quotient_bits(dtype: Any, divisor: Any) -> int:
-    """How many the largest quotient has before its point."""
+    """The number of bits in the integer part of the largest quotient."""
     limits = torch.finfo(dtype)
     least = limits.tiny * limits.eps
     if isinstance(divisor, int | float) and math.isfinite(divisor):
@@ -50,7 +50,7 @@ def _quotient_bits(dtype: Any, divisor: Any) -> int:
 
 
 def _times_power_of_two(x: Tensor, exponent: int) -> Tensor:
-    """In factors that float32 holds."""
+    """Multiplies in steps, so that each factor fits into float32."""
     while exponent:
         step = min(exponent, 126)
         x, exponent = x * 2.0**step, exponent - step
@@ -84,8 +84,8 @@ def _is_opposite(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 @node_repair(aten.fmod, aten.remainder.Tensor, aten.remainder.Scalar, when=lambda x: dtype_of(x) in _FLOATS)
-def take_exact_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
-    """Torch-TensorRT rounds the quotient and its product with the divisor."""
+def exact_float_remainder(node: Node, x: Tensor, divisor: Any) -> Tensor:
+    """Torch-TensorRT computes a remainder from a rounded quotient, and eager's is exact."""
     a, b = (_in_float32(each, dtype_of(node)) for each in (x, divisor))
     rest = _fmod(a, b, _is_power_of_two(divisor), _quotient_bits(dtype_of(node), divisor))
     if packet(node) is aten.remainder:
@@ -94,8 +94,8 @@ def take_exact_remainders(node: Node, x: Tensor, divisor: Any) -> Tensor:
 
 
 @node_repair(aten.remainder.Scalar_Tensor, scope="unconverted")
-def divide_a_number(node: Node, number: Any, divisor: Tensor) -> Tensor:
-    """Torch-TensorRT takes a remainder only of a tensor."""
+def scalar_remainder(node: Node, number: Any, divisor: Tensor) -> Tensor:
+    """Torch-TensorRT has no converter for `scalar % tensor`."""
     return (torch.zeros([], dtype=dtype_of(node)) + number) % divisor
 
 
@@ -110,8 +110,8 @@ def _floors_floats(node: Node) -> bool:
 
 
 @node_repair(aten.floor_divide, aten.div, when=_floors_floats)
-def floor_the_exact_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
-    """TensorRT floors the rounded quotient, which may have reached the next whole number."""
+def exact_floor_divide(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
+    """TensorRT floors a rounded quotient, which may already have rounded up to the next integer."""
     a, b = _in_float32(x, dtype_of(node)), _in_float32(divisor, _type_of_the_divisor(node, divisor))
     rest = _fmod(a, b, _is_power_of_two(divisor), _FLOORED_BITS)
     nearly_whole = (a - rest) / b - _is_opposite(rest, b).float()
@@ -126,7 +126,7 @@ def _truncates_floats(node: Node) -> bool:
 
 
 @node_repair(aten.div, when=_truncates_floats)
-def truncate_the_quotient(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
+def trunc_divide_floats(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
     """Torch-TensorRT takes a quotient's sign from the product of the operands, which underflows."""
     dtype = _type_of_the_divisor(node, divisor)
     quotient = _in_float32(x, dtype_of(node)) / _in_float32(divisor, dtype)

@@ -23,13 +23,13 @@ _LINEAR_FROM = 15
 
 
 @node_repair(aten.softplus.default, when=lambda node: argument(node, "threshold") < _LINEAR_FROM)
-def apply_the_threshold(node: Node, x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
-    """Torch-TensorRT ignores the threshold of a softplus."""
+def softplus_with_threshold(node: Node, x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    """Torch-TensorRT ignores the `threshold` of `softplus`."""
     return torch.where(x.float() * beta > threshold, x, aten.softplus(x, beta))
 
 
 @repair(aten.glu.default, when=lambda node: dtype_of(node) == torch.float16)
-def gate_in_float32(x: Tensor, dim: int = -1) -> Tensor:
+def glu_in_float32(x: Tensor, dim: int = -1) -> Tensor:
     """Torch-TensorRT rounds the sigmoid to fp16, where it underflows long before the product does."""
     return aten.glu(x.float(), dim).half()
 
@@ -43,7 +43,7 @@ def _floats(x: Any) -> Any:
 
 @formula(aten.signbit.default)
 def _is_negative(x: Any) -> Any:
-    """Also of -0."""
+    """True for -0 too."""
     return (x < 0) | (1 / _floats(x) < 0) if isinstance(x, Tensor) else torch.tensor(math.copysign(1, x) < 0)
 
 
@@ -62,9 +62,8 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     """Without squaring either operand, which could overflow."""
     large, small = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
     ratio = torch.where(large == small, 1.0, small / large)
-    return torch.where(
-        a.isinf() | b.isinf(), math.inf, large * (1 + ratio * ratio).sqrt()
-    )  # even beside a NaN
+    is_infinite = a.isinf() | b.isinf()  # even beside a NaN
+    return torch.where(is_infinite, math.inf, large * (1 + ratio * ratio).sqrt())
 
 
 @formula(aten.round.decimals)
@@ -77,8 +76,8 @@ def _round(x: Tensor, *, decimals: int) -> Tensor:
     aten.atan2.default,
     when=lambda node: all(dtype_of(each) in (torch.float32, *HALVES) for each in node.args),
 )
-def find_the_quadrant(node: Node, y: Tensor, x: Tensor) -> Tensor:
-    """Torch-TensorRT takes -0 for 0, and gives NaN for two infinities."""
+def decompose_atan2(node: Node, y: Tensor, x: Tensor) -> Tensor:
+    """Torch-TensorRT's `atan2` treats -0 as 0, and gives NaN for two infinities."""
     rise, run = y.float().abs(), x.float().abs()
     angle = torch.where(rise == run, rise.sign(), rise / run).atan()
     angle = torch.where(_is_negative(x), math.pi - angle, angle)
@@ -92,7 +91,7 @@ def _takes_a_root(node: Node) -> bool:
 
 
 @node_repair(aten.pow.Tensor_Scalar, when=_takes_a_root)
-def take_a_square_root(node: Node, x: Tensor, exponent: float) -> Tensor:
-    """Eager takes a square root for these exponents, which differs from a power at -0 and -inf."""
+def pow_as_sqrt(node: Node, x: Tensor, exponent: float) -> Tensor:
+    """Eager computes the powers 0.5 and -0.5 by `sqrt`, which differs from `pow` at -0 and -inf."""
     root = x.float().sqrt()
     return (root if exponent > 0 else root.reciprocal()).to(dtype_of(node))

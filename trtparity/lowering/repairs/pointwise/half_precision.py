@@ -40,8 +40,8 @@ def _loses_a_number(node: Node) -> bool:
 
 
 @node_repair(aten.mul, aten.div, aten.add, aten.sub, when=_loses_a_number)
-def scale_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch-TensorRT rounds a number to its tensor's 16-bit type first, which eager does not."""
+def scalar_op_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT rounds a scalar operand to the tensor's 16-bit type, and eager keeps it in fp32."""
     is_shared = any(len(each.users) > 1 for each in operands.tensors(node))
 
     def widened(x: Any) -> Any:
@@ -56,8 +56,8 @@ def scale_in_float32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @repair(aten.where.self, when=lambda node: dtype_of(node) == torch.bfloat16 and releases.is_before(2, 14))
-def select_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
-    """Before 2.14, Torch-TensorRT takes bf16 for an integer type here."""
+def where_in_float32(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    """Before 2.14, Torch-TensorRT's `where` treats bf16 as an integer type."""
     return torch.where(condition, then.float(), otherwise.float()).bfloat16()
 
 
@@ -68,12 +68,12 @@ def scales_by_a_wider_0d_tensor(node: Node) -> bool:
 
 
 @node_repair(aten.mul.Tensor, aten.div.Tensor, when=scales_by_a_wider_0d_tensor)
-def scale_by_a_tensor_in_float32(node: Node, /, *args: Any) -> Tensor:
-    """Torch-TensorRT rounds a 0-d tensor to 16 bits first, where it loses digits or overflows."""
+def scale_by_0d_in_float32(node: Node, /, *args: Any) -> Tensor:
+    """Torch-TensorRT rounds a 0-d factor or divisor to 16 bits, where it loses digits or overflows."""
     return operands.call_in(torch.float32, node, args, {}).to(dtype_of(node))
 
 
 @node_repair(aten.trunc, when=lambda node: dtype_of(node) == torch.bfloat16)
-def truncate_in_float32(node: Node, x: Tensor) -> Tensor:
-    """Torch-TensorRT takes bf16 for an integer type, which needs no truncating."""
+def trunc_in_float32(node: Node, x: Tensor) -> Tensor:
+    """Torch-TensorRT's `trunc` treats bf16 as an integer type, and returns it unchanged."""
     return x.float().trunc().bfloat16()

@@ -18,8 +18,8 @@ aten = torch.ops.aten
 
 
 @repair(aten.where.self, when=lambda node: dtype_of(node) == torch.int64)
-def select_in_int64(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
-    """Torch-TensorRT selects integers in int32."""
+def where_in_int64(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    """Torch-TensorRT's `where` narrows int64 to int32."""
     rank = max(condition.dim(), then.dim(), otherwise.dim())
     # With all the axes, so that it also widens an index, which is int32 in the engine.
     chosen = condition.bool().long()[(None,) * (rank - condition.dim())]
@@ -27,14 +27,14 @@ def select_in_int64(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tenso
 
 
 @node_repair(aten.floor, aten.ceil, aten.round, when=lambda node: dtype_of(node) in WIDE_INTEGERS)
-def skip_rounding(node: Node, x: Tensor) -> Tensor:
-    """TensorRT rounds only floats."""
+def skip_integer_rounding(node: Node, x: Tensor) -> Tensor:
+    """TensorRT's `floor`, `ceil` and `round` take only floats."""
     return x + 0
 
 
 @node_repair(aten.isinf, when=lambda node: dtype_of(node.args[0]) in (torch.int64, torch.uint8, torch.bool))
-def look_for_infinity_in_floats(node: Node, x: Tensor) -> Tensor:
-    """TensorRT looks for infinities only in floats."""
+def isinf_in_float32(node: Node, x: Tensor) -> Tensor:
+    """TensorRT's `isinf` takes only floats."""
     return x.float().isinf()
 
 
@@ -44,7 +44,7 @@ def look_for_infinity_in_floats(node: Node, x: Tensor) -> Tensor:
     aten.div,
     when=lambda node: dtype_of(node) in WIDE_INTEGERS and operands.truncates(node),
 )
-def divide_without_overflow(node: Node, a: Any, b: Any, /, **_: Any) -> Tensor:
+def trunc_divide_integers(node: Node, a: Any, b: Any, /, **_: Any) -> Tensor:
     """Torch-TensorRT takes a quotient's sign from the product of the operands, which overflows."""
     a, b = (each.to(dtype_of(node)) if isinstance(each, Tensor) else each for each in (a, b))
     quotient = aten.div.Tensor_mode(a, b, rounding_mode="floor")

@@ -18,7 +18,7 @@ from trtparity.lowering.repairs.operands import (
     is_beyond_int32,
 )
 from trtparity.lowering.repairs.pointwise.half_precision import scales_by_a_wider_0d_tensor
-from trtparity.lowering.repairs.shared import give_the_bias_every_axis, is_split_after_a_bias
+from trtparity.lowering.repairs.shared import is_split_after_a_bias, unsqueeze_bias
 from trtparity.registry import node_repair
 
 aten = torch.ops.aten
@@ -32,11 +32,11 @@ def _needs_an_int8_constant(node: Node) -> bool:
     )
 
 
-def _leaves_int8(node: Node) -> bool:
+def _int8_needs_widening(node: Node) -> bool:
     return dtype_of(node) == torch.int8 and (packet(node) is aten.neg or _needs_an_int8_constant(node))
 
 
-@node_repair(*POINTWISE, when=_leaves_int8)
+@node_repair(*POINTWISE, when=_int8_needs_widening)
 def compute_int8_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Tensor:
     """TensorRT takes an int8 constant only in front of a dequantize layer, and negates int8 as floats."""
     result: Tensor = operands.call_in(torch.int32, node, args, kwargs)
@@ -73,7 +73,7 @@ def _compares_narrow_integers(node: Node) -> bool:
 # Tried before `promote_operands`, whose casts to uint8 or int16 would stay in PyTorch.
 @node_repair(*POINTWISE, when=_compares_narrow_integers)
 def compare_in_int32(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """TensorRT compares no uint8 or int16, and no int8 with a constant."""
+    """TensorRT cannot compare uint8 or int16, or int8 with a constant."""
     dtype: Any = operands.computing_dtype(node)
     limits = torch.iinfo(dtype)
 
@@ -98,8 +98,8 @@ def _scales_in_another_type(node: Node) -> bool:
 
 
 @node_repair(aten.add, aten.sub, when=_scales_in_another_type)
-def scale_by_alpha_first(node: Node, a: Any, b: Any, /, *, alpha: Any) -> Tensor:
-    """Torch-TensorRT multiplies by `alpha` before it promotes."""
+def promote_before_alpha(node: Node, a: Any, b: Any, /, *, alpha: Any) -> Tensor:
+    """Torch-TensorRT multiplies by `alpha` before it promotes the operands."""
     return packet(node)(a, (b.to(dtype_of(node)) if isinstance(b, Tensor) else b) * alpha)
 
 
@@ -113,17 +113,19 @@ def _empty_operand(node: Node) -> int | None:
 
 
 @node_repair(*POINTWISE, when=lambda node: _empty_operand(node) is not None)
-def pass_on_what_is_empty(node: Node, /, *args: Any, **_: Any) -> Tensor:
+def keep_empty_result(node: Node, /, *args: Any, **_: Any) -> Tensor:
     """Torch-TensorRT broadcasts an empty axis to one element."""
-    return args[_empty_operand(node) or 0].to(dtype_of(node))
+    position = _empty_operand(node)
+    assert position is not None
+    return args[position].to(dtype_of(node))
 
 
-node_repair(aten.add.Tensor, when=is_split_after_a_bias)(give_the_bias_every_axis)
+node_repair(aten.add.Tensor, when=is_split_after_a_bias)(unsqueeze_bias)
 
 
 @node_repair(*POINTWISE, when=lambda node: any(map(is_beyond_int32, node.args)))
-def widen_numbers(node: Node, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT makes an int32 of every whole number."""
+def widen_large_scalars(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT stores every integer scalar as int32."""
     dtype, result = operands.computing_dtype(node), value_of(node)
     if not is_integral(dtype):
         return operands.call_with(node, lambda x: float(x) if isinstance(x, int) else x, args, kwargs)

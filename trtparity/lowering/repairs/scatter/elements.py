@@ -19,8 +19,8 @@ from trtparity.graph.sizes import is_dynamic, largest
 from trtparity.lowering.repairs.operands import cropped, wrapped
 from trtparity.lowering.repairs.shared import (
     MOST_PAIRS,
-    give_0d_tensors_an_axis,
     has_a_0d_operand,
+    unsqueeze_0d_operands,
     write_int8_in_int32,
     writes_an_int8_constant,
 )
@@ -39,7 +39,7 @@ _REDUCTIONS: dict[str, Any] = {
 
 def _neutral(reduce: str, dtype: torch.dtype) -> float:
     if reduce in ("sum", "prod"):
-        return int(reduce == "prod")
+        return 1 if reduce == "prod" else 0
     if dtype.is_floating_point:
         return -math.inf if reduce == "amax" else math.inf
     return torch.iinfo(dtype).min if reduce == "amax" else torch.iinfo(dtype).max
@@ -51,10 +51,10 @@ def _reduced_into(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: st
     parts = -(-largest(count) * largest(x.numel()) // MOST_PAIRS)
     if parts > (1 if is_dynamic(count) else _MOST_PARTS):
         raise Refusal("TensorRT's scatter cannot accumulate, and this one is too large to compare all pairs")
-    length = -(-count // parts) if parts > 1 else None
-    pairs = (
-        zip(index.split(length, dim), source.split(length, dim), strict=True) if length else [(index, source)]
-    )
+    pairs = [(index, source)]
+    if parts > 1:
+        length = -(-count // parts)
+        pairs = list(zip(index.split(length, dim), source.split(length, dim), strict=True))
     along, combine = _REDUCTIONS[reduce]
     neutral = torch.full(
         [1] * (x.dim() + 1), _neutral(reduce, source.dtype), dtype=source.dtype, device=x.device
@@ -74,7 +74,7 @@ def _reduced_into(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: st
     aten.scatter.value_reduce,
     scope="unconverted",
 )
-def scatter_by_comparing(
+def scatter_reduce_as_comparisons(
     node: Node,
     x: Tensor,
     dim: int,
@@ -83,7 +83,7 @@ def scatter_by_comparing(
     reduce: str = "sum",
     include_self: bool = True,
 ) -> Tensor:
-    """Torch-TensorRT unrolls it over the example's length, and rounds a mean."""
+    """Torch-TensorRT unrolls a reducing scatter over the example input's length, and rounds a mean."""
     if statically_known_true(index.numel() == 0):
         return x
     reduce = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
@@ -95,13 +95,15 @@ def scatter_by_comparing(
     shape = [size if axis == dim else index.shape[axis] for axis, size in enumerate(whole.shape)]
     old, kind = cropped(whole, shape), "sum" if reduce == "mean" else reduce
     new = _reduced_into(old, dim, index, cropped(source, index.shape), kind)
-    new = _REDUCTIONS[kind][1](old, new) if include_self else new
+    if include_self:
+        new = _REDUCTIONS[kind][1](old, new)
     if reduce == "mean" or not include_self:
         counts = _reduced_into(old, dim, index, (index >= 0).float(), "sum").to(wide)
         if reduce == "mean":
             mode = None if x.is_floating_point() else "floor"
-            new = new.div((counts + int(include_self)).clamp(min=1), rounding_mode=mode)
-        new = new if include_self else torch.where(counts > 0, new, old)
+            new = new.div(counts + 1 if include_self else counts.clamp(min=1), rounding_mode=mode)
+        if not include_self:
+            new = torch.where(counts > 0, new, old)
     for axis in range(whole.dim()):  # the index may be shorter than `x` on the other axes
         if not statically_known_true(shape[axis] == whole.shape[axis]):
             shape[axis] = whole.shape[axis]
@@ -122,8 +124,8 @@ def _scatters_another_shape(node: Node) -> bool:
 
 
 @node_repair(aten.scatter.src, aten.scatter.value, when=_scatters_another_shape)
-def scatter_in_the_shape_of_the_index(node: Node, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    """TensorRT scatters only a tensor of the index's shape and the destination's type."""
+def fit_scatter_source(node: Node, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    """TensorRT's scatter needs a source tensor with the index's shape and the destination's type."""
     if not isinstance(source, Tensor):
         number = torch.zeros([1] * index.dim(), dtype=x.dtype, device=x.device)
         source = (number + source if is_dynamic(source) else number.fill_(source)).expand(index.shape)
@@ -131,4 +133,4 @@ def scatter_in_the_shape_of_the_index(node: Node, x: Tensor, dim: int, index: Te
 
 
 node_repair(aten.scatter, when=writes_an_int8_constant)(write_int8_in_int32)
-node_repair(aten.scatter, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(aten.scatter, when=has_a_0d_operand)(unsqueeze_0d_operands)

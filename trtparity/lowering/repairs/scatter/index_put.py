@@ -22,17 +22,14 @@ aten = torch.ops.aten
 def _puts_values_that_need_broadcasting(node: Node) -> bool:
     """Torch-TensorRT is right for one number, for one index per axis, and for one vector of indices."""
     indices: Any = node.args[1]
-    given, values, rank = (
-        [value_of(each) for each in indices if each],
-        value_of(node.args[2]),
-        value_of(node).dim(),
-    )
+    given = [value_of(each) for each in indices if each]
+    values, rank = value_of(node.args[2]), value_of(node).dim()
     if any(each.dtype == torch.bool for each in given):
         return False
     if any(each.dim() != 1 for each in given):
         return len(given) < rank or is_dynamic(*(size for each in given for size in each.shape))
     is_one_vector = (len(given), values.dim()) == (1, rank)
-    if releases.is_before(2, 14):  # these take the values' first axis for that of the vector
+    if releases.is_before(2, 14):  # older releases match the vector with the values' first axis
         is_one_vector = is_one_vector and indices[0] is not None
     return values.dim() > 0 and len(given) < rank and not is_one_vector
 
@@ -58,10 +55,10 @@ def _as_rows(x: Tensor, indices: list[Tensor | None], values: Tensor) -> tuple[T
 
 
 @node_repair(aten.index_put.default, when=_puts_values_that_need_broadcasting)
-def put_rows(
+def flatten_index_put(
     node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Any:
-    """Torch-TensorRT guesses from their sizes which axes of the values belong to the indices."""
+    """Torch-TensorRT's `index_put` guesses from sizes which axes of the values match the indices."""
     matrix, rows, values, restored = _as_rows(x, indices, values)
     return restored(aten.index_put.default(matrix, [rows], values, accumulate))
 
@@ -78,8 +75,10 @@ def _accumulates(node: Node) -> bool:
 # Older releases accept such a node, and add only one of the writes to a place.
 @node_repair(aten.index_put.default, when=lambda node: _accumulates(node) and releases.is_before(2, 14))
 @node_repair(aten.index_put.default, when=_accumulates, scope="unconverted")
-def add_rows(node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
-    """Torch-TensorRT accumulates only with a plugin, which TensorRT-RTX lacks."""
+def index_put_as_scatter_add(
+    node: Node, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool
+) -> Any:
+    """Torch-TensorRT's `index_put` accumulates only with a plugin, which TensorRT-RTX lacks."""
     matrix, rows, values, restored = _as_rows(x, indices, values)
     rows = rows.reshape([-1, *[1] * (matrix.dim() - 1)]).expand(values.shape)
     return restored(matrix.scatter_add(0, rows, values))
@@ -92,10 +91,10 @@ def _fills_one_mask(node: Node) -> bool:
 
 
 @node_repair(aten.index_put.default, when=_fills_one_mask, scope="unconverted")
-def fill_by_mask(
+def index_put_as_where(
     node: Node, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    """Torch-TensorRT lists the mask's positions, which TensorRT-RTX cannot."""
+    """Torch-TensorRT converts a mask to indices with `nonzero`, which TensorRT-RTX lacks."""
     first, mask = next((axis, each) for axis, each in enumerate(indices) if each is not None)
     rank = x.dim() - mask.dim() + 1
     values = values.reshape([*[1] * rank, *values.shape][-rank:]).to(x.dtype)

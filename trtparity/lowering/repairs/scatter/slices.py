@@ -14,8 +14,8 @@ from trtparity.graph.positions import first_position, positions
 from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.shared import (
     formula,
-    give_0d_tensors_an_axis,
     has_a_0d_operand,
+    unsqueeze_0d_operands,
     write_int8_in_int32,
     writes_an_int8_constant,
 )
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 
 def has_dynamic_bounds(node: Node) -> bool:
-    """Whether a pass of Torch-TensorRT's would turn it into a scatter before the repairs run."""
+    """Whether a pass of Torch-TensorRT's would turn the node into a scatter before the repairs run."""
     return node.target is aten.slice_scatter.default and any(isinstance(each, Node) for each in node.args[3:])
 
 
@@ -43,7 +43,7 @@ def _would_overwrite_its_input(node: Node) -> bool:
 
 @node_repair(aten.slice_scatter.default, aten.index_copy.default, when=_would_overwrite_its_input)
 def write_out_of_place(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch-TensorRT would update the input in place, as a KV cache. It does not on a negative axis."""
+    """Torch-TensorRT takes this input for a KV cache and overwrites it, unless the axis is negative."""
     if node.target is aten.index_copy.default:
         return x.index_copy(-2, *args[1:])
     return x.slice_scatter(args[0], -2, *args[2:], **kwargs)
@@ -53,7 +53,7 @@ def _miswrites_a_slice(node: Node) -> bool:
     size = value_of(node).shape[argument(node, "dim")]
     start, end = number_of(node, "start"), number_of(node, "end")
     if has_dynamic_bounds(node):
-        return True  # its pass misreads negative axes and starts, and skips a write behind another
+        return True  # Torch-TensorRT's pass misreads negative axes and starts, and skips chained writes
     if is_dynamic(size):
         return end is None or min(start or 0, end) < 0 or not statically_known_true(end <= size)
     is_past_an_end = any(each is not None and abs(each) > size for each in (start, end))
@@ -62,10 +62,10 @@ def _miswrites_a_slice(node: Node) -> bool:
 
 @node_repair(aten.slice_scatter.default, when=_miswrites_a_slice)
 @node_repair(aten.slice_scatter.default, scope="unconverted")
-def write_slice_by_position(
+def slice_scatter_as_scatter(
     node: Node, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    """Torch-TensorRT takes a slice's bounds as they are, and forgets the step in a KV cache."""
+    """Torch-TensorRT's `slice_scatter` does not normalize its bounds, and ignores the step in a KV cache."""
     if statically_known_true(source.shape[dim] == x.shape[dim]):
         return source.to(x.dtype)
     index = positions(source, dim) * step + first_position(x, dim, start)
@@ -78,20 +78,20 @@ def _miscopies_to_indices(node: Node) -> bool:
 
 @node_repair(aten.index_copy.default, when=_miscopies_to_indices)
 @node_repair(aten.index_copy.default, scope="unconverted")
-def copy_by_scattering(node: Node, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """Torch-TensorRT takes only the first index on a negative axis, and no dynamic source."""
+def index_copy_as_scatter(node: Node, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Torch-TensorRT's `index_copy` uses only one index on a negative axis, and needs a static source."""
     whole, source = torch.atleast_1d(x, source)
     places = index.reshape([-1 if axis == dim % whole.dim() else 1 for axis in range(whole.dim())])
     return whole.scatter(dim, places.expand(source.shape), source).reshape(x.shape)
 
 
 node_repair(aten.slice_scatter, aten.index_copy, when=writes_an_int8_constant)(write_int8_in_int32)
-node_repair(aten.index_copy, when=has_a_0d_operand)(give_0d_tensors_an_axis)
+node_repair(aten.index_copy, when=has_a_0d_operand)(unsqueeze_0d_operands)
 
 
 @node_repair(aten.slice_scatter, when=lambda node: dtype_of(node.args[1]) != dtype_of(node))
-def cast_source(node: Node, x: Tensor, source: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch-TensorRT does not cast what it writes to the destination's type."""
+def cast_slice_scatter_source(node: Node, x: Tensor, source: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch-TensorRT's `slice_scatter` does not cast the source to the destination's type."""
     return aten.slice_scatter.default(x, source.to(x.dtype), *args, **kwargs)
 
 
