@@ -57,6 +57,14 @@ def package_of_converter(node: Node) -> str | None:
     return str(getattr(found[0], "__module__", "")).partition(".")[0] if found else None
 
 
+def has_stock_converter(node: Node, settings: Any) -> bool:
+    """Whether the first converter that takes `node` is one of Torch-TensorRT's own."""
+    converters = stock_converters().get(node.target, ())
+    taking = (x for x in converters if validates(x, node, settings) and takes_shapes(x, node, settings))
+    first = next((each.converter_implementation for each in taking), None)
+    return str(getattr(first, "__module__", "")).partition(".")[0] == "torch_tensorrt"
+
+
 def takes_shapes(converter: Any, node: Node, settings: Any) -> bool:
     takes_any = converter.supports_dynamic_shapes or settings.assume_dynamic_shape_support
     return takes_any or not upstream(f"{_REGISTRY}:node_has_dynamic_shapes")(node)

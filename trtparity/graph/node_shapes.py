@@ -28,14 +28,17 @@ def _form(value: Any) -> Any:
     return formula(value)
 
 
+def form_of(node: Node) -> Any:
+    """Equal for nodes of one op whose arguments have the same values, or the same dtypes and formulas."""
+    leaves, nesting = pytree.tree_flatten((_operands(node), node.meta.get("val")))
+    is_constant = (each.op == "get_attr" for each in node.all_input_nodes)
+    return node.target, nesting.num_nodes, *is_constant, *((type(each), _form(each)) for each in leaves)
+
+
 def distinct_nodes(gm: GraphModule) -> list[Node]:
-    """One for each op and form of its arguments. A deep model repeats a few dozen."""
-    found: dict[Any, Node] = {}
-    for node in gm.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
-            forms = map(_form, pytree.tree_leaves((_operands(node), node.meta.get("val"))))
-            found.setdefault((node.target, *forms), node)
-    return list(found.values())
+    """One of each form. A deep model repeats a few dozen."""
+    ops = (node for node in gm.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    return list({form_of(node): node for node in ops}.values())
 
 
 class Mismatch(NamedTuple):
@@ -56,7 +59,7 @@ class NodeShapes:
     def mismatches(self, point: Point) -> Iterator[Mismatch]:
         """An op that cannot be tried at the example's sizes either says nothing."""
         for node in self._nodes:
-            if (found := _mismatch(node, point)) and not _mismatch(node, self._example):
+            if (found := mismatch_at(node, point)) and not mismatch_at(node, self._example):
                 yield found
         for holder, body in self._bodies.items():
             if _may_run(holder, point):
@@ -74,7 +77,7 @@ def _may_run(holder: Node, point: Point) -> bool:
     return False
 
 
-def _mismatch(node: Any, point: Point) -> Mismatch | None:
+def mismatch_at(node: Any, point: Point) -> Mismatch | None:
     def on_meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.empty(shape_at(value, point), dtype=value.dtype, device=_META)

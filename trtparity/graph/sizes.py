@@ -45,6 +45,12 @@ def example_of(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def symbol_example(shape_env: Any, symbol: Any) -> int | None:
+    """A loaded program may not know it."""
+    hint = shape_env.create_symintnode(symbol, hint=None).node.hint
+    return None if hint is None else int(hint)
+
+
 def usual_count(node: Any) -> int:
     """A tensor's elements at the example's sizes."""
     return math.prod(example_of(size) or 1 if is_dynamic(size) else size for size in node.meta["val"].shape)

@@ -45,6 +45,7 @@ from trtparity.lowering.placement.sizes import (
     hold_back_readers_of_size_comparisons,
     takes_a_computed_number,
 )
+from trtparity.lowering.placement.trials.holding_back import hold_back_wrong_conversions, needs_a_trial
 from trtparity.lowering.placement.turing import hold_back_what_turing_cannot_run, multiplies
 from trtparity.lowering.quantization.activations.attention import choose_fp8_attention
 from trtparity.lowering.quantization.activations.block_activations import lower_block_activations
@@ -211,6 +212,8 @@ PASSES = [
     Pass(Hook.LAST, hold_back_data_dependent_sizes, has_a_data_dependent_size),
     Pass(Hook.LAST, hold_back_unsupported_dtypes, has_unsupported_dtype),
     Pass(Hook.LAST, hold_back_readers_of_size_comparisons, takes_a_computed_number),
+    # On the nodes that are left for an engine, in their final form.
+    Pass(Hook.LAST, hold_back_wrong_conversions, needs_a_trial),
     # By now it is known which nodes stay in PyTorch.
     Pass(Hook.LAST, trim_flags, returns_flags, in_bodies=False),
     Pass(Hook.LAST, compute_sizes_beside_their_users, takes_a_computed_number),

@@ -7,7 +7,17 @@ from . import layers as layers  # registers the built-in layers
 from .errors import EvaluationError, UnknownLayerError
 from .evaluator import Evaluator
 from .registry import layer
+from .shapes_only import ShapesOnly
 from .steps import TapInLoops
 from .weights import Notes, recording
 
-__all__ = ["EvaluationError", "Evaluator", "Notes", "TapInLoops", "UnknownLayerError", "layer", "recording"]
+__all__ = [
+    "EvaluationError",
+    "Evaluator",
+    "Notes",
+    "ShapesOnly",
+    "TapInLoops",
+    "UnknownLayerError",
+    "layer",
+    "recording",
+]

@@ -65,4 +65,4 @@ class Evaluator:
             want not in (-1, got) for want, got in zip(shape, value.shape, strict=True)
         ):
             raise ValueError(f'input "{name}" must have shape {shape}, not {tuple(value.shape)}')
-        return value.detach().cpu()
+        return value if value.is_meta else value.detach().cpu()

@@ -18,7 +18,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 from trtparity._host.assumptions.condition_source import first_failure, in_words
-from trtparity.graph.sizes import SYMBOLIC, Point, called_range, formula, number_at, shape_at, shape_env_of
+from trtparity.graph.sizes import (
+    SYMBOLIC,
+    Point,
+    called_range,
+    formula,
+    number_at,
+    shape_at,
+    shape_env_of,
+    symbol_example,
+)
 
 _ON_LAYOUT = re.compile(r"\.(stride\(\)|storage_offset\(\)|_base\b)")
 
@@ -55,10 +64,9 @@ class Arguments:
         """The symbols that are not just an integer argument."""
 
     def _example_of(self, symbol: Any) -> int:
-        """A loaded program may not know it."""
-        hint = self.shape_env.create_symintnode(symbol, hint=None).node.hint
+        hint = symbol_example(self.shape_env, symbol)
         low, high = self.range_of(symbol)
-        return min(max(low, 2), high) if hint is None else int(hint)
+        return min(max(low, 2), high) if hint is None else hint
 
     def range_of(self, symbol: Any) -> tuple[int, int]:
         """TensorRT holds a size in 32 bits."""

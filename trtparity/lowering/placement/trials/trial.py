@@ -1,0 +1,119 @@
+"""One node alone as a network, beside eager."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from trtparity._host.engines.trial_network import TrialNetwork
+from trtparity.graph.node_shapes import mismatch_at
+from trtparity.graph.nodes import is_number, value_of
+from trtparity.graph.sizes import Point, number_at, shape_at
+from trtparity.lowering.placement.trials.samples import NoSample, is_exact, sample
+from trtparity.lowering.rewriter.context import Lowering
+from trtparity.reference import EvaluationError
+
+MOST_ELEMENTS = 2**17
+"""Larger tensors are tried for their shapes alone, and larger constants become inputs."""
+
+
+class Trial:
+    """The network also computes the node's sizes, from the tensors whose shapes the model reads them from."""
+
+    def __init__(self, graph: Lowering, node: Node) -> None:
+        self._node, self._inputs = node, list[Node]()
+        self._constants: dict[Node, torch.Tensor] = {}
+        alone, copies = Graph(), dict[Node, Node]()
+
+        def copy(each: Node) -> Node:
+            if each not in copies:
+                if each is node or (is_number(each) and each.op == "call_function" and graph.converts(each)):
+                    copies[each] = alone.node_copy(each, copy)
+                    return copies[each]
+                if each.op == "get_attr" and value_of(each).numel() <= MOST_ELEMENTS:
+                    self._constants[each] = graph.constants.value(each)
+                    copies[each] = alone.get_attr(each.name)
+                else:
+                    self._inputs.append(each)
+                    with alone.inserting_before(None):
+                        copies[each] = alone.placeholder(each.name)
+                copies[each].meta["val"] = each.meta["val"]
+            return copies[each]
+
+        copy(node)
+        picks = [each for each in node.users if each.target is operator.getitem]
+        self._results = picks or [node]
+        alone.output(tuple(alone.node_copy(each, copy) for each in picks) or (copies[node],))
+        self._inputs.reverse()  # each went in front of the last
+        gm = GraphModule({each.name: value for each, value in self._constants.items()}, alone)
+        self._network = TrialNetwork(gm, graph.settings)
+
+    def fault_at(self, point: Point) -> str | None:
+        """What differs. Raises `NoSample` if nothing can be compared there."""
+        node = self._node
+        if not is_number(node) and mismatch_at(node, point):  # a size that the model does not take
+            raise NoSample
+        tensors = [each for each in (*node.all_input_nodes, *self._results) if not is_number(each)]
+        is_small = all(torch.Size(self._shape(each, point)).numel() <= MOST_ELEMENTS for each in tensors)
+        has_data = not is_number(node) and is_exact(node) and is_small
+        generator = torch.Generator().manual_seed(0)
+        values = {each: self._value(each, point, generator if has_data else None) for each in self._inputs}
+        wanted = self._eager(values, point) if has_data else self._by_formula(point)
+        try:
+            got = self._network.run([x.clone() if torch.is_tensor(x) else x for x in values.values()])
+        except EvaluationError as error:
+            raise NoSample from error
+        faults = (self._fault(*each, point) for each in zip(got, wanted, strict=True))
+        return next(filter(None, faults), None)
+
+    def _shape(self, node: Node, point: Point) -> list[int]:
+        return shape_at(value_of(node), point)
+
+    def _value(self, node: Node, point: Point, generator: torch.Generator | None) -> Any:
+        if is_number(node):
+            return number_at(node.meta["val"], point)
+        if generator and node in self._node.all_input_nodes:
+            return sample(self._node, node, point, generator)
+        return torch.empty(self._shape(node, point), dtype=value_of(node).dtype, device="meta")
+
+    def _by_formula(self, point: Point) -> list[Any]:
+        return [self._value(each, point, None) for each in self._results]
+
+    def _eager(self, values: dict[Node, Any], point: Point) -> list[Any]:
+        def operand(each: Node) -> Any:
+            return number_at(each.meta["val"], point) if is_number(each) else (values | self._constants)[each]
+
+        args, kwargs = map_arg((self._node.args, self._node.kwargs), operand)
+        op: Any = self._node.target
+        try:
+            result = op(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:
+            raise NoSample from error
+        return [result if each is self._node else result[each.args[1]] for each in self._results]
+
+    def _fault(self, got: torch.Tensor, wanted: Any, point: Point) -> str | None:
+        if not torch.is_tensor(wanted):
+            if got.is_meta:
+                raise NoSample
+            return None if got.item() == wanted else self._said(point, got.item(), wanted)
+        if got.shape != wanted.shape:
+            return self._said(point, f"the shape {tuple(got.shape)}", tuple(wanted.shape))
+        if wanted.is_meta or got.is_meta:
+            return None
+        differs = (got != wanted) & ~(got.isnan() & wanted.isnan())
+        if not differs.any():
+            return None
+        at = tuple(differs.nonzero()[0].tolist())
+        return self._said(point, f"{got[at].item()} at {list(at)}", wanted[at].item())
+
+    def _said(self, point: Point, got: Any, wanted: Any) -> str:
+        inputs = ", ".join(str(_described(each, point)) for each in self._inputs)
+        return f"its converter gives {got} where PyTorch gives {wanted}, on inputs like {inputs or 'its own'}"
+
+
+def _described(node: Node, point: Point) -> Any:
+    value = node.meta["val"]
+    return tuple(shape_at(value, point)) if torch.is_tensor(value) else number_at(value, point)
