@@ -33,7 +33,8 @@ from torch.export import Dim, ExportedProgram
 import trtparity
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
 from benchmarks.measure import hardware, print_table, quiet
-from trtparity._host.loading import host, versions
+from trtparity._host.loading import host
+from trtparity._host.releases import versions
 from trtparity.graph.sizes import size_range
 from trtparity.storage.atomic import replacing
 from trtparity.testing import without_gpu

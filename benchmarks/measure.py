@@ -26,8 +26,9 @@ from torch.export.passes import move_to_device_pass
 import trtparity
 from trtparity._host.builder.layers import layer_type
 from trtparity._host.engines import offline
-from trtparity._host.loading import host, versions
+from trtparity._host.loading import host
 from trtparity._host.patching import replaced
+from trtparity._host.releases import versions
 from trtparity.checking.explain.kernels import kernels_of
 from trtparity.graph.copying import copy_program
 from trtparity.report import Kernel

@@ -30,7 +30,7 @@ def _none(problems):
 def run_op_tests(stack, arguments):
     python = PYTHONS[stack]()
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    versions = "import sys; from trtparity._host.loading import versions; print(versions(), sys.version)"
+    versions = "import sys; from trtparity._host.releases import versions; print(versions(), sys.version)"
     for command in (["-c", versions], ["-m", "pytest", "-q", *PLUGINS, *arguments]):
         if subprocess.run([python, *command], cwd=ROOT, env=environment).returncode:
             return False

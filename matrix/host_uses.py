@@ -72,7 +72,7 @@ def _callee(node):
 
 
 def _releases(call):
-    return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    return {each.arg: ast.literal_eval(each.value) for each in call.keywords if each.arg != "otherwise"}
 
 
 def _child(path, name):
@@ -131,9 +131,14 @@ class _Module:
                     found, extra = self._replaced(*node.args)
                 elif _callee(node) == "replaced_throughout":
                     found, extra = self._upstream(node.args[1]), {"replacement": self._function(node.args[2])}
+                elif _callee(node) == "attribute_of" and (owner := self._members.get(node.args[1].value)):
+                    found, extra = _child(owner, node.args[1].value), _releases(node)
             if found:
-                releases = self._releases.get(node, {}) | limits.get(found, {})
-                yield Use(found, f"{self._path}:{node.lineno}", **releases, **extra)
+                yield Use(
+                    found,
+                    f"{self._path}:{node.lineno}",
+                    **self._releases.get(node, {}) | limits.get(found, {}) | extra,
+                )
 
     def _replaced(self, owner, name, value):
         owner = self._upstream(owner) or self._members.get(getattr(name, "value", None))

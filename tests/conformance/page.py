@@ -11,7 +11,7 @@ from tests.conformance import witnesses
 from tests.conformance.cases import LEFT_OUT, RARE, VARIANTS
 from tests.conformance.judging import FAULTS, NOT_COUNTED, RIGHT
 from trtparity import plugin, registry
-from trtparity._host.loading import versions
+from trtparity._host.releases import versions
 
 PAGE = Path(__file__).parents[2] / "docs/conformance.md"
 HEADLINE = ("float32", "int64", "int64 past 2**24", "int64 past 2**53")

@@ -8,8 +8,8 @@ import torch
 import trtparity
 from trtparity._host.builder import targets
 from trtparity._host.engines import running
-from trtparity._host.loading import versions
 from trtparity._host.patching import replaced
+from trtparity._host.releases import versions
 
 MOST_FAILURES = 10
 _calls = []

@@ -82,4 +82,4 @@ def test_what_eager_cannot_compute_gets_no_value(op, x, kwargs, reason):
     with pytest.raises(NotImplementedError, match="not implemented for"):
         op(x, 0, **kwargs)
     *_, node, _ = export(on(op, **kwargs), (x,)).graph.nodes
-    assert reason in check_scan(node, SimpleNamespace(truncate_double=False))
+    assert reason in check_scan(node, SimpleNamespace(truncate_double=False, use_explicit_typing=True))

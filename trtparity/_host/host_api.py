@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from trtparity._host.loading import unsupported_host, upstream
+from trtparity._host.loading import attribute_of, unsupported_host, upstream
 from trtparity.graph.sizes import shape_env_of
 
 Pass = Callable[[GraphModule, Any], GraphModule]
@@ -26,6 +26,7 @@ def require_late_names() -> None:
     upstream(f"{_REGISTRY}:node_has_dynamic_shapes")
     upstream("dynamo.conversion._ConversionContext:ConversionContext.record_weight")
     upstream("dynamo.lowering._decompositions:get_decompositions")
+    upstream("dynamo._settings:CompilationSettings.use_fp32_acc")
 
 
 def stock_converters() -> dict[Any, list[Any]]:
@@ -88,11 +89,10 @@ def asked_to_run_in_torch(node: Node, settings: Any) -> bool:
     listed = settings.torch_executed_ops
     if listed and (node.target in listed or f"torch.ops.{node.target}" in listed):
         return True
-    modules = getattr(settings, "torch_executed_modules", None)
-    is_inside = modules and upstream(
-        "dynamo.partitioning.common:node_in_torch_executed_module", since=(2, 15)
-    )
-    return bool(is_inside and is_inside(node, modules))
+    if not (modules := attribute_of(settings, "torch_executed_modules", since=(2, 15))):
+        return False
+    is_inside = upstream("dynamo.partitioning.common:node_in_torch_executed_module", since=(2, 15))
+    return bool(is_inside(node, modules))
 
 
 @contextmanager

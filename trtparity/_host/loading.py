@@ -81,6 +81,18 @@ def upstream(path: str, *, since: Release = OLDEST) -> Any:
         raise unsupported_host(path) from error
 
 
+def attribute_of(
+    owner: Any, name: str, *, since: Release = OLDEST, before: Release | None = None, otherwise: Any = None
+) -> Any:
+    """Of an object of Torch-TensorRT's. Only on the other releases is it `otherwise`, and no error."""
+    if max(release(), OLDEST) < since or (before is not None and release() >= before):
+        return otherwise
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise unsupported_host(f"{type(owner).__name__}.{name}") from error
+
+
 def unsupported_host(missing: str) -> HostError:
     return HostError(
         f"Torch-TensorRT {host().__version__} has no {missing}, which trtparity needs. "
@@ -92,13 +104,3 @@ def tensorrt() -> Any:
     """The TensorRT bindings that Torch-TensorRT uses: standard or RTX."""
     host()
     return sys.modules["tensorrt"]
-
-
-def versions() -> dict[str, str]:
-    bindings = tensorrt()
-    flavour = getattr(bindings, "_package_name", "") or "tensorrt"
-    return {
-        "torch": str(torch.__version__),
-        "torch_tensorrt": host().__version__,
-        flavour: bindings.__version__,
-    }

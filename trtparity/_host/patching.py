@@ -18,6 +18,7 @@ _values: dict[tuple[int, str], dict[object, Any]] = {}
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Contexts in several threads may end in any order. The last one to end restores the original."""
+    getattr(owner, name)  # raises if the attribute is gone, since nothing would read its replacement
     key, ticket = (id(owner), name), object()
     try:
         with _lock:
@@ -47,13 +48,16 @@ def _modules_of(package: str, imported: int) -> list[Any]:
 def replaced_throughout(package: str, function: Any, value: Any) -> Iterator[None]:
     """In each module of `package` that imported `function` by name, or does so meanwhile."""
 
-    def swap(old: Any, new: Any) -> None:
-        for module in _modules_of(package, len(sys.modules)):
-            if vars(module).get(function.__name__) is old:
-                setattr(module, function.__name__, new)
+    def swap(old: Any, new: Any) -> bool:
+        modules = _modules_of(package, len(sys.modules))
+        holders = [each for each in modules if vars(each).get(function.__name__) is old]
+        for module in holders:
+            setattr(module, function.__name__, new)
+        return bool(holders)
 
     try:
-        swap(function, value)
+        if function is not value and not swap(function, value):
+            raise AttributeError(f"trtparity cannot patch {function!r}: {package} has it under another name")
         yield
     finally:
         swap(value, function)

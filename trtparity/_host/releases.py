@@ -7,7 +7,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec
 
-from trtparity._host.loading import OLDEST, Release, release, tensorrt
+import torch
+
+from trtparity._host.loading import OLDEST, Release, attribute_of, host, release, tensorrt
 
 Arguments = ParamSpec("Arguments")
 Patch = Callable[Arguments, AbstractContextManager[None]]
@@ -18,7 +20,15 @@ def is_before(major: int, minor: int) -> bool:
 
 
 def is_rtx() -> bool:
-    return getattr(tensorrt(), "_package_name", "") == "tensorrt_rtx"
+    return bool(attribute_of(host().ENABLED_FEATURES, "tensorrt_rtx", since=(2, 9)))
+
+
+def versions() -> dict[str, str]:
+    return {
+        "torch": str(torch.__version__),
+        "torch_tensorrt": host().__version__,
+        "tensorrt_rtx" if is_rtx() else "tensorrt": tensorrt().__version__,
+    }
 
 
 def only_on(

@@ -19,8 +19,9 @@ from trtparity._host.builder.building import require_builder
 from trtparity._host.call import bindings
 from trtparity._host.call.signature import require_separate
 from trtparity._host.engines import compiling, running
-from trtparity._host.loading import HostError, versions
+from trtparity._host.loading import HostError
 from trtparity._host.patches.devices import showing_the_target
+from trtparity._host.releases import versions
 from trtparity._host.silence import quiet_libraries
 from trtparity._version import __version__
 from trtparity.checking.explain import failures, outcomes

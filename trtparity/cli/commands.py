@@ -258,7 +258,8 @@ def _info(options: argparse.Namespace) -> tuple[str, int]:
     from importlib import metadata
 
     from trtparity._host.builder import capabilities
-    from trtparity._host.loading import HostError, versions
+    from trtparity._host.loading import HostError
+    from trtparity._host.releases import versions
 
     targets.refuse_unknown(options.gpu)
     facts: dict[str, Any] = {"trtparity": __version__, "python": platform.python_version()}

@@ -162,5 +162,6 @@ def keeping_dynamic_sizes(program: ExportedProgram) -> Iterator[None]:
     finally:
         for container, contents in containers:
             _fill(container, contents)
-        # Its caches are keyed by these counters.
-        facts.update({name: facts[name] + 1 for name in facts if name.endswith("_version_counter")})
+        if shape_env:  # its caches are keyed by this counter, and in a newer PyTorch by more like it
+            for name in {"_version_counter", *(each for each in facts if each.endswith("_version_counter"))}:
+                facts[name] += 1

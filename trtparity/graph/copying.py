@@ -22,10 +22,11 @@ def copy_graph(graph: Graph) -> Graph:
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:
     """Shares only tensors with `program`. Torch-TensorRT's first passes edit the program that they get."""
+    # Each private name is read too, so that a PyTorch without it raises, and the copy shares nothing.
     twin = copy.copy(program)
-    twin._graph_module = copy.deepcopy(program.graph_module)
+    twin._graph_module = copy.deepcopy(program._graph_module)
     _named_alike(twin.graph, program.graph)
     twin.graph_module.recompile()
-    twin._graph_signature = copy.deepcopy(program.graph_signature)
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
+    twin._graph_signature = copy.deepcopy(program._graph_signature)
+    twin._state_dict, twin._constants = dict(program._state_dict), dict(program._constants)
     return twin

@@ -25,7 +25,7 @@ def gpu_of(gm: GraphModule) -> torch.device | None:
 
 
 def _fake_on(value: Any, device: torch.device) -> Any:
-    if not isinstance(value, FakeTensor) or value.device == device:
+    if not isinstance(value, FakeTensor) or value.fake_device == device:
         return value
     with value.fake_mode:
         twin: Any = value.detach()  # a copy would lose the strides and the offset

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from trtparity import plugin
 from trtparity._host.builder import targets
 from trtparity._host.engines import programs
-from trtparity._host.loading import versions
+from trtparity._host.releases import versions
 from trtparity._host.silence import quiet_libraries
 from trtparity.checking.inputs.subject import first_line
 from trtparity.checking.running.compiled import Compiled

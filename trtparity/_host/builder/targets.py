@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trtparity._host.loading import DEFAULT_CAPABILITY, tensorrt, upstream
+from trtparity._host.loading import DEFAULT_CAPABILITY, attribute_of, tensorrt, upstream
 from trtparity._host.patching import replaced
 
 Capability = tuple[int, int]
@@ -76,7 +76,9 @@ def _checked(name: str, present: Capability | None, bindings: Any = None) -> Cap
 def _listed(gpu: Gpu) -> list[str]:
     if gpu in ([], ()):
         raise ValueError('gpu is empty; pass a compute capability such as "8.6", or a list of them')
-    return list(map(str, gpu if isinstance(gpu, list | tuple) else [gpu] * (gpu is not None)))
+    if gpu is None:
+        return []
+    return list(map(str, gpu)) if isinstance(gpu, list | tuple) else [str(gpu)]
 
 
 def refuse_unknown(gpu: Gpu) -> None:
@@ -117,7 +119,7 @@ def building_for(
 
 def follow(settings: Any) -> None:
     """A compile with these `CompilationSettings` has begun. Like them, its target holds until the next."""
-    declared = getattr(settings, "target_compute_capabilities", None)
+    declared = attribute_of(settings, "target_compute_capabilities", since=(2, 15))
     _state.of_compile = choose(_state.gpu, settings.device, declared)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from trtparity._host.builder import capabilities
 from trtparity._host.builder.layers import is_ours, layer_type, layers_of
+from trtparity._host.loading import attribute_of
 
 _FLAGS_OF_HALVES = {"HALF": "FP16", "BF16": "BF16"}
 _FLOATS = {"FLOAT", *_FLAGS_OF_HALVES}
@@ -25,7 +26,8 @@ class Pin(NamedTuple):
 
 def applies(settings: Any) -> bool:
     """Whether Torch-TensorRT builds weakly typed networks under these settings."""
-    return not getattr(settings, "use_explicit_typing", True) and capabilities.has("weak_typing")
+    is_explicit = attribute_of(settings, "use_explicit_typing", before=(2, 13), otherwise=True)
+    return not is_explicit and capabilities.has("weak_typing")
 
 
 def constraints(network: Any, enabled: set[str]) -> tuple[list[Pin], set[str]]:

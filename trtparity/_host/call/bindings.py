@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.builder import capabilities
-from trtparity._host.loading import host
+from trtparity._host.loading import attribute_of, host
 from trtparity._host.patching import replaced
 from trtparity.graph.marks import CARRIED, WRITTEN_BACK
 from trtparity.graph.nodes import dtype_of, is_number, maker_of
@@ -39,7 +39,7 @@ def is_for_tensorrts_own_runtime() -> bool:
 
 
 def _has_cpp_runtime(settings: Any) -> bool:
-    is_chosen = not getattr(settings, "use_python_runtime", False)
+    is_chosen = not attribute_of(settings, "use_python_runtime", before=(2, 13))
     return is_chosen and bool(host().ENABLED_FEATURES.torch_tensorrt_runtime)
 
 
@@ -160,9 +160,11 @@ def _widened(spec: Any) -> Any:
 
 def note_carriers(engine: Any, source: GraphModule) -> None:
     """Saving traces the engine with the types noted here."""
-    for facts in (getattr(engine, "symbolic_shape_expressions", None) or {}).values():
+    if not (carried := source.meta.get(CARRIED)):
+        return
+    for facts in (attribute_of(engine, "symbolic_shape_expressions", since=(2, 11)) or {}).values():
         for each in facts:
-            if isinstance(each, dict) and each["dtype"] in source.meta.get(CARRIED, ()):
+            if isinstance(each, dict) and each["dtype"] in carried:
                 each["dtype"] = CARRIER
 
 

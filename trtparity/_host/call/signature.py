@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.graph import CodeGen
+from torch.fx.graph import CodeGen, _PyTreeCodeGen
 from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.conditions import condition_finder
@@ -94,6 +94,11 @@ def outputs_of(graph: Graph) -> list[Any]:
     return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 
 
+def layout_of(graph: Graph) -> Any:
+    """FX's record of how the arguments and the results nest. None if they are flat."""
+    return graph._codegen.pytree_info if isinstance(graph._codegen, _PyTreeCodeGen) else None
+
+
 def after_the_inputs(graph: Graph) -> Node:
     inputs = graph.find_nodes(op="placeholder")
     return inputs[-1].next if inputs else next(iter(graph.nodes))
@@ -171,7 +176,7 @@ def take_signature(gm: GraphModule) -> None:
     signature.arguments = [node.meta.get("val") for node in arguments]
     for node in (each for each in arguments if isinstance(each.meta.get("val"), str)):
         node.meta["val"] = None  # Torch-TensorRT raises on a string
-    signature.layout = getattr(graph._codegen, "pytree_info", None)
+    signature.layout = layout_of(graph)
     new_values = []
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, value = write.args[:2]

@@ -19,7 +19,7 @@ from trtparity._host.builder.kernel_plan import KernelPlan
 from trtparity._host.builder.layers import layers_of
 from trtparity._host.engines.profiles import Profile, require_a_profile, using, with_profiles
 from trtparity._host.engines.running import Engine, runtime_module
-from trtparity._host.loading import answering_cuda_queries, tensorrt, upstream
+from trtparity._host.loading import answering_cuda_queries, attribute_of, tensorrt, upstream
 from trtparity._host.patches.convert_module import Fault, building_with
 from trtparity._host.patches.devices import keeping_tensors_on_the_cpu, showing_the_target
 from trtparity._host.patches.run_node import observing
@@ -38,6 +38,9 @@ _NOT_AN_ENGINE = (
 
 class Partition(torch.nn.Module):
     """A part of a model that went to TensorRT. Calling it evaluates its network on the CPU."""
+
+    symbolic_shape_expressions = None
+    """Torch-TensorRT saves an engine with these. A partition cannot be saved."""
 
     def __init__(self, name: str, source: GraphModule) -> None:
         super().__init__()
@@ -92,7 +95,7 @@ class Partition(torch.nn.Module):
                     )
                     raise RuntimeError(f"its converter{users_line(error)} raised {cause}") from error
             self.converted = True
-            self.aliased_io = dict(vars(interpreter).get("_aliased_io", {}))
+            self.aliased_io = dict(attribute_of(interpreter, "_aliased_io", since=(2, 14), otherwise={}))
             self._name_outputs(interpreter._output_names)
             with diverted(STDERR):  # the builder prints some errors, besides logging them
                 built = build(interpreter.builder, self.network, interpreter._populate_trt_builder_config())

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from trtparity._host.assumptions.model import model_of
-from trtparity._host.loading import host
+from trtparity._host.loading import attribute_of, host
 from trtparity.graph.sizes import formula, is_dynamic, number_at
 
 Profile = Sequence[Mapping[Any, int]]
@@ -46,16 +46,20 @@ def require_a_profile(specs: Sequence[Any], inputs: Mapping[str, torch.Tensor]) 
     if not all(x.numel() for x in inputs.values()):
         return
     refusals: dict[int, str] = {}
-    count = max((len(getattr(spec, "profiles", None) or ()) for spec in specs), default=0)
+    count = max((len(_profiles_of(spec) or ()) for spec in specs), default=0)
     for spec, (name, x) in zip(specs, inputs.items(), strict=True):
         verb, sizes = ("is", x.flatten().tolist()) if spec.is_shape_tensor else ("has the shape", [*x.shape])
-        for at, ends in enumerate(getattr(spec, "profiles", None) or [spec.shape] * max(count, 1)):
+        for at, ends in enumerate(_profiles_of(spec) or [spec.shape] * max(count, 1)):
             if isinstance(ends, dict):
                 low, high = list(ends["min_shape"]), list(ends["max_shape"])
                 if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=False)):
                     refusals[at] = f"{name} {verb} {sizes}, but its engine takes {low} to {high}"
     if len(refusals) == max(count, 1):
         raise RuntimeError(f"{'; '.join(refusals.values())}; export it with a Dim that holds them")
+
+
+def _profiles_of(spec: Any) -> Any:
+    return attribute_of(spec, "profiles", since=(2, 14))
 
 
 def _profiled(spec: Any, shape: Sequence[Any], profiles: Sequence[Profile]) -> Any:

@@ -24,6 +24,7 @@ from trtparity.graph.nodes import is_number
 from trtparity.graph.sizes import fake_mode_of
 
 UNLOADED_ENGINE = "tensorrt.no_op_placeholder_for_execute_engine.default"
+_LOADED_ENGINE = "tensorrt.execute_engine.default"
 
 
 def require_programs() -> None:
@@ -96,7 +97,8 @@ def as_module(program: ExportedProgram, note: dict[str, Any]) -> GraphModule:
     graph.set_codegen(forward_of(signature, dict(enumerate(inputs))))
     module.recompile()
     for node in graph.find_nodes(op="get_attr"):
-        engine: Any = getattr(module, node.target, None)
-        if getattr(engine, "num_optimization_profiles", 1) > 1:
-            engine._auto_select_profiles = True
+        if any(str(user.target) == _LOADED_ENGINE for user in node.users):
+            engine = operator.attrgetter(node.target)(module)
+            if engine.num_optimization_profiles > 1:
+                engine._auto_select_profiles = True
     return module.requires_grad_(False)

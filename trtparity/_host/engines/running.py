@@ -13,7 +13,7 @@ from trtparity._host.builder import targets
 from trtparity._host.builder.building import collected_errors, deserialized
 from trtparity._host.builder.probing import Probe, built
 from trtparity._host.call.bindings import note_carriers
-from trtparity._host.loading import upstream
+from trtparity._host.loading import attribute_of, upstream
 from trtparity._host.patches import interpret_module
 from trtparity._host.silence import STDERR, diverted
 
@@ -42,19 +42,19 @@ def _runs(target: targets.Target) -> bool:
 
 def runtime_module(interpreter: Any, engine: bytes, aliased_io: Mapping[str, Any], name: str) -> Any:
     """What Torch-TensorRT's `convert_module` returns, without building the interpreter's network again."""
-    source, context = interpreter.module, vars(interpreter.ctx)
+    source, ctx = interpreter.module, interpreter.ctx
     shapes = upstream("dynamo.conversion._conversion:extract_symbolic_shape_expressions", since=(2, 11))
     result = SimpleNamespace(  # all that any release reads
         serialized_engine=engine,
         input_names=interpreter._input_names,
         output_names=interpreter._output_names,
-        requires_output_allocator=interpreter.ctx.requires_output_allocator,
+        requires_output_allocator=ctx.requires_output_allocator,
         weight_name_map=None,
         symbolic_shape_expressions=shapes and shapes(source),
-        requires_native_multidevice=context.get("requires_native_multidevice", False),
+        requires_native_multidevice=attribute_of(ctx, "requires_native_multidevice", since=(2, 12)),
         aliased_io=dict(aliased_io),
-        num_user_outputs=vars(interpreter).get("_num_user_outputs"),
-        pytorch_plugin_ops=sorted(context.get("pytorch_plugin_ops", ())),
+        num_user_outputs=attribute_of(interpreter, "_num_user_outputs", since=(2, 15)),
+        pytorch_plugin_ops=sorted(attribute_of(ctx, "pytorch_plugin_ops", since=(2, 15), otherwise=())),
     )
     with interpret_module.returning(result):
         module = upstream("dynamo.conversion._conversion:convert_module")(

@@ -18,11 +18,11 @@ def patch() -> AbstractContextManager[None]:
 
     def range_of(size: Any, *args: Any, **kwargs: Any) -> Any:
         found = dict(stock_range(size, *args, **kwargs))
-        if found.get("max") is None:
-            found["max"] = assumed_maximum(found.get("min") or 0, found.get("opt") or 0)
+        if found["max"] is None:
+            found["max"] = assumed_maximum(found["min"] or 0, found.get("opt") or 0)
         # It starts a size `n` at 1, but `4 * n` at 8, so that a later engine refuses a batch of one.
         at_least_two = model_of(size.node.shape_env).at_least_two
-        if found.get("min") and not size.node.expr.is_Symbol:
+        if found["min"] and not size.node.expr.is_Symbol:
             found["min"] = min(found["min"], max(least_size(size, 1, at_least_two), 1))
         elif size.node.expr in at_least_two:
             found["min"] = max(found["min"], 2)

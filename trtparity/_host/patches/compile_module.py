@@ -17,7 +17,7 @@ from trtparity._host.call.bindings import EngineBindings, is_for_tensorrts_own_r
 from trtparity._host.call.boundary import restore_call
 from trtparity._host.call.results import Results
 from trtparity._host.call.signature import take_signature
-from trtparity._host.loading import upstream
+from trtparity._host.loading import attribute_of, upstream
 from trtparity._host.patches import convert_module
 from trtparity._host.patches.convert_module import Recovery, StartOver
 from trtparity._host.patching import replaced_throughout
@@ -65,7 +65,7 @@ def _with_retries(attempt: Callable[[], GraphModule], recovery: Recovery) -> Gra
 
 
 def _keep_the_weights(settings: Any) -> None:
-    if getattr(settings, "release_weights_after_build", None):
+    if attribute_of(settings, "release_weights_after_build", since=(2, 15)):
         logging.getLogger("trtparity").warning(
             "release_weights_after_build is ignored: it would empty the model's own weights, and a compile "
             "that starts over needs them; delete the model after the compile instead"

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.call.results import without_assertions
-from trtparity._host.call.signature import outputs_of
+from trtparity._host.call.signature import layout_of, outputs_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced_throughout
 from trtparity.graph.nodes import is_number
@@ -35,7 +35,8 @@ def patch() -> AbstractContextManager[None]:
             return module
         with without_assertions(module):  # it warms up on made-up inputs
             wrapper = stock_module(module)
-        if is_split and (nesting := getattr(module, "_out_spec", None)):  # it would return a list
+        if is_split and isinstance(module, GraphModule) and (layout := layout_of(module.graph)):
+            nesting = layout.out_spec  # the wrapper would return a list
             wrapper.register_forward_hook(lambda _, __, result: nesting.unflatten(pytree.tree_leaves(result)))
         return wrapper
 
@@ -47,7 +48,7 @@ def _lost_in_one_cuda_graph(module: Any) -> str | None:
         return None
     if module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         return "writes to its inputs or state"
-    layout, results = getattr(module.graph._codegen, "pytree_info", None), outputs_of(module.graph)
+    layout, results = layout_of(module.graph), outputs_of(module.graph)
     flat = map(pytree.tree_structure, (0, [0] * len(results), (0,) * len(results)))
     if any(not isinstance(each, Node) or is_number(each) for each in results) or (
         layout and layout.out_spec not in flat

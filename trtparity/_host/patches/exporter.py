@@ -21,7 +21,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.call.bindings import call
-from trtparity._host.call.signature import outputs_of
+from trtparity._host.call.signature import layout_of, outputs_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
@@ -55,7 +55,7 @@ def patch() -> AbstractContextManager[None]:
             _declare(
                 gm, parts["graph_signature"], [next(lifted) if isinstance(x, Node) else x for x in results]
             )
-            layout = getattr(gm.graph._codegen, "pytree_info", None)
+            layout = layout_of(gm.graph)
             parts["module_call_graph"][0].signature.forward_arg_names = layout and layout.orig_args
             parts["range_constraints"] = _ranges(gm) | parts["range_constraints"]
             return ExportedProgram(**parts)

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import CodeType
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity._host.releases import only_on
 from trtparity.graph.sizes import shape_env_of
-
-_ON_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense", "_is_non_overlapping_and_dense_or_false")
 
 
 @contextmanager
@@ -47,12 +46,18 @@ def _skipping_branches() -> AbstractContextManager[None]:
 
 def _ignoring_contiguity_tests(shape_env: Any) -> AbstractContextManager[None]:
     """PyTorch's contiguity tests ask whether a tensor has two elements, which would narrow a size's range."""
-    stock_evaluate = shape_env.evaluate_sym_node
+    stock_evaluate, tests = shape_env.evaluate_sym_node, _contiguity_tests()
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
-        is_on_strides = any(frame.f_code.co_name in _ON_STRIDES for frame, _ in callers)
+        is_on_strides = any(frame.f_code in tests for frame, _ in traceback.walk_stack(sys._getframe()))
         with shape_env.suppress_guards() if is_on_strides else nullcontext():
             return stock_evaluate(*args, **kwargs)
 
     return replaced(shape_env, "evaluate_sym_node", evaluate)
+
+
+def _contiguity_tests() -> tuple[CodeType, ...]:
+    common: Any = torch._prims_common
+    if hasattr(common, "_is_non_overlapping_and_dense_or_false"):
+        return common.is_contiguous.__code__, common._is_non_overlapping_and_dense_or_false.__code__
+    return common.is_contiguous.__code__, common.is_non_overlapping_and_dense.__code__  # older PyTorch

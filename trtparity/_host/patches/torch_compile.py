@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_float
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -74,6 +75,11 @@ def _keeping_clones_and_items() -> AbstractContextManager[None]:
 
 def _is_written(placeholder: Node) -> bool:
     """Each write that Dynamo traced has raised the version of the input's fake tensor."""
+    if TracingContext.try_get() and placeholder.meta.keys().isdisjoint(("example_value", "val")):
+        raise RuntimeError(
+            f"torch.compile gave no example of {placeholder.name}, so trtparity cannot tell whether the "
+            "model writes to it; compile a program from torch.export instead"
+        )
     example = _example(placeholder)
     return isinstance(example, torch.Tensor) and example._version > 0
 

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from trtparity._host.assumptions.hidden_state import Changes
 from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.signature import outputs_of
-from trtparity._host.loading import host, upstream
+from trtparity._host.loading import attribute_of, host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity.graph.exporting import export_with_assignments
 from trtparity.graph.nodes import dtype_of, is_number, packet
@@ -88,7 +88,7 @@ def _apart_unless_shared(dims: dict[int, Any], spec: Any) -> dict[int, Any]:
 
     Without names, export joins the axes that the model needs equal, and no others.
     """
-    shared = getattr(spec, "shared_dims", None) or {}
+    shared = attribute_of(spec, "shared_dims", since=(2, 13)) or {}
     return {axis: x if axis in shared else Dim.DYNAMIC(min=x.min, max=x.max) for axis, x in dims.items()}
 
 
