@@ -69,7 +69,7 @@ logger = logging.getLogger("trtparity")
 
 @dataclass(eq=False)
 class _Request:
-    """For these options, or None for off."""
+    """A request for the plugin to be on with these options, or off for None."""
 
     options: Options | None
     thread: int | None = None
@@ -77,7 +77,7 @@ class _Request:
 
 _lock = threading.RLock()
 _requests = [_Request(None)]
-"""That of `enable` and `disable`, and then one for each open block. The last one holds."""
+"""The request of `enable` or `disable`, and then one for each open block. The last one is in force."""
 _options: Options | None = None
 _installed = ExitStack()
 
@@ -127,7 +127,7 @@ def switched_to(options: Options | None) -> Iterator[None]:
 
 
 def _ask_for(options: Options | None) -> None:
-    """Inside a block, it holds until that block ends."""
+    """Inside a block, the request lasts until that block ends."""
     with _lock:
         own = [each for each in _requests if each.thread in (None, threading.get_ident())][-1]
         if options is not None or own.thread is not None:
@@ -137,12 +137,12 @@ def _ask_for(options: Options | None) -> None:
 
 
 def _require_agreement(options: Options | None) -> None:
-    """Waiting would never end where the other thread waits for this one."""
+    """Raises rather than waits, since the other thread may be waiting for this one."""
     for other in _requests:
         if other.thread not in (None, threading.get_ident()) and other.options != options:
             raise RuntimeError(
                 f"another thread is in a block or a check with {other.options or 'the plugin off'}, and this "
-                f"one asks for {options or 'it off'}; the plugin is global, so wait for that thread, "
+                f"one asks for {options or 'the plugin off'}; the plugin is global, so wait for that thread, "
                 "or use processes"
             )
 
@@ -199,7 +199,7 @@ def _lowering(hook: Hook, options: Options) -> host_api.Pass:
     def lower(gm: GraphModule, settings: Any) -> GraphModule:
         targets.follow(settings)
         host_api.finish_cleanup(gm)
-        # So no pass meets two devices, and all do on a GPU what tests saw.
+        # No pass then meets two devices, so tests without a GPU cover what the passes do on one.
         with as_if_on_the_cpu(gm, offloaded=hook is Hook.LAST and settings.offload_module_to_cpu):
             pipeline.run(hook, options, gm, settings)
         if hook is Hook.FIRST:
@@ -262,7 +262,7 @@ def _choose_converter(node: Node, settings: Any) -> Convert | None:
 
 
 def _has_a_users_converter(node: Node, settings: Any) -> bool:
-    """One that is neither Torch-TensorRT's nor trtparity's, however it was registered."""
+    """Whether the node's converter is neither Torch-TensorRT's nor trtparity's, however it was registered."""
     if node.target not in registry.converters:
         return host_api.package_of_converter(node) not in (None, "torch_tensorrt")
     return not registry.is_built_in(_choose_converter(node, settings))

@@ -1,4 +1,4 @@
-"""Torch-TensorRT's converter registry, decompositions and lowering passes, used as they are meant to be."""
+"""Torch-TensorRT's converter registry, decompositions and lowering passes, used through their own API."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def accepts(node: Node, settings: Any) -> bool:
 
 
 def package_of_converter(node: Node) -> str | None:
-    """Where the converter comes from that gets `node` in this compile, if any does."""
+    """The package of the converter that gets `node` in this compile. None if no converter does."""
     found = upstream(f"{_REGISTRY}:DYNAMO_CONVERTERS").get(node)
     return str(getattr(found[0], "__module__", "")).partition(".")[0] if found else None
 
@@ -101,7 +101,7 @@ def lowering_with(
 ) -> Iterator[None]:
     """Adds a post-lowering pass: first, last, or `before` a pass of Torch-TensorRT's.
 
-    It sees only the model's own graph, unless it also runs `in_bodies` of branches and loops.
+    The pass sees only the model's own graph. With `in_bodies`, it also sees those of branches and loops.
     """
 
     @functools.wraps(step)
@@ -112,7 +112,10 @@ def lowering_with(
     names = [getattr(each, "__name__", "") for each in manager.passes]
     if before and before not in names:
         raise unsupported_host(f"lowering pass {before}")
-    manager.add_pass_with_index(run, names.index(before) if before else 0 if first else None)
+    if before:
+        manager.add_pass_with_index(run, names.index(before))
+    else:
+        manager.add_pass_with_index(run, 0 if first else None)
     try:
         yield
     finally:
@@ -123,7 +126,7 @@ def lower_body(body: GraphModule, settings: Any) -> GraphModule:
     """Runs all post-lowering passes on the graph of a branch or a loop."""
     body.meta[_BODY] = True
     lower = upstream("dynamo.lowering.passes._aten_lowering_pass:post_lowering")
-    return inspect.unwrap(lower)(body, settings)  # on 2.15, a patch has wrapped it to skip branches
+    return inspect.unwrap(lower)(body, settings)  # on 2.15, the wrapper would skip a branch
 
 
 def is_body(gm: Any) -> bool:

@@ -84,7 +84,7 @@ def upstream(path: str, *, since: Release = OLDEST) -> Any:
 def attribute_of(
     owner: Any, name: str, *, since: Release = OLDEST, before: Release | None = None, otherwise: Any = None
 ) -> Any:
-    """Of an object of Torch-TensorRT's. Only on the other releases is it `otherwise`, and no error."""
+    """An attribute that only the given releases have. On those, its absence is an error."""
     if max(release(), OLDEST) < since or (before is not None and release() >= before):
         return otherwise
     try:
@@ -96,7 +96,7 @@ def attribute_of(
 def unsupported_host(missing: str) -> HostError:
     return HostError(
         f"Torch-TensorRT {host().__version__} has no {missing}, which trtparity needs. "
-        f"Install one of {KNOWN}."
+        f"Install a release from {KNOWN}."
     )
 
 

@@ -34,7 +34,7 @@ def versions() -> dict[str, str]:
 def only_on(
     *, since: Release = OLDEST, before: Release | None = None
 ) -> Callable[[Patch[Arguments]], Patch[Arguments]]:
-    """Names the releases that need a patch. On the others, it does nothing."""
+    """Names the releases that need a patch. On the others, the patch does nothing."""
 
     def limit(patch: Patch[Arguments]) -> Patch[Arguments]:
         @functools.wraps(patch)

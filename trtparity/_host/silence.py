@@ -41,7 +41,7 @@ def _flush() -> None:
 
 @contextmanager
 def diverted(descriptor: int, to: int | None = None) -> Iterator[None]:
-    """Sends what is written to `descriptor` to another one, or nowhere. Native code prints past `sys`."""
+    """Sends what is written to `descriptor` to another one, or nowhere. Native code bypasses `sys`."""
     try:
         original = os.dup(descriptor)
     except OSError:  # the process has no such stream

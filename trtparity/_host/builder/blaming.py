@@ -1,4 +1,4 @@
-"""Finds what is behind an error: the user's line, or a node where the builder names none or a whole group."""
+"""Finds the cause of an error: a line of the user's code, or a node that the builder does not name."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LIBRARIES = {"torch", "torch_tensorrt", "trtparity", "numpy", "sympy", *sys.std
 
 
 def users_line(error: BaseException) -> str:
-    """Where an extension of the user's own raised, or called what did."""
+    """The innermost frame of the traceback that is in the user's own code, as text for a message."""
     frames = [x for each in (error, error.__cause__) if each for x in traceback.walk_tb(each.__traceback__)]
     for frame, line in reversed(frames):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
@@ -31,11 +31,9 @@ def raised(error: Exception) -> str:
 
 
 def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str) -> Node | None:
-    """Builds ever shorter starts of the network, which it leaves with other outputs."""
-    network, places = (
-        interpreter.ctx.net,
-        {node: place for place, node in enumerate(interpreter.module.graph.nodes)},
-    )
+    """Bisects over prefixes of the network, and leaves it with other outputs marked."""
+    network = interpreter.ctx.net
+    places = {node: place for place, node in enumerate(interpreter.module.graph.nodes)}
     nodes = [
         node
         for node, tensor in tensors.items()
@@ -53,7 +51,7 @@ def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str)
                 network.mark_output(tensors[node])
         with collected_errors() as errors, diverted(STDERR):
             built = build(interpreter.builder, network, interpreter._populate_trt_builder_config())
-        # A start may be refused for a reason of its own. An error ends with its place in TensorRT's source.
+        # A prefix may fail for another reason. Each error ends with its place in TensorRT's source.
         return built is None and any(
             each.rpartition(" In ")[2] == error.rpartition(" In ")[2] for each in errors
         )

@@ -115,7 +115,7 @@ def _widens_fp8_weights() -> bool:
 
 
 def _is_rtx_on_turing() -> bool:
-    """Its builder accepts layers that its support matrix rules out there, so no probe can tell."""
+    """TensorRT-RTX builds layers for Turing that its support matrix rules out, so no probe can tell."""
     return releases.is_rtx() and (7, 5) in targets.current().capabilities
 
 

@@ -1,6 +1,6 @@
 """The kernels that the builder planned for an engine: from its log, or from the inspector on a GPU.
 
-Neither wording is a stable API. What cannot be read in full is not read at all.
+Neither format is a stable API, so a plan that does not parse in full is discarded.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-# Ours, and the bits of an element, by the builder's names for a type.
+# The builder's name for a type -> our name, and the bits of an element.
 _TYPES = {
     **dict.fromkeys(("Float", "FP32"), ("float32", 32)),
     **dict.fromkeys(("Half", "FP16"), ("float16", 16)),
@@ -48,7 +48,7 @@ class PlannedKernel(NamedTuple):
     constants: list[Operand]
     outputs: list[Operand]
     layers: list[int]
-    """The indices of the network's layers that it has a part in."""
+    """The indices of the network's layers that this kernel computes, wholly or in part."""
     profile: int = 0
 
     @property

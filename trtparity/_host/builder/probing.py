@@ -56,7 +56,7 @@ class Probe:
         return layer.get_output(0)
 
     def activation(self, type_name: str, shape: tuple[int, ...], per_row: bool = False) -> Any:
-        scale = self.constant("FLOAT", *shape[:per_row])
+        scale = self.constant("FLOAT", shape[0]) if per_row else self.constant("FLOAT")
         layer = self.net.add_quantize(self.input(*shape), scale, self.type(type_name))
         layer.axis = 0
         return self.dequantize(layer.get_output(0), scale)
@@ -78,6 +78,6 @@ def built(network: Callable[[Probe], Any]) -> Built | None:
         config = probe.builder.create_builder_config()
         if any(-1 in probe.net.get_input(index).shape for index in range(probe.net.num_inputs)):
             config.add_optimization_profile(probe.profile)
-        if releases.is_rtx():  # where the level changes no answer. Elsewhere it decides what is fused.
+        if releases.is_rtx():  # in standard TensorRT, the level decides what is fused
             config.builder_optimization_level = 0
         return build(probe.builder, probe.net, config)

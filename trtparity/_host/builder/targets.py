@@ -118,7 +118,7 @@ def building_for(
 
 
 def follow(settings: Any) -> None:
-    """A compile with these `CompilationSettings` has begun. Like them, its target holds until the next."""
+    """Takes the target from a compile's `CompilationSettings`. It holds until the next compile."""
     declared = attribute_of(settings, "target_compute_capabilities", since=(2, 15))
     _state.of_compile = choose(_state.gpu, settings.device, declared)
 

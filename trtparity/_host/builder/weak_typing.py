@@ -1,4 +1,4 @@
-"""Keeps our types in weakly typed networks, the default of Torch-TensorRT 2.8 and 2.9.
+"""Keeps the types of trtparity's layers in weakly typed networks, the default of Torch-TensorRT 2.8 and 2.9.
 
 There, a tensor's type is only a suggestion: the builder may run any layer in any enabled precision.
 """

@@ -23,7 +23,7 @@ from trtparity.graph.nodes import dtype_of, is_number, maker_of
 aten = torch.ops.aten
 
 CARRIER = torch.float16
-"""It holds every value of these types."""
+"""The type in which a `NARROW` tensor enters or leaves an engine. It holds each of their values."""
 NARROW = (torch.uint8, torch.float8_e4m3fn)
 
 _state = SimpleNamespace(own_runtime=False)
@@ -109,42 +109,38 @@ def is_from_an_engine(node: Any) -> bool:
     return is_engine(maker_of(node))
 
 
-def call(op: Any, x: Node, value: Any, *args: Any, **kwargs: Any) -> Node:
-    """Inserts a node whose result is like `value`, as the exporters must know."""
+def insert_call(op: Any, x: Node, value: Any, *args: Any, **kwargs: Any) -> Node:
+    """Inserts a call of `op` on `x`. The exporters need `value`, the fake value of its result."""
     node = x.graph.call_function(op, (x, *args), kwargs)
     node.meta["val"] = value
     return node
 
 
-def bound(given: Node, value: Any) -> Node:
-    """`given` is to get the model's `value`, where the graph may read a complex tensor as pairs of reals."""
+def adapt_input(given: Node, value: Any) -> Node:
+    """Makes an input take the model's `value`. Returns what the graph reads: real pairs if it is complex."""
     wanted: Any = given.meta.get("val")
     if given.op == "placeholder":
         given.meta["val"] = value
     if not torch.is_tensor(value) or not value.is_complex() or wanted.is_complex():
         return given
     users = list(given.users)
-    pairs = call(
-        aten.view_as_real.default, call(aten.resolve_conj.default, given, value), torch.view_as_real(value)
-    )
-    pairs = (
-        call(aten._to_copy.default, pairs, wanted, dtype=wanted.dtype)
-        if value.dtype.to_real() != wanted.dtype
-        else pairs
-    )
+    resolved = insert_call(aten.resolve_conj.default, given, value)
+    pairs = insert_call(aten.view_as_real.default, resolved, torch.view_as_real(value))
+    if value.dtype.to_real() != wanted.dtype:
+        pairs = insert_call(aten._to_copy.default, pairs, wanted, dtype=wanted.dtype)
     for user in users:
         user.replace_input_with(given, pairs)
     return pairs
 
 
-def unbound(output: Node, lowered: Node, is_pairs: bool, is_from_an_engine: bool) -> Node:
-    """An engine gives a number as a tensor."""
+def adapt_output(output: Node, lowered: Node, is_pairs: bool, is_from_an_engine: bool) -> Node:
+    """Turns an output back into what the model returns: a Python number, or a complex tensor."""
     value: Any = lowered.meta.get("val")
     if is_from_an_engine and is_number(lowered):
-        return call(aten._local_scalar_dense.default, output, value)
+        return insert_call(aten._local_scalar_dense.default, output, value)
     if is_pairs:
-        pairs = call(aten.contiguous.default, output, value)
-        return call(
+        pairs = insert_call(aten.contiguous.default, output, value)
+        return insert_call(
             aten.view_as_complex.default,
             pairs,
             value if value.is_complex() else torch.view_as_complex(value.contiguous()),
@@ -159,7 +155,7 @@ def _widened(spec: Any) -> Any:
 
 
 def note_carriers(engine: Any, source: GraphModule) -> None:
-    """Saving traces the engine with the types noted here."""
+    """Updates the dtypes that Torch-TensorRT traces the engine with when it is saved."""
     if not (carried := source.meta.get(CARRIED)):
         return
     for facts in (attribute_of(engine, "symbolic_shape_expressions", since=(2, 11)) or {}).values():

@@ -21,7 +21,7 @@ def restore_call(module: GraphModule, signature: Signature, results: Results) ->
                 node.replace_all_uses_with(targets[place])
                 graph.erase_node(node)
             value = signature.state[place] if isinstance(place, str) else signature.arguments[place]
-            bound[place] = bindings.bound(targets[place], value)
+            bound[place] = bindings.adapt_input(targets[place], value)
     results.finish(module, targets, bound)
     if signature.layout:
         graph.set_codegen(forward_of(signature, targets))

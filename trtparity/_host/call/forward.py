@@ -20,7 +20,7 @@ from trtparity.graph.sizes import least_size, size_range
 
 
 class GuardedForward(_PyTreeCodeGen):
-    """Adds lines around FX's flattening of the arguments. In those after it, `{0}` is the first flat one."""
+    """Adds lines before and after FX flattens the arguments. In `after`, `{0}` is the first flat argument."""
 
     def __init__(self, layout: Any, before: list[str], after: list[str]) -> None:
         super().__init__(layout)

@@ -30,7 +30,8 @@ def _guard(test: Callable[..., Any]) -> Callable[..., Any]:
 
 def _refuse(name: str, found: str, compiled: str) -> NoReturn:
     raise ValueError(
-        f"{name} is {found}, but this module was compiled for {compiled}; pass that, or compile it again"
+        f"{name} is {found}, but this module was compiled for {compiled}; "
+        "pass a matching argument, or compile the model again"
     )
 
 
@@ -66,7 +67,7 @@ def require_sizes(conditions: tuple[str, ...], names: Sequence[str], *args: Any)
         )
         raise ValueError(
             f"{' and '.join(found)}, but torch.export traced the model for {in_words(failed, names)}; "
-            "pass such arguments, or export it again with these"
+            "pass arguments that meet this condition, or export the model again with these as the examples"
         )
 
 
@@ -107,7 +108,7 @@ def require_apart(written: Collection[str], names: Sequence[str], *tensors: Any)
     if pair := overlapping(dict(zip(names, tensors, strict=True)), written):
         raise ValueError(
             f"the model writes to {pair[0]}, which shares memory with {pair[1]} in this call, and the "
-            "compiled module would not see that write there; pass a clone of one"
+            f"compiled module would read the old values of {pair[1]}; pass a clone of one of them"
         )
 
 

@@ -1,4 +1,4 @@
-"""Leaves a graph only the outputs that it must compute, and afterwards makes the results and the writes."""
+"""Before a compile, removes the outputs that need no engine. Afterwards, adds the results and the writes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def attribute(module: GraphModule, name: str, tensor: torch.Tensor, like: Node) 
 
 @contextmanager
 def without_assertions(module: Any) -> Iterator[None]:
-    """One that fails on CUDA ends the process's use of the GPU."""
+    """Turns the assertions off meanwhile: after one fails on CUDA, the process cannot use the GPU."""
     nodes = module.graph.nodes if isinstance(module, GraphModule) else ()
     with ExitStack() as stack:
         if assertions := [node for node in nodes if node.target in ASSERTIONS]:
@@ -64,7 +64,7 @@ def without_assertions(module: Any) -> Iterator[None]:
 
 
 class Results:
-    """The nodes that it holds are the lowered graph's, which the compile may erase."""
+    """Holds nodes of the lowered graph, which the compile may erase."""
 
     def __init__(self, gm: GraphModule, signature: Signature) -> None:
         self._signature, self._inputs = signature, signature.inputs(gm.graph)
@@ -114,7 +114,7 @@ class Results:
             results = self._read_results(targets)
             # Every new value is read before the first write, since it may be a view of another's target.
             for place, value in [(place, self._read_new(node)) for place, node in self._writes.items()]:
-                bindings.call(aten.copy_.default, targets[place], value_of(targets[place]), value)
+                bindings.insert_call(aten.copy_.default, targets[place], value_of(targets[place]), value)
         graph.output_node().args = (tuple(results),)
 
     def _add_what_needs_no_engine(self, module: GraphModule) -> None:
@@ -128,12 +128,12 @@ class Results:
                 )
                 values[node].meta["val"] = node.meta["val"]
         for node in self._bases:
-            values[node] = bindings.unbound(
+            values[node] = bindings.adapt_output(
                 values[node], node, node in self._pairs, node in self._from_engines
             )
 
     def _read_results(self, targets: Mapping[Place, Node]) -> list[Any]:
-        """A result lies in no constant, argument or state, unless it does in eager."""
+        """A result shares memory with a constant, an argument or state only where it does in eager."""
         results, copies = list(self._results), dict[Node, Node]()
         for index, node in enumerate(self._results):
             if index in self._signature.returned:
@@ -156,4 +156,4 @@ class Results:
         return self._apply(aten.detach.default, value, node)  # or the state would collect autograd's history
 
     def _apply(self, op: Any, value: Node, lowered: Node) -> Node:
-        return bindings.call(op, value, value_of(value if lowered in self._pairs else lowered))
+        return bindings.insert_call(op, value, value_of(value if lowered in self._pairs else lowered))

@@ -105,7 +105,7 @@ def after_the_inputs(graph: Graph) -> Node:
 
 
 def read_program(program: ExportedProgram) -> Signature:
-    """Only here does `return self.total.add_(x)` differ from returning a tensor that was copied there."""
+    """Reads what the decompositions erase, such as that `return self.total.add_(x)` returns the buffer."""
     graph, signature = program.graph, Signature()
     inputs = zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     state = {node: spec.target for node, spec in inputs if spec.target}
@@ -117,7 +117,7 @@ def read_program(program: ExportedProgram) -> Signature:
         if result in state or result in arguments:
             signature.returned[index] = state.get(result) or arguments.index(result)
 
-    _require_lasting_forms(graph, state)
+    _require_same_dtypes_and_shapes(graph, state)
     signature.find_conditions = condition_finder(program)
     stored = {name: (program.state_dict | program.constants).get(name) for name in state.values()}
     require_separate(stored, [state[node] for node in written_nodes(graph.nodes) if node in state])
@@ -133,7 +133,7 @@ def read_program(program: ExportedProgram) -> Signature:
     return signature
 
 
-def _require_lasting_forms(graph: Graph, state: Mapping[Node, str]) -> None:
+def _require_same_dtypes_and_shapes(graph: Graph, state: Mapping[Node, str]) -> None:
     """Export writes an assignment as a copy into the old tensor."""
     for write in assignments(graph):
         if write.args[0] in state:
@@ -143,7 +143,7 @@ def _require_lasting_forms(graph: Graph, state: Mapping[Node, str]) -> None:
 def require_separate(
     stored: Mapping[str, Any], written: Collection[str], even_if_identical: bool = False
 ) -> None:
-    """Export knows one tensor under two names, but not two tensors on one memory."""
+    """Export tracks one tensor that has two names, but not two tensors that share memory."""
     if not even_if_identical:
         by_tensor = {id(stored[name]): name for name in sorted(stored, key=written.__contains__)}
         stored = {name: stored[name] for name in by_tensor.values()}

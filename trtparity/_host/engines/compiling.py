@@ -82,7 +82,7 @@ def leaving_no_settings() -> Iterator[None]:
 
 
 def own_decompositions() -> dict[Any, Any]:
-    """Those that Torch-TensorRT applies now, and that are not PyTorch's. The plugin changes them."""
+    """The decompositions in force that Torch-TensorRT defines itself. The plugin replaces some."""
     table = upstream("dynamo.lowering._decompositions:get_decompositions")()
     return {
         op: each for op, each in table.items() if getattr(each, "__module__", "").startswith("torch_tensorrt")
@@ -95,7 +95,7 @@ def dropped_writes(compiled: Any) -> list[str]:
 
 
 def names_of_state(name: str) -> tuple[str, str]:
-    """What a module may call a buffer that the model writes. A stock one flattens a nested name."""
+    """The names that a written buffer may have in a compiled module: with the plugin, and without."""
     return name, f"lifted_buf_{name.replace('.', '_')}"
 
 
@@ -103,7 +103,7 @@ def compile_program(
     program: ExportedProgram, inputs: Sequence[Any], settings: Mapping[str, Any], structure: Any = None
 ) -> GraphModule:
     """With the `structure` of the flat `inputs`, they are passed as the user would pass them."""
-    # Torch-TensorRT takes shapes from the program. It only insists on examples, in types that it knows.
+    # Torch-TensorRT takes the shapes from the program, but insists on examples, in dtypes that it knows.
     unknown = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.float8_e5m2)
     if structure and inputs and not any(getattr(each, "dtype", None) in unknown for each in inputs):
         args, kwargs = structure.unflatten(inputs)

@@ -50,7 +50,7 @@ class Partition(torch.nn.Module):
         self.layers: dict[Node, list[Any]] = {}
         """The TensorRT layers that each node became."""
         self.engine: Any = None
-        """Serialized; only if it was asked for, since it is as large as the weights."""
+        """The serialized engine. It is kept only on request, since it is as large as the weights."""
         self.engine_bytes = 0
         self.plan: KernelPlan | None = None
         self.shapes: dict[str, Sequence[int]] | None = None
@@ -102,16 +102,13 @@ class Partition(torch.nn.Module):
         if built is None:
             if not settings.immutable_weights and not torch.cuda.is_available():
                 errors.insert(
-                    0, "it builds refittable weights only on a GPU; pass immutable_weights=True here."
+                    0, "a refittable engine can be built only on a GPU; pass immutable_weights=True here."
                 )
             elif errors:
                 self.failed_node = self._refused_node(errors)
             raise RuntimeError(f"the builder refused the network: {' '.join(dict.fromkeys(errors))}")
-        self.engine, self.engine_bytes, self.plan = (
-            built.engine if keep else None,
-            built.engine_bytes,
-            built.plan,
-        )
+        self.engine = built.engine if keep else None
+        self.engine_bytes, self.plan = built.engine_bytes, built.plan
         self._evaluator = reference.Evaluator(self.network, notes)
 
     def _name_outputs(self, names: list[str]) -> None:
@@ -216,7 +213,7 @@ class Partition(torch.nn.Module):
             outputs = self._evaluator.run(fed, self._by_tensor_name(tap) if tap else None)
         names = self._interpreter._output_names
         for name, (input_name, _) in self.aliased_io.items():
-            outputs[name] = fed[input_name].contiguous().copy_(outputs[name])  # the runtime binds no other
+            outputs[name] = fed[input_name].contiguous().copy_(outputs[name])  # as the runtime does
         if self.aliased_io:  # an engine's module hides the caches that only the network had to return
             count = upstream("dynamo.runtime._TorchTensorRTModule:user_output_count", since=(2, 14))
             names = names[: count(names, self.aliased_io)]

@@ -42,7 +42,7 @@ def with_profiles(source: GraphModule, specs: Sequence[Any]) -> Sequence[Any]:
 
 
 def require_a_profile(specs: Sequence[Any], inputs: Mapping[str, torch.Tensor]) -> None:
-    """As an engine does, which the evaluator would not. An empty input passes, for `check` to judge."""
+    """Raises outside every optimization profile, as an engine does. `check` judges an empty input itself."""
     if not all(x.numel() for x in inputs.values()):
         return
     refusals: dict[int, str] = {}
@@ -55,7 +55,9 @@ def require_a_profile(specs: Sequence[Any], inputs: Mapping[str, torch.Tensor]) 
                 if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=False)):
                     refusals[at] = f"{name} {verb} {sizes}, but its engine takes {low} to {high}"
     if len(refusals) == max(count, 1):
-        raise RuntimeError(f"{'; '.join(refusals.values())}; export it with a Dim that holds them")
+        raise RuntimeError(
+            f"{'; '.join(refusals.values())}; export the model with a Dim whose range includes these sizes"
+        )
 
 
 def _profiles_of(spec: Any) -> Any:

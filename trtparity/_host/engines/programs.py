@@ -1,4 +1,4 @@
-"""A compiled module as Torch-TensorRT's own kind of program, made without loading an engine; and back."""
+"""Turns a compiled module into the program that Torch-TensorRT saves, without loading an engine; and back."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule, Node
 
 from trtparity._host.builder import targets
-from trtparity._host.call.bindings import call
+from trtparity._host.call.bindings import insert_call
 from trtparity._host.call.forward import forward_of
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines.offline import Partition
@@ -33,7 +33,7 @@ def require_programs() -> None:
             f"Torch-TensorRT {host().__version__} cannot save engines that it has not loaded; install 2.14 "
             "or later, or name a file such as model.engine for the bare engine"
         )
-    # It defines the op for an unloaded engine, and is imported only beside the C++ runtime.
+    # This module defines the op for an unloaded engine. Torch-TensorRT imports it only with its C++ runtime.
     upstream("dynamo.runtime.meta_ops.register_meta_ops:", since=(2, 14))
 
 
@@ -55,13 +55,15 @@ def with_unloaded_engines(
 
 
 def _as_tensor(given: Node) -> Node:
-    """The runtime's module makes a tensor of a size, and its op takes only those."""
+    """The runtime's op takes only tensors. Its module, which is not saved, would have made one of a size."""
     if not is_number(given):
         return given
     dtype = torch.int64 if isinstance(given.meta["val"], torch.SymInt) else torch.float32
     with fake_mode_of(given.graph.nodes):
         value = torch.empty((), dtype=dtype)
-    return call(torch.ops.aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu"))
+    return insert_call(
+        torch.ops.aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu")
+    )
 
 
 def engines_of(program: ExportedProgram) -> list[Any]:
@@ -82,7 +84,7 @@ def load_engines(program: ExportedProgram, device: torch.device) -> ExportedProg
 
 
 def as_module(program: ExportedProgram, note: dict[str, Any]) -> GraphModule:
-    """With the compiled module's `forward`. PyTorch's tests every size in Python, and no shared memory."""
+    """With trtparity's guards: those of PyTorch test every size in Python, and never for shared memory."""
     module: Any = program.module()
     graph, module.validate_inputs = module.graph, False
     inputs = graph.find_nodes(op="placeholder")

@@ -28,8 +28,8 @@ def _is_float(node: Node) -> bool:
 @contextmanager
 def patch(quantizes: Callable[[Node], bool]) -> Iterator[None]:
     """`quantizes` picks the ATen nodes whose result would jump by a step with their input's last bit."""
-    rules: Any = upstream("dynamo.lowering.passes.rule_based_autocast")
-    classifier, stock_pass = vars(rules)["NodeClassifier"], vars(rules)["rule_based_autocast"]
+    rules = upstream("dynamo.lowering.passes.rule_based_autocast")
+    classifier, stock_pass = rules.NodeClassifier, rules.rule_based_autocast
     passes = upstream("dynamo.lowering.passes._aten_lowering_pass:ATEN_PRE_LOWERING_PASSES").passes
 
     def rule_based_autocast(gm: GraphModule, settings: Any) -> Any:
@@ -41,7 +41,7 @@ def patch(quantizes: Callable[[Node], bool]) -> Iterator[None]:
         def classify(*args: Any) -> Any:
             return [[name for name in each if name not in names] for each in stock_run(*args)]
 
-        with replaced(classifier, "run", classify), _hiding_all_but_floats(rules):
+        with replaced(classifier, "run", classify), replaced(rules, "is_tensor_node", _is_float):
             gm = stock_pass(gm, settings)
         for node in filter(exempt.__contains__, gm.graph.nodes):
             for operand in node.all_input_nodes:
@@ -58,10 +58,6 @@ def patch(quantizes: Callable[[Node], bool]) -> Iterator[None]:
         yield
     finally:
         passes[passes.index(rule_based_autocast)] = stock_pass
-
-
-def _hiding_all_but_floats(module: Any) -> Any:
-    return replaced(module, "is_tensor_node", _is_float)
 
 
 def _exempt(gm: GraphModule, quantizes: Callable[[Node], bool]) -> set[Node]:
@@ -85,7 +81,7 @@ def _exempt(gm: GraphModule, quantizes: Callable[[Node], bool]) -> set[Node]:
 
 
 def _is_elementwise(node: Node) -> bool:
-    """Views and casts too."""
+    """Views and casts count as elementwise here."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.target is operator.getitem
     return torch.Tag.pointwise in node.target.tags or any(

@@ -1,4 +1,4 @@
-"""Gives an engine's dynamic axes ranges that hold what the model takes."""
+"""Makes the range of each dynamic axis of an engine cover the sizes that the model takes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def patch() -> AbstractContextManager[None]:
         found = dict(stock_range(size, *args, **kwargs))
         if found["max"] is None:
             found["max"] = assumed_maximum(found["min"] or 0, found.get("opt") or 0)
-        # It starts a size `n` at 1, but `4 * n` at 8, so that a later engine refuses a batch of one.
+        # Torch-TensorRT starts `n` at 1 but `4 * n` at 8, so a later engine would refuse a batch of one.
         at_least_two = model_of(size.node.shape_env).at_least_two
         if found["min"] and not size.node.expr.is_Symbol:
             found["min"] = min(found["min"], max(least_size(size, 1, at_least_two), 1))
@@ -34,7 +34,7 @@ def patch() -> AbstractContextManager[None]:
 
 
 def _compile_again_outside_of(found: dict[str, int], size: Any) -> None:
-    """Under `torch.compile`, where the user gave no range. A comparison of a size becomes a guard."""
+    """For `torch.compile`, where the user gave no range. Each comparison of a size becomes a Dynamo guard."""
     found["min"] = min(found["min"], size.node.hint)
     bool(size >= found["min"])
     bool(size <= found["max"])

@@ -1,7 +1,7 @@
-"""Holds the results of Torch-TensorRT's own converters to the dtype and shape that PyTorch gives them.
+"""Gives each result of a stock converter the dtype and the shape that it has in PyTorch.
 
-They return indices as int32, sums of bools as int32, a vector for a 0-d tensor, and static sizes
-as unknown ones. Only an engine's outputs are cast, so the next node would get the wrong type.
+Those converters return indices and sums of bools as int32, a vector for a 0-d tensor, and static sizes as
+unknown ones. Torch-TensorRT casts only an engine's outputs, so the next node would get the wrong type.
 """
 
 from __future__ import annotations
@@ -33,11 +33,11 @@ def patch() -> AbstractContextManager[None]:
     def call_function(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
         node, network = self._cur_node, self.ctx.net
         wanted = node.meta.get("val")
-        if isinstance(wanted, torch.SymFloat):  # as in `1 / x.shape[0]`, which it computes in integers
+        if isinstance(wanted, torch.SymFloat):  # or `1 / x.shape[0]` would be computed in integers
             args = [_cast(network, x, "FLOAT") if isinstance(x, trt.ITensor) else x for x in args]
         result = stock_call(self, target, tuple(args), kwargs)
         if result is None and wanted is not None and node.users:  # such as a layer norm's mean
-            raise ValueError("it does not compute a result that the model uses")
+            raise ValueError("the converter does not compute a result that the model uses")
         if isinstance(result, trt.ITensor) and isinstance(wanted, torch.Tensor) and wanted.dtype in _TYPES:
             result = _typed(network, node, result, wanted)
         if isinstance(result, trt.ITensor) and any(map(_leaves_the_engine, node.users)):
@@ -68,24 +68,25 @@ def _typed(network: Any, node: Node, result: Any, wanted: torch.Tensor) -> Any:
     has_its_type = all(is_returned) or result.dtype.name == _TYPES[wanted.dtype]
     # A dynamic reshape leaves its `-1` unknown, and a split, a squeeze or an attention needs that size.
     lacks_a_size = fits and not all(is_returned) and any(a < 0 < b for a, b in zip(shape, sizes, strict=True))
-    if (fits and has_its_type and not lacks_a_size) or host_api.package_of_converter(
-        node
-    ) != "torch_tensorrt":
+    if fits and has_its_type and not lacks_a_size:
+        return result
+    if host_api.package_of_converter(node) != "torch_tensorrt":
         return result
     if lacks_a_size and 0 not in sizes:
         layer = network.add_shuffle(result)
         layer.reshape_dims = [max(each, 0) for each in sizes]  # 0 keeps the input's size
         result = layer.get_output(0)
     if not fits:
-        if (
-            not _agree(*([each for each in each if each != 1] for each in (shape, sizes)))
-            or sizes.count(-1) > 1
-        ):
-            raise ValueError(f"it returned the shape {shape} for {tuple(sizes)}")
+        if not _agree(_squeezed(shape), _squeezed(sizes)) or sizes.count(-1) > 1:
+            raise ValueError(f"the converter returned the shape {shape}, where PyTorch has {tuple(sizes)}")
         layer = network.add_shuffle(result)
         layer.reshape_dims, layer.zero_is_placeholder = sizes, False
         result = layer.get_output(0)
     return _cast(network, result, _TYPES[wanted.dtype])
+
+
+def _squeezed(shape: Any) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _agree(shape: Any, sizes: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Torch-TensorRT rewrites complex tensors as pairs of reals. It takes an FFT's result for one, too."""
+"""Leaves complex nodes in PyTorch where Torch-TensorRT's rewrite to pairs of reals would be wrong."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _is_complex(node: Any) -> bool:
 
 
 def _is_taken_for_a_pair(node: Node) -> bool:
-    """It makes a complex tensor from real ones, as an FFT does, and the rewriter leaves it so."""
+    """The node makes a complex tensor from real ones, as an FFT does. The rewriter takes that for pairs."""
     is_source = (
         node.op == "call_function" and _is_complex(node) and not any(map(_is_complex, node.all_input_nodes))
     )
@@ -60,7 +60,7 @@ def patch() -> Iterator[None]:
         results = tree_leaves(gm.graph.output_node().args)
         with enable_python_dispatcher():  # C++ kernels would fix each dynamic size at the example's
             retraced = stock_retrace(gm, settings)
-        if retraced is not gm:  # its own list of complex results overlooks complex32
+        if retraced is not gm:  # the stock list of complex results misses complex32
             retraced.meta[SIGNATURE] = gm.meta[SIGNATURE]
             retraced.meta["complex_output_indices"] = [
                 at for at, each in enumerate(results) if _is_complex(each)

@@ -1,4 +1,7 @@
-"""The global partitioner puts a constant into any engine, from which narrow codes cannot get out."""
+"""Keeps a constant in the partition of the op that reads it.
+
+The global partitioner puts a constant into any engine, and an engine cannot return narrow codes.
+"""
 
 from __future__ import annotations
 

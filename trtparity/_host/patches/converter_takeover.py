@@ -1,4 +1,4 @@
-"""Sets aside Torch-TensorRT's converters of an op, which would get every node that ours refuse."""
+"""Removes the stock converters of an op that trtparity converts: they would get each node that it refuses."""
 
 from __future__ import annotations
 

@@ -30,10 +30,13 @@ def patch() -> AbstractContextManager[None]:
     def get_cuda_graph_module(module: Any) -> Any:
         is_split = any("_run_on_gpu" in name for name, _ in module.named_children())
         if is_split and (reason := _lost_in_one_cuda_graph(module)):
-            logger.warning("the model %s, which one CUDA graph would lose; each engine gets its own", reason)
+            logger.warning(
+                "the model %s, which one CUDA graph would lose, so each engine gets its own CUDA graph",
+                reason,
+            )
             upstream("runtime._cudagraphs:set_cudagraphs_mode")(True)
             return module
-        with without_assertions(module):  # it warms up on made-up inputs
+        with without_assertions(module):  # the wrapper warms up on made-up inputs
             wrapper = stock_module(module)
         if is_split and isinstance(module, GraphModule) and (layout := layout_of(module.graph)):
             nesting = layout.out_spec  # the wrapper would return a list

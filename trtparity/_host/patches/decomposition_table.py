@@ -1,4 +1,4 @@
-"""Replaces decompositions of Torch-TensorRT's, which run before any pass can see their op."""
+"""Replaces some of Torch-TensorRT's decompositions, which run before any pass can see their op."""
 
 from __future__ import annotations
 

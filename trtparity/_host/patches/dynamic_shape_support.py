@@ -1,4 +1,4 @@
-"""Gives dynamic shapes to the converters of Torch-TensorRT's that handle them, and only do not say so."""
+"""Sets `supports_dynamic_shapes` on the stock converters that handle dynamic shapes without declaring it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OPS = (aten.gather.default, aten.clone.default, aten._to_copy.default)
 @contextmanager
 def patch() -> Iterator[None]:
     entries = [
-        vars(each)  # they are frozen
+        vars(each)  # a frozen dataclass
         for op in _OPS
         for each in stock_converters().get(op, ())
         if each.converter_implementation.__module__.startswith("torch_tensorrt.")

@@ -1,4 +1,4 @@
-"""Torch-TensorRT's own exporter, that of `retrace=False`, takes only tensors and no node that writes."""
+"""Declares numbers and writes to Torch-TensorRT's exporter (`retrace=False`), which knows only tensors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from trtparity._host.call.bindings import call
+from trtparity._host.call.bindings import insert_call
 from trtparity._host.call.signature import layout_of, outputs_of
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
@@ -67,7 +67,7 @@ def patch() -> AbstractContextManager[None]:
 
 
 def _ranges(gm: GraphModule) -> dict[Any, Any]:
-    """It knows only the sizes of the inputs' axes, and the file needs those that depend on data too."""
+    """The exporter lists only the ranges of the inputs' sizes. A file needs data-dependent ones too."""
     values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
     sizes = (size for each in values for size in getattr(each, "shape", [each]) if type(size) in _SIZES)
     return {x: each.node.shape_env.var_to_range[x] for each in sizes for x in each.node.expr.free_symbols}
@@ -88,9 +88,9 @@ def _declare(gm: GraphModule, signature: Any, results: list[Any]) -> None:
         name = target.name if spec.kind is InputKind.USER_INPUT else spec.target
         specs.append(OutputSpec(OutputKind[_WRITES[spec.kind]], _argument(values[target]), name))
     for index, result in enumerate(results):
-        if isinstance(result, Node) and result in values.values():  # it would be taken for the state itself
+        if isinstance(result, Node) and result in values.values():  # or the result would alias the state
             with graph.inserting_before(graph.output_node()):
-                results[index] = call(torch.ops.aten.clone.default, result, result.meta["val"])
+                results[index] = insert_call(torch.ops.aten.clone.default, result, result.meta["val"])
     results = [values.get(each, each) if isinstance(each, Node) else each for each in results]
     graph.output_node().args = ((*values.values(), *results),)
     signature.output_specs = [

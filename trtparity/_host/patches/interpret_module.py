@@ -15,7 +15,7 @@ from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK
 
 
 def patch() -> AbstractContextManager[None]:
-    """For `convert_exported_program_to_serialized_trt_engine`: refuses a write that it would lose."""
+    """For `convert_exported_program_to_serialized_trt_engine`: raises if a write would be lost."""
     stock_interpret = upstream("dynamo._compiler:interpret_module_to_result")
 
     def interpret(gm: GraphModule, inputs: Sequence[Any], *rest: Any, **options: Any) -> Any:

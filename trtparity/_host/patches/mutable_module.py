@@ -1,4 +1,4 @@
-"""`MutableTorchTensorRTModule` exports its model by itself. This records the model behind that program."""
+"""Records the model behind the program that `MutableTorchTensorRTModule` exports by itself."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pins the types of our layers in a weakly typed network, before the builder gets it.
+"""Pins the types of trtparity's layers in a weakly typed network, before the builder gets it.
 
 From 2.13 on, every network is strongly typed.
 """

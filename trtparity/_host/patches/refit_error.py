@@ -1,4 +1,4 @@
-"""Says why a refit misses one of our constants. Torch-TensorRT only names the layer."""
+"""Says why a refit misses a constant that trtparity added. Torch-TensorRT only names the layer."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Makes a refit pair our constants by name, as it does by itself from 2.13 on.
+"""Makes a refit pair trtparity's constants by name, as Torch-TensorRT does from 2.13 on.
 
 Older releases pair a constant with any parameter within 0.01 of it, which any two scales are, and leave
-the unpaired stale. Without that map, they convert the new model and pair by name.
+the unpaired stale. Without their weight map, they convert the new model and pair by name.
 """
 
 from __future__ import annotations

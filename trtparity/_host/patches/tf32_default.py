@@ -65,7 +65,7 @@ def _defaults_of_entry_points() -> Iterator[dict[str, Any]]:
 
 
 def _keyword_defaults(function: Any) -> dict[str, Any] | None:
-    """Looks through decorators, of which Torch-TensorRT's set no `__wrapped__`."""
+    """Looks through decorators by their closures, since Torch-TensorRT's set no `__wrapped__`."""
     defaults: dict[str, Any] = function.__kwdefaults__ or {}
     if _SETTING in defaults:
         return defaults

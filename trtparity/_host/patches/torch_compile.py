@@ -101,7 +101,7 @@ def _viewed(node: Any) -> list[Any]:
 
 
 def _views_to_replay(results: list[Any]) -> set[Node]:
-    """Those that share memory with an input or with another result."""
+    """The views that share memory with an input or with another result. They are made outside the engine."""
     chains = [_viewed(each) for each in results if isinstance(each, Node)]
     owners = [chain[-1] for chain in chains]
     shared = (chain for chain in chains if chain[-1].op == "placeholder" or owners.count(chain[-1]) > 1)
@@ -129,8 +129,8 @@ def _caller(gm: GraphModule, views: set[Node]) -> tuple[Graph, list[Node]]:
 
 
 def _guarded(compiled: GraphModule, eager: GraphModule, inputs: list[Node], written: list[Node]) -> Any:
-    """Dynamo does not guard on shared memory, and at a graph break the caller has no say in it."""
-    # Only a write makes a parameter worth the time.
+    """Runs `eager` when a written input shares memory with another, since Dynamo has no guard for that."""
+    # To save time on each call, a parameter is tested only if the graph writes to it.
     watched = {
         node.name: at
         for at, node in enumerate(inputs)
@@ -143,7 +143,7 @@ def _guarded(compiled: GraphModule, eager: GraphModule, inputs: list[Node], writ
         if pair := overlapping({name: given[at] for name, at in watched.items()}, names):
             warnings.warn(
                 f"the model writes to {pair[0]}, which shares memory with {pair[1]}, so this graph runs "
-                "in PyTorch; pass a clone of one",
+                "in PyTorch; pass a clone of one of them",
                 stacklevel=1,
             )
             return eager(*given)

@@ -1,4 +1,4 @@
-"""Torch-TensorRT takes only contiguous tensors and numbers as examples, and traces no nested ones."""
+"""Lets `torch_tensorrt.compile` take any example input, also nested, strided or a Python number."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def patch() -> Iterator[None]:
         mod: Any, inputs: Any = None, *, arg_inputs: Any = None, kwarg_inputs: Any = None, **settings: Any
     ) -> Any:
         if (inputs is None) == (arg_inputs is None):
-            return stock_trace(mod, inputs, arg_inputs=arg_inputs)  # which says so
+            return stock_trace(mod, inputs, arg_inputs=arg_inputs)  # which raises the right error
         # The compiled module's parameters have the order of these keywords.
         named, order = kwarg_inputs or {}, inspect.signature(mod.forward).parameters
         named = {**{name: named[name] for name in order if name in named}, **named}
@@ -98,25 +98,25 @@ def _with_variable_numbers(
     examples: list[Any],
     may_split: bool,
 ) -> ExportedProgram:
-    """Torch-TensorRT passes a number as a tensor, so it may change. That stays, if the steps do."""
+    """Torch-TensorRT traces a number as a tensor. Keep it variable if the traced ops do not change."""
     frozen, flags = export(numbers), {at: x for at, x in numbers.items() if isinstance(x, bool)}
     if flags == numbers:
         return frozen
     with suppress(Exception):
         variable = export(flags)
         floats = {at: examples[at].double() for at, x in numbers.items() if isinstance(x, float)}
-        # Python computes `now - start` in float64, and so must the program. Only PyTorch can.
+        # Python computes `now - start` in float64, and so must the program. TensorRT has no float64.
         computed = (each for each in _from_numbers(variable, numbers) if each.op == "call_function")
         if any(dtype_of(each) == torch.float32 for each in computed):
             variable = export(flags | floats) if may_split else frozen
         reads_none_back = not any(map(is_number, _from_numbers(variable, numbers)))
-        if reads_none_back and _steps(variable, numbers) == _steps(frozen, numbers):
+        if reads_none_back and _traced_ops(variable, numbers) == _traced_ops(frozen, numbers):
             return variable
     return frozen
 
 
 def _from_numbers(program: ExportedProgram, numbers: Iterable[int]) -> set[Node]:
-    """Those arguments, and the nodes that compute on nothing else."""
+    """The placeholders of the `numbers`, and the nodes that depend on nothing else."""
     inputs = program.graph.find_nodes(op="placeholder")[-program.call_spec.in_spec.num_leaves :]
     found = {inputs[index] for index in numbers}
     for node in program.graph.nodes:
@@ -125,8 +125,8 @@ def _from_numbers(program: ExportedProgram, numbers: Iterable[int]) -> set[Node]
     return found
 
 
-def _steps(program: ExportedProgram, numbers: Iterable[int]) -> list[Any]:
-    """What the program does to tensors, whether those arguments are numbers or tensors."""
+def _traced_ops(program: ExportedProgram, numbers: Iterable[int]) -> list[Any]:
+    """The program's ops on tensors, in a form that is the same whether `numbers` were traced as tensors."""
     from_numbers, places, steps = _from_numbers(program, numbers), dict[Node, int](), list[Any]()
     for node in (each for each in program.graph.nodes if each not in from_numbers):
         read = [places[each] for each in node.all_input_nodes if each not in from_numbers]

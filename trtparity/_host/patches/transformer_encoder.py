@@ -1,4 +1,4 @@
-"""In inference, `nn.TransformerEncoder` skips padded tokens and gives zeros there. A trace of it does not."""
+"""Makes a trace of `nn.TransformerEncoder` give zeros for padded tokens, as eager's fast path does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""2.15 leaves every node with a uint8 result in PyTorch. Our converters hold it in a wider type."""
+"""Exempts trtparity's converters, which widen uint8, from 2.15's rule that uint8 results stay in PyTorch."""
 
 from __future__ import annotations
 
