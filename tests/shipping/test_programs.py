@@ -290,3 +290,14 @@ def test_an_axis_without_a_max_is_tried_at_the_engines(tmp_path):
     shapes = ({0: Dim.DYNAMIC},)
     report = trtparity.save(torch.sin, (torch.randn(4),), tmp_path / "m.pt2", dynamic_shapes=shapes)
     assert [[4096]] in [each.input_shapes for each in report.runs]
+
+
+def test_the_shipped_program_has_eagers_values_where_stock_differs(saved):
+    def step(self, t, x, query, mask):
+        attended = torch.nn.functional.scaled_dot_product_attention(query, query, query, mask)
+        return torch.sin(t * 0.1), x**0.5, attended
+
+    t, x = torch.tensor([997.0, 1003.0]).half(), torch.tensor([-torch.inf, 4.0])
+    args = t, x, torch.randn(1, 1, 2, 8).half(), torch.tensor([[-1e9, -1e9], [0, 0]])
+    _, module = saved(model := Stateful(step), args)
+    torch.testing.assert_close(module(*args), model(*args), atol=4e-3, rtol=4e-3, equal_nan=True)

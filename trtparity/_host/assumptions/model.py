@@ -38,6 +38,8 @@ class Model:
     """Those of sizes that its Python code made: the relation, and the formulas of both sides."""
     has_dynamo_parts: bool = False
     """As in a strict export, or the body of a `cond`. There, an op's comparisons look like the model's."""
+    asked_ranges: dict[Any, tuple[int, int, int]] = field(default_factory=dict)
+    """The least, the usual and the largest value of each size symbol, if it was exported for `Input`s."""
     at_least_two: set[Any] = field(default_factory=set)
     """The size symbols that are refused at 1, so that the engines' profiles start above it."""
 

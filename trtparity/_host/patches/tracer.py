@@ -8,14 +8,15 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import ExportedProgram, ShapesCollection
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.hidden_state import Changes
 from trtparity._host.assumptions.model import note_model
+from trtparity._host.call import input_ranges
 from trtparity._host.call.signature import outputs_of
-from trtparity._host.loading import attribute_of, host, upstream
+from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity.graph.exporting import export_with_assignments
 from trtparity.graph.nodes import dtype_of, is_number, packet
@@ -53,7 +54,8 @@ def patch() -> Iterator[None]:
             """Gets the flat examples, on their device and with their dynamic axes."""
             shapes = ShapesCollection()
             for key in filter(dynamic_shapes.get, specs):
-                shapes[kwargs[key]] = _apart_unless_shared(dynamic_shapes[key], specs[key])
+                kwargs[key] = input_ranges.traceable(kwargs[key], dynamic_shapes[key])
+                shapes[kwargs[key]] = input_ranges.dims_for(dynamic_shapes[key], specs[key])
             examples = [kwargs.get(str(index), each) for index, each in enumerate(leaves)]
             numbers = {
                 int(key): vars(spec)["number"] for key, spec in specs.items() if "number" in vars(spec)
@@ -70,6 +72,7 @@ def patch() -> Iterator[None]:
             with torch.no_grad(), (changes := Changes()).noted_in(mod):
                 program = _with_variable_numbers(with_values, numbers, examples, may_split)
             note_model(program, mod, changes=changes)
+            input_ranges.note_ranges(program, leaves)
             return program
 
         with replaced(upstream("dynamo._tracer"), "export", export):
@@ -81,15 +84,6 @@ def patch() -> Iterator[None]:
         replaced(upstream("_compile"), "dynamo_trace", trace),
     ):
         yield
-
-
-def _apart_unless_shared(dims: dict[int, Any], spec: Any) -> dict[int, Any]:
-    """Torch-TensorRT names an axis after its `Input`, so those of two unnamed ones would have to be equal.
-
-    Without names, export joins the axes that the model needs equal, and no others.
-    """
-    shared = attribute_of(spec, "shared_dims", since=(2, 13)) or {}
-    return {axis: x if axis in shared else Dim.DYNAMIC(min=x.min, max=x.max) for axis, x in dims.items()}
 
 
 def _with_variable_numbers(

@@ -1,0 +1,74 @@
+"""A plain compile tries its conversions, so a fault inside Torch-TensorRT's converters falls back."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import trtparity
+from tests.call.plain import ENTRY_POINTS, Stateful, assert_same, compiled
+from trtparity._host.loading import upstream
+
+X = torch.arange(24.0).reshape(4, 6)
+ROWS = ({0: Dim("rows", min=2, max=9)},)
+
+
+def plant(monkeypatch, path, spoil):
+    """`spoil` changes the arguments that one of Torch-TensorRT's converters hands to its implementation."""
+    module, name = path.split(":")
+    owner = upstream(f"dynamo.conversion.impl.{module}:")
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: right(*spoil(*args), **kwargs))
+
+
+@pytest.fixture
+def flip_on_another_axis(monkeypatch):
+    plant(monkeypatch, "slice:flip", lambda *args: (*args[:-1], [1]))
+
+
+def flips(self, x):
+    return (x + 1).flip(0) * 2 + x.flip(0)
+
+
+@pytest.mark.usefixtures("flip_on_another_axis")
+@pytest.mark.parametrize(
+    ("entry", "shapes"), [*((each, None) for each in ENTRY_POINTS), ("dynamo.compile", ROWS)]
+)
+def test_a_wrong_value_falls_back_with_one_warning(caplog, entry, shapes):
+    module = compiled(model := Stateful(flips), (X,), entry=entry, dynamic_shapes=shapes)
+    assert_same(module(X), model(X))
+    (warning,) = (each.getMessage() for each in caplog.records if each.name == "trtparity")
+    assert "2 node(s) wrongly" in warning
+    assert "aten.flip.default" in warning
+
+
+@pytest.mark.usefixtures("flip_on_another_axis")
+def test_it_raises_where_no_node_may_fall_back():
+    with pytest.raises(RuntimeError, match=r"wrongly; without require_full_compilation"):
+        compiled(Stateful(flips), (X,), require_full_compilation=True)
+    with pytest.raises(trtparity.BuildError, match="where PyTorch gives"):
+        trtparity.build(Stateful(flips), (X,))
+
+
+def test_a_wrong_dynamic_shape_falls_back_without_the_op_being_run(monkeypatch, caplog):
+    plant(monkeypatch, "matmul:matrix_multiply", lambda *args: (*args[:4], args[5], args[5]))
+    model, args = Stateful(lambda self, a, b: a @ b), (torch.ones(3, 4), torch.ones(4, 4))
+    module = compiled(model, args, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},) * 2)
+    assert_same(module(*args), model(*args))
+    assert "the shape (4, 4) where PyTorch gives (3, 4)" in caplog.text
+
+
+def test_a_size_that_is_wrong_only_at_the_end_of_its_range_falls_back(monkeypatch, caplog):
+    def saturating(ctx, target, source_ir, name, size, other):
+        smaller = upstream("dynamo.conversion.impl.elementwise:min")
+        return ctx, target, source_ir, name, smaller(ctx, target, source_ir, f"{name}_min", size, 8), other
+
+    plant(monkeypatch, "elementwise:sub", saturating)
+    module = compiled(model := Stateful(lambda self, x: x * (x.shape[0] - 1)), (X,), dynamic_shapes=ROWS)
+    assert_same(module(torch.ones(9, 6)), model(torch.ones(9, 6)))
+    assert "gives 7 where PyTorch gives 8" in caplog.text
+
+
+def test_the_report_counts_the_nodes_that_were_too_large_to_try():
+    report = trtparity.check(lambda x, y: (x.flip(0), y.flip(0)), (X, torch.ones(512, 512)), min_block_size=1)
+    assert (report.ok, report.untried_nodes) == (True, 1)
+    assert "1 node that a plain compile" in str(report)
