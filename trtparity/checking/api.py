@@ -35,7 +35,7 @@ from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.trials import Trials
 from trtparity.graph.borrowing import keeping_dynamic_sizes
 from trtparity.graph.copying import copy_program
-from trtparity.graph.marks import UNTRIED
+from trtparity.graph.marks import UNTESTED
 from trtparity.preparing import advice_after_failure
 from trtparity.report import Failure, Report
 
@@ -225,7 +225,7 @@ class _Check:
     def _describe(self) -> None:
         report, compiled = self._report, self.compiled
         report.nodes = outcomes.node_reports(compiled, plugin.current_options() is not None)
-        report.untried_nodes = sum(UNTRIED in node.meta for node in compiled.lowered)
+        report.untested_nodes = sum(UNTESTED in node.meta for node in compiled.lowered)
         report.constants = outcomes.constant_elements(compiled)
         built = [each for each in compiled.partitions if each.error is None]
         report.engines, report.engine_bytes = len(built), sum(each.engine_bytes for each in built)

@@ -40,12 +40,12 @@ from trtparity.lowering.placement.dtypes import (
     hold_back_unsupported_dtypes,
     touches_bf16,
 )
+from trtparity.lowering.placement.self_test.holding_back import hold_back_wrong_conversions, needs_a_trial
 from trtparity.lowering.placement.sizes import (
     compute_sizes_beside_their_users,
     hold_back_readers_of_size_comparisons,
     takes_a_computed_number,
 )
-from trtparity.lowering.placement.trials.holding_back import hold_back_wrong_conversions, needs_a_trial
 from trtparity.lowering.placement.turing import hold_back_what_turing_cannot_run, multiplies
 from trtparity.lowering.quantization.activations.attention import choose_fp8_attention
 from trtparity.lowering.quantization.activations.block_activations import lower_block_activations

@@ -184,7 +184,7 @@ class Findings:
     profiles: list[Profile] = field(default_factory=list)
     compared: Literal["outputs", "nodes", "nothing"] = "nothing"
     """What was held to eager. It is "nodes" if, in any run, rounding or an overflow hid the outputs."""
-    untried_nodes: int = 0
+    untested_nodes: int = 0
     """How many nodes in the engines a plain compile could not try on the evaluator by itself."""
 
     def __bool__(self) -> bool:

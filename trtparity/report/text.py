@@ -106,10 +106,10 @@ def facts(report: Findings) -> Iterator[tuple[str, str]]:
     elif report.engines:
         memory = f"{size(report.bytes_moved)} moved a call, {size(report.activation_bytes)} for activations"
         yield "plan", f"{counted(len(report.kernels), 'kernel')}, {memory} (not a measured time)"
-    if report.untried_nodes:
+    if report.untested_nodes:
         yield (
-            "untried",
-            f"{counted(report.untried_nodes, 'node')} that a plain compile converts without a trial",
+            "untested",
+            f"{counted(report.untested_nodes, 'node')} that a plain compile converts without testing",
         )
     if report.multiply_adds:
         yield "work", arithmetic(report.multiply_adds)

@@ -12,13 +12,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from trtparity._host import host_api
-from trtparity.graph.marks import UNTRIED, hold_back, warn
+from trtparity.graph.marks import UNTESTED, hold_back, warn
 from trtparity.graph.node_shapes import form_of
 from trtparity.graph.nodes import schema
 from trtparity.graph.sizes import Point, is_dynamic
-from trtparity.lowering.placement.trials.points import points_of
-from trtparity.lowering.placement.trials.samples import NoSample, is_exact
-from trtparity.lowering.placement.trials.trial import MOST_ELEMENTS, Trial
+from trtparity.lowering.placement.self_test.points import points_of
+from trtparity.lowering.placement.self_test.samples import NoSample, is_exact
+from trtparity.lowering.placement.self_test.trial import MOST_ELEMENTS, Trial
 from trtparity.lowering.rewriter.context import Lowering
 
 _DTYPES = (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
@@ -51,7 +51,7 @@ def hold_back_wrong_conversions(graph: Lowering) -> None:
                 hold_back(node, fault)
                 wrong.setdefault(form, []).append(node)
             elif not fault:
-                node.meta[UNTRIED] = True
+                node.meta[UNTESTED] = True
     if wrong:
         _tell(graph, [(nodes, str(outcomes[form])) for form, nodes in wrong.items()])
 

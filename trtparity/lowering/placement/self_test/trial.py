@@ -12,7 +12,7 @@ from trtparity._host.engines.trial_network import TrialNetwork
 from trtparity.graph.node_shapes import mismatch_at
 from trtparity.graph.nodes import is_number, value_of
 from trtparity.graph.sizes import Point, number_at, shape_at
-from trtparity.lowering.placement.trials.samples import NoSample, is_exact, sample
+from trtparity.lowering.placement.self_test.samples import NoSample, is_exact, sample
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.reference import EvaluationError
 

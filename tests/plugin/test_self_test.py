@@ -70,5 +70,5 @@ def test_a_size_that_is_wrong_only_at_the_end_of_its_range_falls_back(monkeypatc
 
 def test_the_report_counts_the_nodes_that_were_too_large_to_try():
     report = trtparity.check(lambda x, y: (x.flip(0), y.flip(0)), (X, torch.ones(512, 512)), min_block_size=1)
-    assert (report.ok, report.untried_nodes) == (True, 1)
+    assert (report.ok, report.untested_nodes) == (True, 1)
     assert "1 node that a plain compile" in str(report)
