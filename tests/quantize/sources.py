@@ -3,6 +3,9 @@
 import torch
 import torch.ao.quantization.fx._decomposed
 
+from tests.beside_eager import assert_matches_eager
+from tests.support import assert_identical
+
 qd = torch.ops.quantized_decomposed
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -47,6 +50,14 @@ def around_ties(scale, steps=300):
     return torch.cat(
         [exact, *(exact.nextafter(torch.tensor(toward)) for toward in (-torch.inf, torch.inf))], -1
     )
+
+
+def assert_codes_match(model, args, exact, step):
+    """For inputs on ties. Without exact rounding, those may fall one step of that size from eager's."""
+    if exact:
+        assert_identical(model, args, exact_rounding=True)
+    else:
+        assert_matches_eager(model, args, exact_rounding=False, step=step)
 
 
 def pt2e(model, args, quantizer, dynamic_shapes=None, **convert):

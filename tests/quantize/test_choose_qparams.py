@@ -5,9 +5,9 @@ import torch
 from torch.export import Dim
 from torch.nn import functional
 
+from tests.beside_eager import assert_matches_eager
 from tests.quantize.sources import FLOATS, around_ties, limits, qd, weight
 from tests.support import assert_identical, build, outcomes
-from trtparity.testing import assert_parity
 
 INPUTS = {
     "mixed": lambda: torch.randn(3, 5, 16) * 3,
@@ -60,7 +60,9 @@ def test_values_are_eagers(model, dtype):
 def test_a_linear_layer_runs_on_int8(model, dtype):
     kernel, bias = weight(8, 16, out=dtype), torch.randn(8, dtype=dtype)
     x, shapes = INPUTS["mixed"]().to(dtype), ({0: Dim("batch", max=4), 1: Dim("tokens", max=7)},)
-    report = assert_parity(lambda x: functional.linear(model(x), kernel(), bias), (x,), dynamic_shapes=shapes)
+    report = assert_matches_eager(
+        lambda x: functional.linear(model(x), kernel(), bias), (x,), dynamic_shapes=shapes
+    )
     assert [layer.quantization for layer in report.layers] == ["native"]
     assert outcomes(report, "quantize") == {"native"}
 

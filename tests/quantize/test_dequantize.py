@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from tests.beside_eager import assert_matches_eager
 from tests.quantize.sources import FLOATS, dq, dq_channels, limits, q, qd, qdq
 from tests.support import assert_identical, build, layers, outcomes
-from trtparity.testing import assert_parity
 
 
 def all_codes(dtype, channels=3):
@@ -36,7 +36,7 @@ def test_per_channel(dtype, scale_dtype, out, zero_point_dtype, axis, constant):
     zero_points = zero_point_dtype and torch.randint(*limits(dtype), (3,), dtype=zero_point_dtype)
     if constant:
         model, x = read(lambda: dq_channels(codes, scales, zero_points, axis, out)), torch.zeros(1, dtype=out)
-        assert assert_parity(model, (x,)).constants["INT8"] == codes.numel()
+        assert assert_matches_eager(model, (x,)).constants["INT8"] == codes.numel()
     else:
         model, x = lambda given: dq_channels(given, scales, zero_points, axis, out), codes
     assert_identical(model, (x,))
@@ -68,7 +68,7 @@ def test_per_tensor_codes_as_constant_and_as_input(dtype, zero_point):
 def test_odd_weight_scales(odd, outcome, out):
     codes, scales = all_codes(torch.int8), torch.tensor([0.5, odd, 0.01])
     model, x = read(lambda: dq_channels(codes, scales, out=out)), torch.zeros(1, dtype=out)
-    report = assert_parity(model, (x,))
+    report = assert_matches_eager(model, (x,))
     assert outcomes(report, "dequantize") == {outcome}
     assert report.constants["INT8"] == codes.numel()
     assert_only_sound_scales_reach_typed_layers(assert_identical(model, (x,)))
@@ -108,7 +108,7 @@ def test_int32_bias():
     x = torch.zeros(1, 1, 1, 1)
     assert model(x).flatten().tolist() == [50000, -1.5]
     assert_identical(model, (x,))
-    assert any("compile time" in node.reason for node in assert_parity(model, (x,)).nodes)
+    assert any("compile time" in node.reason for node in assert_matches_eager(model, (x,)).nodes)
 
 
 def test_int32_codes_as_input():
@@ -128,7 +128,7 @@ def test_bf16_convolution_with_fp8_weights_stays_bf16():
     def model(x):
         return functional.conv2d(x, dq(codes, 0.02, out=torch.bfloat16))
 
-    assert set(assert_parity(model, (x,)).constants) == {"FP8", "FLOAT"}
+    assert set(assert_matches_eager(model, (x,)).constants) == {"FP8", "FLOAT"}
     network = build(model, (x,))[1].network
     assert "HALF" not in {network.get_layer(i).get_output(0).dtype.name for i in range(network.num_layers)}
 
@@ -143,12 +143,12 @@ def test_weights_are_narrow_in_the_built_engine(dtype):
             x, dq_channels(codes, scales, zero_points) if zero_points is not None else dq(codes, 0.1)
         )
 
-    assert assert_parity(model, (torch.randn(2, 1024),)).engine_bytes < 1.3 * codes.numel()
+    assert assert_matches_eager(model, (torch.randn(2, 1024),)).engine_bytes < 1.3 * codes.numel()
 
 
 def test_a_weight_quantized_in_the_graph_is_stored_as_codes():
     floats = torch.randn(8, 16)
-    report = assert_parity(lambda x: functional.linear(x, qdq(floats, 0.02)), (torch.randn(2, 16),))
+    report = assert_matches_eager(lambda x: functional.linear(x, qdq(floats, 0.02)), (torch.randn(2, 16),))
     assert report.constants == {"INT8": floats.numel(), "FLOAT": 2}  # its scale, and a sign
     assert "QUANTIZE" not in layers(build(lambda x: x @ qdq(floats, 0.02), (torch.randn(2, 8),))[1])
 

@@ -10,9 +10,9 @@ from torch.ao import quantization as ao
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 
 import trtparity
+from tests.beside_eager import assert_matches_eager
 from tests.quantize.sources import FLOATS, around_ties, qd
 from tests.support import assert_identical, outcomes
-from trtparity.testing import assert_parity
 
 aten = torch.ops.aten
 
@@ -83,7 +83,7 @@ def test_a_constant_weight_reaches_the_engine_as_int8(low, high, zero_point):
     def model(x):
         return x @ torch.fake_quantize_per_channel_affine(floats, scales, zero_points, 0, low, high)
 
-    assert assert_parity(model, (torch.eye(8),)).constants["INT8"] == floats.numel()
+    assert assert_matches_eager(model, (torch.eye(8),)).constants["INT8"] == floats.numel()
     assert_identical(model, (torch.eye(8),))
 
 
@@ -116,7 +116,7 @@ def test_prepare_freezes_a_copy(version):
     prepared = trtparity.prepare(model)
     assert torch.equal(prepared(x), copy.deepcopy(model).apply(ao.disable_observer)(x))
     assert_unchanged(model, before)
-    report = assert_parity(prepared, (x,), min_block_size=5)
+    report = assert_matches_eager(prepared, (x,), min_block_size=5)
     assert report.engines == 1
     assert report.constants["INT8"] == 8 * 3 * 9 + 4 * 8 * 36
 
@@ -132,12 +132,13 @@ def test_a_live_observer_is_refused_and_never_moved(version, wrap):
     assert "trtparity.prepare(model)" in " ".join(str(report).split())
     assert_unchanged(model, before)
     assert not report.differences
-    assert outcomes(report, "fused_moving_avg") <= {"refused"}
+    observers = outcomes(report, "fused_moving_avg")
+    assert observers == {"refused"} or (report.failures and not observers)  # most forms do not even export
 
 
 def test_a_fused_module_with_its_observer_off_converts():
     model = qat_model(1).apply(ao.disable_observer)
-    assert assert_parity(model, (torch.randn(2, 3, 6, 6),)).constants["INT8"] == 8 * 3 * 9 + 4 * 8 * 36
+    assert assert_matches_eager(model, (torch.randn(2, 3, 6, 6),)).constants["INT8"] == 8 * 3 * 9 + 4 * 8 * 36
 
 
 def learnable(qscheme):

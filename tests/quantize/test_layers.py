@@ -10,9 +10,10 @@ from torch.export import Dim
 from torch.nn import functional
 
 import trtparity
+from tests.beside_eager import assert_matches_eager
 from tests.quantize.sources import FLOATS, dq, dq_channels, pt2e, q, qdq, weight, x86
 from tests.support import Function, build, outcomes
-from trtparity.testing import assert_parity, assuming
+from trtparity.testing import assuming
 
 ACTIVATIONS = {
     "symmetric": (0, torch.int8),
@@ -54,7 +55,7 @@ TRANSPOSED = {
 )
 def test_convolution(convolve, shape, kernel_shape, options, grid, int8_convolution):
     kernel, bias = weight(*kernel_shape), torch.randn(kernel_shape[0])
-    report = assert_parity(
+    report = assert_matches_eager(
         lambda x: convolve(qdq(x, 0.02, *grid), kernel(), bias, **options), (torch.randn(shape),)
     )
     (layer,) = report.layers
@@ -72,7 +73,7 @@ def test_convolution(convolve, shape, kernel_shape, options, grid, int8_convolut
 )
 def test_transposed_convolution(convolve, shape, kernel_shape, options, axis, grid):
     kernel = weight(*kernel_shape, axis=axis)
-    report = assert_parity(
+    report = assert_matches_eager(
         lambda x: convolve(qdq(x, 0.02, *grid), kernel(), **options), (torch.randn(shape),)
     )
     assert report.constants["INT8"] == kernel().numel()
@@ -82,7 +83,7 @@ def test_transposed_convolution(convolve, shape, kernel_shape, options, axis, gr
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_padded_convolution_of_given_codes_with_dynamic_sizes(dtype, int8_convolution):
     kernel, codes = weight(6, 4, 3, 3, out=dtype), torch.randint(0, 256, (2, 4, 5, 5), dtype=torch.uint8)
-    report = assert_parity(
+    report = assert_matches_eager(
         lambda x: functional.conv2d(dq(x, 0.02, 97, dtype), kernel(), padding=1),
         (codes,),
         dynamic_shapes=({0: Dim("batch", max=3), 2: Dim("height", min=3, max=9)},),
@@ -103,7 +104,7 @@ LINEARS = {
 def test_linear_is_native(linear, grid):
     kernels = {dtype: weight(8, 64, out=dtype) for dtype in FLOATS}
     biases = {dtype: torch.randn(8, dtype=dtype) for dtype in FLOATS}
-    report = assert_parity(
+    report = assert_matches_eager(
         lambda *xs: [linear(qdq(x, 0.02, *grid), kernels[x.dtype](), biases[x.dtype]) for x in xs],
         tuple(torch.randn(2, 3, 64, dtype=dtype) for dtype in FLOATS),
     )
@@ -126,7 +127,7 @@ def test_the_offset_of_a_half_model_costs_no_accuracy():
 def test_any_pair_of_types_builds(activation, stored):
     codes = q(torch.randn(8, 16), 0.05, dtype=stored)
     for between in (torch.clone, lambda x: x * 2):
-        report = assert_parity(
+        report = assert_matches_eager(
             lambda x, between=between: functional.linear(
                 between(qdq(x, 0.05, dtype=activation)), dq(codes, 0.05)
             ),
@@ -143,7 +144,7 @@ def test_affine_weights_beside_affine_activations():
     def model(x):
         return functional.linear(qdq(x, 0.02, 97, torch.uint8), dq_channels(codes, scales, zero_points))
 
-    assert assert_parity(model, (torch.randn(4, 16),)).constants["INT8"] == codes.numel()
+    assert assert_matches_eager(model, (torch.randn(4, 16),)).constants["INT8"] == codes.numel()
 
 
 @activations
@@ -155,7 +156,7 @@ def test_a_shared_weight_and_an_embedding(grid):
         hidden = functional.linear(qdq(functional.embedding(ids, shared), 0.005, *grid), shared)
         return functional.linear(qdq(hidden, 0.02, *grid), shared)
 
-    report = assert_parity(model, (torch.tensor([[3, 500, 7]]),))
+    report = assert_matches_eager(model, (torch.tensor([[3, 500, 7]]),))
     assert report.constants["INT8"] == 512 * 512
 
 
@@ -164,7 +165,7 @@ def test_attention_on_quantized_operands(grid):
     def model(*operands):
         return functional.scaled_dot_product_attention(*(qdq(each, 0.03, *grid) for each in operands))
 
-    assert_parity(model, tuple(torch.randn(1, 2, 8, 16) for _ in range(3)))
+    assert_matches_eager(model, tuple(torch.randn(1, 2, 8, 16) for _ in range(3)))
 
 
 @pytest.mark.convolution
@@ -176,7 +177,7 @@ def test_a_float_skip_is_reported(skip_is_quantized):
         y = functional.conv2d(qdq(x, 0.03), kernel(), padding=1)
         return (y + (qdq(x, 0.03) if skip_is_quantized else x)).relu()
 
-    report = assert_parity(model, (torch.randn(1, 4, 6, 6),))
+    report = assert_matches_eager(model, (torch.randn(1, 4, 6, 6),))
     assert ("not fed by Q/DQ" in " ".join(str(report).split())) is not skip_is_quantized
 
 
@@ -212,7 +213,7 @@ def test_pt2e_defaults(quantizer, fold, int8_convolution):
     pytest.importorskip("torchao")
     x = torch.randn(2, 3, 8, 8)
     program = pt2e(Branches(), (x,), quantizer(), ({0: Dim("batch", max=4)},), fold_quantize=fold)
-    report = assert_parity(program, (x,), min_block_size=5)
+    report = assert_matches_eager(program, (x,), min_block_size=5)
     assert report.engines == 1
     assert report.layers[-1].quantization == "native"
     # A padded convolution cannot take a zero point that is known only at run time.
@@ -224,7 +225,7 @@ def test_pt2e_defaults(quantizer, fold, int8_convolution):
 def test_convolutions_are_emulated_where_the_builder_lacks_them():
     kernel = weight(4, 4, 3, 3)
     with assuming(int8_convolution=False):
-        report = assert_parity(
+        report = assert_matches_eager(
             lambda x: functional.conv2d(functional.max_pool2d(qdq(x, 0.03), 2), kernel()),
             (torch.randn(1, 4, 8, 8),),
         )
@@ -259,7 +260,7 @@ def test_a_transposed_convolution_in_bf16(rank):
         torch.randn(2, 8, *[4] * rank).bfloat16(),
     )
     convolve = getattr(torch.nn.functional, f"conv_transpose{rank}d")
-    report = assert_parity(lambda x: convolve(qdq(x, 0.03), kernel(), stride=2), (x,))
+    report = assert_matches_eager(lambda x: convolve(qdq(x, 0.03), kernel(), stride=2), (x,))
     assert report.constants["INT8"] == kernel().numel()
 
 
@@ -268,7 +269,7 @@ def test_a_large_offset_cancels(lowest, quantization):
     """On sparse inputs the zero point's share is far above the result, more so with weights of one sign."""
     codes, scales = torch.randint(lowest, 128, (8, 8192), dtype=torch.int8), torch.full((8,), 0.0077)
     x = (torch.randn(4, 8192) - 2.5).relu()
-    report = assert_parity(
+    report = assert_matches_eager(
         lambda x: torch.nn.functional.linear(qdq(x, 0.061, 0, torch.uint8), dq_channels(codes, scales)), (x,)
     )
     assert report.layers[0].quantization == quantization
@@ -278,7 +279,7 @@ def test_padded_uint8_codes_stay_in_pytorch():
     def model(x):
         return dq(torch.nn.functional.pad(q(x + 1, 0.03, 100, torch.uint8), (1, 1), value=100), 0.03, 100)
 
-    assert assert_parity(model, (torch.randn(6),), allow_fallback=True).ok
+    assert assert_matches_eager(model, (torch.randn(6),), allow_fallback=True).ok
 
 
 ON_CODES = {
@@ -291,4 +292,4 @@ ON_CODES = {
 
 @pytest.mark.parametrize("op", ON_CODES.values(), ids=list(ON_CODES))
 def test_ops_between_a_quantize_and_its_dequantize(op):
-    assert_parity(lambda x: dq(op(q(x, 0.1)), 0.1), (torch.randn(1, 2, 4, 4),))
+    assert_matches_eager(lambda x: dq(op(q(x, 0.1)), 0.1), (torch.randn(1, 2, 4, 4),))

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtparity
-from tests.quantize.sources import FLOATS, around_ties
+from tests.beside_eager import assert_matches_eager
+from tests.quantize.sources import FLOATS, around_ties, assert_codes_match
 from tests.support import assert_identical, build, layers
-from trtparity.testing import assert_parity
 
 mtq = pytest.importorskip("modelopt.torch.quantization")
 op = torch.ops.tensorrt.quantize_op
@@ -29,9 +29,8 @@ def test_integers(amax, bits, unsigned, narrow, dtype, data):
             x, amax, bits, 0, unsigned, narrow
         ) + t * 0
 
-    (assert_identical if exact else assert_parity)(
-        model, (x.clone(), *[amax] * at_run_time), exact_rounding=exact
-    )
+    args = (x.clone(), amax) if at_run_time else (x.clone(),)
+    assert_codes_match(model, args, exact, step=amax.max().item() / (2 ** (bits - 1 + unsigned) - 1))
 
 
 @given(AMAX, st.sampled_from(FLOATS), st.booleans(), st.booleans())
@@ -44,9 +43,8 @@ def test_fp8(amax, dtype, at_run_time, exact):
     def model(t, *given):
         return op(t, *(given or [amax]), 8, 4, False, False), op(x, amax, 8, 4, False, False) + t * 0
 
-    (assert_identical if exact else assert_parity)(
-        model, (x.clone(), *[amax] * at_run_time), exact_rounding=exact
-    )
+    args = (x.clone(), amax) if at_run_time else (x.clone(),)
+    assert_codes_match(model, args, exact, step=amax.max().item() * 32 / 448)  # FP8's widest step
 
 
 def unsigned(x):
@@ -54,7 +52,7 @@ def unsigned(x):
 
 
 def test_unsigned_is_honoured():
-    assert_parity(unsigned, (torch.rand(64) * 2,))
+    assert_matches_eager(unsigned, (torch.rand(64) * 2,))
 
 
 @pytest.mark.weekly
@@ -102,7 +100,9 @@ CONFIGS = {
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_configs(config, element, quantization, dtype):
     x = torch.randn(2, 5, 256, dtype=dtype)
-    report = assert_parity(quantized(config, mlp().to(dtype), x), (x,))
+    # The first layer's rounding flips a few codes of the second's input, and each moves a row of outputs.
+    tolerance = {"INT8": 0.05, "FP8": 0.15}[element] if quantization == "native" else None
+    report = assert_matches_eager(quantized(config, mlp().to(dtype), x), (x,), tolerance=tolerance)
     assert report.engines == 1
     assert report.constants[element] == 256 * 128 + 128 * 128
     assert {layer.quantization for layer in report.layers} == {quantization}
@@ -130,7 +130,7 @@ def test_convolutions(config, int8_convolution):
         torch.nn.MaxPool2d(2),
         torch.nn.ConvTranspose2d(16, 8, 2, 2),
     )
-    report = assert_parity(quantized(config, torch.nn.Sequential(*layers_), x), (x,))
+    report = assert_matches_eager(quantized(config, torch.nn.Sequential(*layers_), x), (x,))
     native = int8_convolution or config is mtq.FP8_DEFAULT_CFG
     # No transposed convolution has a narrow kernel.
     assert [layer.quantization for layer in report.layers] == ["native" if native else "emulated", "emulated"]
@@ -142,6 +142,6 @@ def test_a_block_that_does_not_divide_the_axis():
         configured({"num_bits": 4, "block_sizes": {-1: 16}}), torch.nn.Linear(20, 2, bias=False), x
     )
     assert model.weight_quantizer.amax.numel() == 2 * 2
-    assert assert_parity(model, (x,)).constants["INT4"] == 2 * 32
+    assert assert_matches_eager(model, (x,)).constants["INT4"] == 2 * 32
     with mtq.utils.export_torch_mode():
         assert_identical(model, (x,))

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtparity
-from tests.quantize.sources import FLOATS, around_ties, dq, limits, q, qd, qdq
+from tests.beside_eager import assert_calls_match, assert_close, assert_matches_eager, checked_module
+from tests.quantize.sources import FLOATS, around_ties, assert_codes_match, dq, limits, q, qd, qdq
 from tests.support import assert_identical, build, layers, outcomes
-from trtparity.testing import assert_parity
+from trtparity.checking.running.compiled import Compiled
 
 SCALES = st.floats(1e-4, 50).map(float) | st.sampled_from([0.25, 1.0, 0.1, 1 / 3])
 CODES = st.sampled_from([torch.int8, torch.uint8])
@@ -82,8 +83,7 @@ def test_per_tensor(scale, grid, dtype, exact):
     def model(x):
         return q(x, scale, zero_point, codes, bounds), qdq(x, scale, zero_point, codes, bounds)
 
-    x = around_ties(scale).to(dtype)
-    (assert_identical if exact else assert_parity)(model, (x,), exact_rounding=exact)
+    assert_codes_match(model, (around_ties(scale).to(dtype),), exact, step=scale)
 
 
 @given(
@@ -101,7 +101,7 @@ def test_per_channel(scales, grid, axis, dtype, data):
             quantized, scales, zero_points, axis, *bounds, codes, out_dtype=dtype
         )
 
-    (assert_identical if exact else assert_parity)(model, (x,), exact_rounding=exact)
+    assert_codes_match(model, (x,), exact, step=scales.max().item())
 
 
 @given(st.lists(SCALES, min_size=2, max_size=3), grids(), st.sampled_from(FLOATS), st.data())
@@ -168,7 +168,7 @@ def test_any_shape(shape, zero_point):
     ("dtype", "zero_point", "bounds"), [(torch.uint8, 128, None), (torch.uint8, 37, (0, 127))]
 )
 def test_a_zero_point_that_can_be_shifted_away_is_native(dtype, zero_point, bounds):
-    report = assert_parity(lambda x: qdq(x, 0.02, zero_point, dtype, bounds), (torch.randn(99) * 2,))
+    report = assert_matches_eager(lambda x: qdq(x, 0.02, zero_point, dtype, bounds), (torch.randn(99) * 2,))
     assert outcomes(report, "quantize") == {"native"}
 
 
@@ -179,7 +179,13 @@ def test_codes_may_be_read_by_other_ops():
 
 
 def test_a_nan_leaves_only_its_own_code_open():
-    assert_parity(lambda x: (q(x, 0.1), qdq(x, 0.1, 7, torch.uint8)), (torch.tensor([1.0, torch.nan, -2.0]),))
+    def model(x):
+        return q(x, 0.1), qdq(x, 0.1, 7, torch.uint8)
+
+    x = torch.tensor([1.0, torch.nan, -2.0])
+    _, module = checked_module(model, (x,))
+    for got, wanted in zip(module(x), model(x), strict=True):
+        assert_close(got[~x.isnan()], wanted[~x.isnan()], tolerance=0)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +197,9 @@ def test_a_nan_leaves_only_its_own_code_open():
     ],
 )
 def test_what_tensorrt_cannot_hold_is_refused_with_a_way_out(model, x, advice):
-    report = trtparity.check(model, (x,), min_block_size=1)
+    compiled = Compiled()
+    report = trtparity.check(model, (x,), min_block_size=1, _compiled=compiled)
+    assert_calls_match(compiled.module, model, (x,))
     assert not report.failures
     assert not report.differences
     assert any(advice in node.reason for node in report.nodes if node.outcome == "refused")

@@ -10,10 +10,11 @@ from torch.export import Dim
 
 import trtparity
 from examples.render_rays import Renderer, rays
+from tests.beside_eager import assert_matches_eager
 from tests.documented_types import kind_of
 from tests.scans.cases import LONGEST, any_rows, assert_same, name, on, together
 from tests.support import assert_identical, build, layers, outcomes
-from trtparity.testing import assert_parity, assuming, without_gpu
+from trtparity.testing import assuming, without_gpu
 
 OPS = [torch.cumprod, torch.cummax, torch.cummin, torch.logcumsumexp]
 each_op = pytest.mark.parametrize("op", OPS, ids=name)
@@ -76,7 +77,7 @@ def test_an_axis_without_a_maximum(op):
 
 
 def test_the_report_asks_for_a_maximum():
-    report = assert_parity(on(torch.cumprod), (odd_numbers(5),), dynamic_shapes=({0: Dim("length")},))
+    report = assert_matches_eager(on(torch.cumprod), (odd_numbers(5),), dynamic_shapes=({0: Dim("length")},))
     assert "give its Dim a max" in report.nodes[0].reason
 
 
@@ -86,7 +87,7 @@ def test_zero_d_empty_and_rank_8(op):
     cases += [(on(op, dim), torch.ones(2, 0, 3).half()) for dim in (0, 1)]
     cases += [(on(op, -1), torch.randn(3, 1)), (on(op, -6), torch.randn(1, 2, 5, 1, 2, 1, 2, 1))]
     with assuming(cumulative=False):
-        report = assert_parity(*together(cases))
+        report = assert_matches_eager(*together(cases))
     # Torch-TensorRT's decompositions must hand over the op itself.
     assert outcomes(report, f"aten.{op.__name__}.") == {"emulated"}
 
@@ -94,7 +95,7 @@ def test_zero_d_empty_and_rank_8(op):
 @each_op
 def test_dynamic_axes_around_a_static_one(op):
     shapes = ({0: Dim("outer", min=1, max=3), 3: Dim("inner", min=1, max=4)},)
-    assert_parity(on(op, 2), (torch.randn(2, 2, 3, 2),), dynamic_shapes=shapes)
+    assert_matches_eager(on(op, 2), (torch.randn(2, 2, 3, 2),), dynamic_shapes=shapes)
 
 
 @each_op
@@ -114,7 +115,7 @@ def test_refittable_identities_keep_every_bit():
 
 
 def test_all_scans_of_one_tensor():
-    report = assert_parity(
+    report = assert_matches_eager(
         lambda x: [op(x, dim) for op in (torch.cumsum, *OPS) for dim in (0, 1)], (torch.randn(2, 3),)
     )
     assert report.engines == 1
@@ -122,7 +123,7 @@ def test_all_scans_of_one_tensor():
 
 def test_truncate_double():
     x = torch.randn(4, dtype=torch.float64)
-    assert_parity(lambda x: [op(x, 0) for op in OPS], (x,), truncate_double=True)
+    assert_matches_eager(lambda x: [op(x, 0) for op in OPS], (x,), truncate_double=True)
 
 
 def test_torch_compile():
@@ -138,7 +139,7 @@ def test_torch_compile():
 
 
 def test_rays_render_in_one_engine():
-    assert assert_parity(Renderer().eval(), rays(side=2, samples=8)).engines == 1
+    assert assert_matches_eager(Renderer().eval(), rays(side=2, samples=8)).engines == 1
 
 
 @pytest.mark.weekly
@@ -149,4 +150,4 @@ def test_stock_needs_several_engines_for_rays():
 @given(st.sampled_from(OPS), st.lists(st.integers(1, 6), min_size=1, max_size=4), st.data())
 def test_any_shape(op, shape, data):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
-    assert_parity(on(op, dim), (torch.randn(shape),))
+    assert_matches_eager(on(op, dim), (torch.randn(shape),))

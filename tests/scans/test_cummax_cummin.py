@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.beside_eager import assert_matches_eager
 from tests.scans.cases import (
     FLOATS,
     INF,
@@ -18,7 +19,6 @@ from tests.scans.cases import (
     together,
 )
 from tests.support import assert_identical, layers
-from trtparity.testing import assert_parity
 
 pytestmark = pytest.mark.parametrize("op", [torch.cummax, torch.cummin], ids=name)
 
@@ -48,7 +48,7 @@ def test_int64_keeps_every_bit(op):
 
 @pytest.mark.parametrize("dtype", FLOATS + WHOLE + NARROW, ids=name)
 def test_opinfo(op, dtype):
-    assert_parity(*together(opinfo_cases(op.__name__, dtype)))
+    assert_matches_eager(*together(opinfo_cases(op.__name__, dtype)))
 
 
 def test_uint8_is_read_on(op):

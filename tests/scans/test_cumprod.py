@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.beside_eager import assert_close, assert_matches_eager, checked_module
 from tests.scans.cases import (
     FLOATS,
     INF,
@@ -19,7 +20,6 @@ from tests.scans.cases import (
     together,
 )
 from tests.support import assert_identical
-from trtparity.testing import assert_parity
 
 cumprod = torch.cumprod
 HUGE, TINY = 2.0**100, 2.0**-100
@@ -52,7 +52,10 @@ def test_floats(row):
 
 def test_check_accepts_those_floats():
     short = [row[:8] for row in FLOAT_ROWS.values()]
-    assert_parity(*together((on(cumprod), rows(*short, dtype=dtype)) for dtype in FLOATS))
+    model, args = together((on(cumprod), rows(*short, dtype=dtype)) for dtype in FLOATS)
+    _, module = checked_module(model, args)
+    for got, x in zip(module(*args), args, strict=True):  # in bf16, eager's own partial products overflow
+        assert_close(got, x.double().cumprod(-1).to(x.dtype))
 
 
 EXACT = {
@@ -75,11 +78,11 @@ def test_exact(model, x):
 
 @pytest.mark.parametrize("dtype", FLOATS + WHOLE + NARROW, ids=name)
 def test_opinfo(dtype):
-    assert_parity(*together(opinfo_cases("cumprod", dtype)))
+    assert_matches_eager(*together(opinfo_cases("cumprod", dtype)))
 
 
 def test_in_place():
-    assert_parity(
+    assert_matches_eager(
         *together(
             [
                 (lambda x: x.cumprod_(0), torch.randn(3)),
@@ -91,7 +94,7 @@ def test_in_place():
 
 def test_a_diffusion_schedule_matches_float64():
     alphas = 1 - torch.linspace(1e-4, 0.02, 1000)
-    assert_parity(on(cumprod), (alphas,))
+    assert_matches_eager(on(cumprod), (alphas,))
 
 
 @given(drawn_rows("int64"))

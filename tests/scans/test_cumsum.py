@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import trtparity
+from tests.beside_eager import assert_calls_match, assert_matches_eager
 from tests.scans.cases import (
     FLOATS,
     INF,
@@ -23,7 +24,7 @@ from tests.scans.cases import (
     rows,
     together,
 )
-from tests.support import assert_identical, layers, outcomes
+from tests.support import assert_identical, build, layers, outcomes
 from trtparity._host.loading import host
 from trtparity.testing import ParityError, assert_parity, assuming, without_gpu
 
@@ -88,21 +89,39 @@ def test_the_stock_converter_fails_the_same_check():
 
 
 def test_the_report_says_which_way(native):
-    report = assert_parity(on(cumsum), (SMALL_STEPS,))
+    report = assert_matches_eager(on(cumsum), (SMALL_STEPS,))
     assert outcomes(report, "cumsum") == {"native" if native else "emulated"}
     assert native or "10.8" in report.nodes[0].reason
 
 
+def test_the_plain_comparison_finds_faults_without_check():
+    def model(x):
+        return x.cumsum(0), (x / 7).cumsum(0)
+
+    module, _ = build(model, (SMALL_STEPS,))
+    assert_calls_match(module, model, (SMALL_STEPS,))
+    faults = [
+        lambda sums, floats: (sums.float().long(), floats),
+        lambda sums, floats: (sums.int(), floats),
+        lambda sums, floats: (sums[None], floats),
+        lambda sums, floats: (sums, floats.bfloat16().float()),
+        lambda sums, floats: (sums, floats * 1.0001),
+    ]
+    for fault in faults:
+        with pytest.raises(AssertionError):
+            assert_calls_match(lambda x, fault=fault: fault(*module(x)), model, (SMALL_STEPS,))
+
+
 @pytest.mark.parametrize("dtype", FLOATS + WHOLE + NARROW, ids=name)
 def test_opinfo(dtype):
-    assert_parity(*together(opinfo_cases("cumsum", dtype)))
+    assert_matches_eager(*together(opinfo_cases("cumsum", dtype)))
 
 
 @pytest.mark.parametrize("source", FLOATS + WHOLE + NARROW, ids=name)
 def test_every_explicit_dtype(source):
     x = torch.tensor([100.7, 0, 99.2, 120.5, 3.3]).to(source)
     results = [each for each in FLOATS + WHOLE + NARROW if each != torch.bool]
-    assert_parity(*together((on(cumsum, dtype=result), x) for result in results))
+    assert_matches_eager(*together((on(cumsum, dtype=result), x) for result in results))
 
 
 def test_zero_d_and_empty():
@@ -138,15 +157,15 @@ def test_layers_do_not_grow_with_length(native):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name)
 def test_long_floats_stay_within_the_bound(dtype):
-    assert_parity(on(cumsum, 0), ((torch.randn(1000, 2) + 0.3).to(dtype),))
+    assert_matches_eager(on(cumsum, 0), ((torch.randn(1000, 2) + 0.3).to(dtype),))
 
 
 @pytest.mark.parametrize(
     "x", [torch.randn(2, 5), torch.full((2, 3), 2**30, dtype=torch.int32)], ids=["f", "i"]
 )
 def test_in_place(x):
-    assert_parity(lambda x: (x + 1).cumsum_(1), (x,))
-    assert_parity(lambda x: x.cumsum_(1), (x,))
+    assert_matches_eager(lambda x: (x + 1).cumsum_(1), (x,))
+    assert_matches_eager(lambda x: x.cumsum_(1), (x,))
 
 
 def test_keyword_arguments():
@@ -172,7 +191,7 @@ def test_a_constant_that_is_not_folded():
         weight = torch.ops.quantized_decomposed.dequantize_per_tensor(codes, 0.5, 0, -128, 127, torch.int8)
         return x + weight.cumsum(0)
 
-    assert outcomes(assert_parity(model, (torch.ones(3),)), "cumsum")
+    assert outcomes(assert_matches_eager(model, (torch.ones(3),)), "cumsum")
 
 
 def test_truncate_double():
@@ -182,7 +201,7 @@ def test_truncate_double():
         (on(cumsum, dtype=torch.float64), torch.tensor([2**24 + 1, 1, 1])),
         (on(cumsum, dtype=torch.float16), torch.tensor([1024.4, -1024], dtype=torch.float64)),
     ]
-    assert_parity(*together(cases), truncate_double=True)
+    assert_matches_eager(*together(cases), truncate_double=True)
 
 
 @pytest.mark.parametrize(
@@ -192,8 +211,13 @@ def test_truncate_double():
 def test_dynamic_shapes(dtype, length):
     x = (torch.randn(3, 7, 2) * 9).to(dtype)
     shapes = ({0: Dim("batch", min=1, max=4), 1: length},)
-    report = assert_parity(lambda x: (x.cumsum(1), x.cumsum(-1)), (x,), dynamic_shapes=shapes)
-    assert len(report.runs) >= 3
+    report = assert_matches_eager(
+        lambda x: (x.cumsum(1), x.cumsum(-1)),
+        (x,),
+        dynamic_shapes=shapes,
+        more_inputs=[(x.repeat(1, 2, 1)[:1],)],
+    )
+    assert len(report.runs) >= 4
 
 
 @pytest.mark.parametrize("shapes", [None, ({1: Dim("length", max=9)},)], ids=["static", "dynamic"])
@@ -232,7 +256,7 @@ def test_a_scan_feeds_a_slice_size(fewest):
         return x[:count].cumsum(0)
 
     x, mask = torch.arange(4.0), torch.tensor([True, False, True, True])
-    report = assert_parity(model, (x, mask), more_inputs=[(x, x < fewest)], allow_fallback=True)
+    report = assert_matches_eager(model, (x, mask), more_inputs=[(x, x < fewest)], allow_fallback=True)
     assert ("refused" in outcomes(report, "cumsum")) == (not fewest)
 
 
@@ -259,4 +283,4 @@ def test_any_floats_that_sum_exactly(native, x):
 def test_any_shape(shape, dtype, data):
     rank = max(len(shape), 1)
     dim = data.draw(st.integers(-rank, rank - 1))
-    assert_parity(on(cumsum, dim), ((torch.rand(shape) * 100).to(dtype),))
+    assert_matches_eager(on(cumsum, dim), ((torch.rand(shape) * 100).to(dtype),))

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.beside_eager import assert_matches_eager
 from tests.scans.cases import FLOATS, INF, NAN, any_rows, drawn_rows, name, on, opinfo_cases, rows, together
-from trtparity.testing import assert_parity
 
 logcumsumexp = torch.logcumsumexp
 
@@ -35,17 +35,17 @@ def test_special_values(row):
 
 def test_check_accepts_those_values():
     short = [row[:7] for row in ROWS.values()]
-    assert_parity(*together((on(logcumsumexp), rows(*short, dtype=dtype)) for dtype in FLOATS))
+    assert_matches_eager(*together((on(logcumsumexp), rows(*short, dtype=dtype)) for dtype in FLOATS))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name)
 def test_opinfo(dtype):
-    assert_parity(*together(opinfo_cases("logcumsumexp", dtype)))
+    assert_matches_eager(*together(opinfo_cases("logcumsumexp", dtype)))
 
 
 def test_long_rows_in_bf16_accumulate_in_fp32():
     x = torch.stack([torch.zeros(1000), torch.linspace(-1500, 1500, 1000), torch.randn(1000) * 500])
-    assert_parity(on(logcumsumexp), (x.bfloat16(),))
+    assert_matches_eager(on(logcumsumexp), (x.bfloat16(),))
 
 
 @given(drawn_rows("float32", st.floats(-5, 5, width=32) | st.floats(width=32)))

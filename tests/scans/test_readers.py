@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.beside_eager import assert_matches_eager
 from tests.scans.cases import name
-from trtparity.testing import assert_parity
 
 X = torch.tensor([1, 3, 8, 1, 7], dtype=torch.int32)
 FLOATS = torch.tensor([0.5, 1.5, -2.5, 3.25, 2.0])
@@ -55,14 +55,14 @@ READERS = {
 
 @pytest.mark.parametrize("read", READERS.values(), ids=list(READERS))
 def test_a_cumsum(read):
-    assert_parity(lambda x: read(x.cumsum(0)), (X,))
+    assert_matches_eager(lambda x: read(x.cumsum(0)), (X,))
 
 
 def test_a_scan_pulls_no_unrepaired_division_into_its_engine():
     def model(x, n):
         return ((x + n / 2).cumprod(1).abs().sqrt() * 2 + 1).tanh()
 
-    assert_parity(model, (torch.rand(2, 3), torch.tensor([[1], [3]])), min_block_size=5)
+    assert_matches_eager(model, (torch.rand(2, 3), torch.tensor([[1], [3]])), min_block_size=5)
 
 
 def test_values_and_numbers_beyond_int32():
@@ -70,11 +70,11 @@ def test_values_and_numbers_beyond_int32():
         sums = x.cumsum(0)
         return sums - (2**31 + 1), sums == 2**33 + 1, sums.where(x > 1, 7), sums.clamp(max=2**33)
 
-    assert_parity(model, (torch.tensor([2**33, 1, 5]),))
+    assert_matches_eager(model, (torch.tensor([2**33, 1, 5]),))
 
 
 def test_the_other_scans():
-    assert_parity(lambda x: (x.cumprod(0) * 0.5, *(each / 2 for each in x.cummax(0))), (X,))
+    assert_matches_eager(lambda x: (x.cumprod(0) * 0.5, *(each / 2 for each in x.cummax(0))), (X,))
 
 
 def test_a_fully_masked_row():
@@ -82,11 +82,11 @@ def test_a_fully_masked_row():
         counts = mask.cumsum(1)
         return counts / (counts[:, -1:] + 1e-6)
 
-    assert_parity(positions, (torch.tensor([[True, True, False], [False] * 3]),))
+    assert_matches_eager(positions, (torch.tensor([[True, True, False], [False] * 3]),))
 
 
 def test_an_integer_matmul_is_exact():
-    assert_parity(lambda x: x.cumsum(0)[:, None] @ x.cumsum(0)[None], (X,))
+    assert_matches_eager(lambda x: x.cumsum(0)[:, None] @ x.cumsum(0)[None], (X,))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16], ids=name)
@@ -94,11 +94,15 @@ def test_narrow_results(dtype):
     def counts(x):
         return (x * 10).cumsum(0, dtype=dtype)
 
-    assert_parity(lambda x: (counts(x) * 0.5, counts(x) > 50), (X,))
-    report = assert_parity(lambda x: (counts(x) + 100).int() * 2, (X,), allow_fallback=True)
-    assert all("int32" in node.reason for node in report.nodes if node.outcome == "refused")
+    assert_matches_eager(lambda x: (counts(x) * 0.5, counts(x) > 50), (X,))
+    report = assert_matches_eager(lambda x: (counts(x) + 100).int() * 2, (X,), allow_fallback=True)
+    reasons = [node.reason for node in report.nodes if node.outcome == "refused"]
+    assert bool(reasons) == (dtype != torch.int8)  # TensorRT computes on int8, and on neither of the others
+    assert all("int32" in each for each in reasons)
 
 
 def test_more_axes_than_tensorrt_has():
-    report = assert_parity(lambda x, y: (x.cumsum(-1), y + 1), (X.view(*[1] * 8, 5), X), allow_fallback=True)
+    report = assert_matches_eager(
+        lambda x, y: (x.cumsum(-1), y + 1), (X.view(*[1] * 8, 5), X), allow_fallback=True
+    )
     assert "at most 8 axes" in report.nodes[0].reason

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import trtparity
+from tests.beside_eager import assert_calls_match, assert_matches_eager
 from tests.scans.cases import name, on, together
 from tests.support import export
 from trtparity import registry
+from trtparity.checking.running.compiled import Compiled
 from trtparity.converters.scans.dtypes import check_scan
-from trtparity.testing import assert_parity, assuming
+from trtparity.testing import assuming
 
 X = torch.tensor([1.0, 3.0, 2.0])
 DOUBLE, SHORT = "truncate_double=True", "int16"
@@ -36,7 +38,7 @@ def _both_paths(request):
 
 @each_refusal
 def test_the_scan_stays_in_pytorch_with_a_reason(op, x, kwargs, reason):
-    report = assert_parity(*together([(on(op, **kwargs), x), (torch.relu, X)]), allow_fallback=True)
+    report = assert_matches_eager(*together([(on(op, **kwargs), x), (torch.relu, X)]), allow_fallback=True)
     (scan,) = (node for node in report.nodes if op.__name__ in node.op)
     assert scan.outcome == "refused"
     assert reason in scan.reason
@@ -57,7 +59,9 @@ def test_without_the_check_it_does_not_convert(op, x, kwargs, reason):
 
 
 def test_a_complex_result_stays_in_pytorch():
-    report = trtparity.check(on(torch.cumsum, dtype=torch.complex64), (X,), min_block_size=1)
+    model, compiled = on(torch.cumsum, dtype=torch.complex64), Compiled()
+    report = trtparity.check(model, (X,), min_block_size=1, _compiled=compiled)
+    assert_calls_match(compiled.module, model, (X,))
     (scan,) = (node for node in report.nodes if "cumsum" in node.op)
     assert (scan.outcome, report.differences, report.failures) == ("refused", [], [])
     assert "complex" in scan.reason
@@ -65,7 +69,7 @@ def test_a_complex_result_stays_in_pytorch():
 
 @pytest.mark.parametrize("op", [torch.cumsum, torch.cumprod], ids=name)
 def test_torch_tensorrt_splits_complex_inputs_into_real_scans(op):
-    assert_parity(on(op), (torch.tensor([1 + 2j, 3 - 1j, 0.5j]),), allow_fallback=True)
+    assert_matches_eager(on(op), (torch.tensor([1 + 2j, 3 - 1j, 0.5j]),), allow_fallback=True)
 
 
 @pytest.mark.parametrize(

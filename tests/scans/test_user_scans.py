@@ -5,9 +5,9 @@ import torch
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch.export import Dim
 
+from tests.beside_eager import assert_matches_eager
 from tests.support import build, layers
 from trtparity._host import releases
-from trtparity.testing import assert_parity
 
 
 def recurrence(earlier, later):
@@ -31,7 +31,7 @@ def operands(batch, length):
 
 
 def test_a_recurrence_is_checked_like_any_node():
-    report = assert_parity(states, operands(2, 21))
+    report = assert_matches_eager(states, operands(2, 21))
     if releases.is_before(2, 15):  # which expands this one recurrence itself, at a static length
         assert any("scan in parallel" in node.reason for node in report.nodes)
 
@@ -69,4 +69,4 @@ KINDS = {
 
 @pytest.mark.parametrize(("model", "x"), KINDS.values(), ids=list(KINDS))
 def test_other_combines(model, x):
-    assert_parity(model, (x,))
+    assert_matches_eager(model, (x,))
