@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from trtparity.converters.scans.bounds import SCAN_LOSSES
-from trtparity.graph.constants import Constants, with_ancestors
+from trtparity.graph.constants import Constants
 from trtparity.graph.marks import LOSSY, ORIGIN, SOFTMAX_SCALE, Lossy
 from trtparity.graph.nodes import bind_arguments, packet, value_of
+from trtparity.graph.running import call_target
 
 aten = torch.ops.aten
 
@@ -46,18 +47,12 @@ def _never_written(root: Node, constants: Constants, *_: Any) -> Tensor:
     """Infinite for the elements of a constant that change with what its empty tensors hold, else 0."""
 
     def with_memory_of(fill: float) -> Tensor:
-        values: dict[Node, Any] = {}
-        for node in with_ancestors(root):
-            if node.op != "call_function":
-                values[node] = constants.value(node)
-                continue
-            target: Any = node.target
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = target(*args, **kwargs)
-            if packet(node) in _EMPTY:
-                values[node].copy_(torch.tensor(fill))
-        result = values[root][0] if isinstance(values[root], tuple | list) else values[root]
-        return torch.as_tensor(result)
+        def compute(node: Node, args: Any, kwargs: Any) -> Any:
+            value = call_target(node, args, kwargs)
+            return value.copy_(torch.tensor(fill)) if packet(node) in _EMPTY else value
+
+        result = constants.value(root, compute)
+        return torch.as_tensor(result[0] if isinstance(result, tuple | list) else result)
 
     first, *others = map(with_memory_of, (0, 1, torch.inf, -torch.inf, torch.nan))
     is_fixed = torch.stack([(each == first) | (each.isnan() & first.isnan()) for each in others]).all(0)

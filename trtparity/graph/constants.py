@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from trtparity.graph.memory import release_freed_memory
 from trtparity.graph.nodes import argument, schema
+from trtparity.graph.running import Compute, call_target, run_steps
 from trtparity.quant import DEQUANTIZE
 
 
@@ -118,25 +119,21 @@ class Constants:
         """Known, and not made from a narrow weight, which folding would turn into floats."""
         return node in self._known and node not in self._narrow
 
-    def value(self, root: Node) -> Any:
+    def value(self, root: Node, compute: Compute = call_target) -> Any:
         """The result may be the model's own tensor: never write to it."""
-        order = with_ancestors(root)
-        # Decoding a packed weight takes dozens of steps as large as the weight, so each is dropped early.
-        last_user = {each: node for node in order for each in node.all_input_nodes}
-        values: dict[Node, Any] = {}
+
+        def stored_or_computed(node: Node, args: Any, kwargs: Any) -> Any:
+            return compute(node, args, kwargs) if node.op == "call_function" else self._load(node)
+
         if _is_large(root):
             release_freed_memory()
-        for node in order:
-            values[node] = self._compute(node, values)
-            for each in node.all_input_nodes:
-                if last_user[each] is node:
-                    del values[each]
+        # Decoding a packed weight takes dozens of steps as large as the weight, so none is kept.
+        values: dict[Node, Any] = {}
+        run_steps(with_ancestors(root), values, stored_or_computed)
         return values[root]
 
-    def _compute(self, node: Node, values: dict[Node, Any]) -> Any:
-        if node.op != "call_function":
-            value = self.stored(node)
-            value = value.detach() if isinstance(value, torch.Tensor) else value
-            return value.to(self._device) if self._device and isinstance(value, torch.Tensor) else value
-        target: Any = node.target
-        return target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
+    def _load(self, node: Node) -> Any:
+        value = self.stored(node)
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.detach().to(self._device) if self._device else value.detach()

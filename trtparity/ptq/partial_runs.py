@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
+from trtparity.graph.running import Arguments, run_steps
 from trtparity.ptq.batches import Call
 from trtparity.ptq.program_editor import ProgramEditor
 
@@ -28,21 +29,20 @@ class PartialRuns:
     def __init__(self, editor: ProgramEditor) -> None:
         self._editor, self._outputs = editor, editor.user_outputs()
         calls = (node for node in editor.graph.nodes if node.op == "call_function")
-        self._float_arguments = {node: (node.args, node.kwargs) for node in calls}
-        self._inputs = {node: node.all_input_nodes for node in self._float_arguments}
+        self._in_float = {node: Arguments(node.args, node.kwargs, node.all_input_nodes) for node in calls}
 
     def variant(self, quantized: Collection[Node]) -> Variant:
         steps: dict[Node, None] = {}
-        for node, inputs in self._inputs.items():
-            if node in quantized or any(each in steps for each in inputs):
+        for node, arguments in self._in_float.items():
+            if node in quantized or any(each in steps for each in arguments.all_input_nodes):
                 steps[node] = None
-        reused = {each for node in steps for each in self._inputs[node] if each not in steps}
+        reused = {each for node in steps for each in self._in_float[node].all_input_nodes} - steps.keys()
         return Variant(quantized, list(steps), reused)
 
     def in_float(self, call: Call, variants: Iterable[Variant]) -> Values:
         values = self._editor.input_values(call)
         kept = set(values).union(*(variant.reused for variant in variants))
-        return self._run(values, Variant((), list(self._inputs), kept))
+        return self._run(values, Variant((), list(self._in_float), kept))
 
     def quantized(self, floats: Values, variant: Variant) -> Values:
         return self._run(dict(floats), variant)
@@ -52,22 +52,18 @@ class PartialRuns:
         return [each for each in results if isinstance(each, torch.Tensor) and each.is_floating_point()]
 
     def _run(self, values: Values, variant: Variant) -> Values:
-        def call(node: Any, arguments: Any) -> Any:
-            args, kwargs = map_arg(arguments, value)
-            return node.target(*args, **kwargs)
+        steps: dict[Node, None] = {}
 
-        def value(node: Node) -> Any:
-            """Inserted nodes are computed as they are needed."""
-            return values[node] if node in values else call(node, (node.args, node.kwargs))
+        def add_inserted_inputs(node: Node) -> None:
+            for each in node.all_input_nodes:
+                if each not in values and each not in self._in_float and each not in steps:
+                    add_inserted_inputs(each)
+                    steps[each] = None
 
-        kept = variant.reused.union(self._outputs)
-        last_user = {each: node for node in variant.steps for each in self._inputs[node] if each not in kept}
         for node in variant.steps:
-            is_quantized = node in variant.quantized
-            values[node] = call(
-                node, (node.args, node.kwargs) if is_quantized else self._float_arguments[node]
-            )
-            for each in self._inputs[node]:
-                if last_user.get(each) is node:
-                    del values[each]
+            if node in variant.quantized:
+                add_inserted_inputs(node)
+            steps[node] = None
+        in_float = {node: self._in_float[node] for node in variant.steps if node not in variant.quantized}
+        run_steps(list(steps), values, keep=variant.reused.union(self._outputs), arguments=in_float)
         return values

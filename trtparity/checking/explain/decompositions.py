@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Interpreter, Node
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,6 +17,7 @@ from trtparity.checking.running.calls import private
 from trtparity.checking.verdict.compare import TOLERANCES, compare_form, distance, precision_of
 from trtparity.graph.borrowing import borrowed
 from trtparity.graph.copying import copy_program
+from trtparity.graph.running import evaluate, run_module
 
 
 class _Comparing(TorchDispatchMode):
@@ -46,25 +47,22 @@ def _first(result: Any) -> Any:
     return next(iter(pytree.tree_leaves(result)), None)
 
 
-class _Finder(Interpreter):
-    found: Node | None = None
-    decompositions: dict[Any, Any]
+def wrongly_decomposed(program: ExportedProgram, inputs: Sequence[Any]) -> Node | None:
+    found: list[Node] = []
 
-    def run_node(self, n: Node) -> Any:
-        if self.found or not isinstance(n.target, torch._ops.OpOverload):
-            return super().run_node(n)
-        with _Comparing(self.decompositions) as comparing:
-            value = super().run_node(n)
-        self.found = n if comparing.differs else None
+    def compute(node: Node, args: Any, kwargs: Any) -> Any:
+        if found or not isinstance(node.target, torch._ops.OpOverload):
+            return evaluate(module, node, args, kwargs)
+        with _Comparing(decompositions) as comparing:
+            value = evaluate(module, node, args, kwargs)
+        if comparing.differs:
+            found.append(node)
         return value
 
-
-def wrongly_decomposed(program: ExportedProgram, inputs: Sequence[Any]) -> Node | None:
-    with suppress(Exception):  # it only explains a difference that stands without it
+    with suppress(Exception):  # this only explains a difference that the report has already
         module = copy_program(program).run_decompositions({}).module()
-        finder = _Finder(module)
-        finder.decompositions = compiling.own_decompositions()
+        decompositions = compiling.own_decompositions()
         with borrowed([module]), torch.no_grad():
-            finder.run(*map(private, inputs), enable_io_processing=False)
-        return finder.found
+            run_module(module, list(map(private, inputs)), compute)
+        return found[0] if found else None
     return None

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from trtparity._host import host_api
 from trtparity._host.call.signature import Signature
@@ -28,6 +28,7 @@ from trtparity.graph.constants import written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import CPU, gpu_of, move_to_cpu
 from trtparity.graph.marks import OUTPUT_NAME, SIGNATURE
+from trtparity.graph.running import evaluate, run_module
 
 
 class Compiled:
@@ -135,7 +136,7 @@ class Compiled:
         )
         with torch.no_grad():
             if isinstance(self.module, GraphModule):
-                outputs = _Tapped(self.module, tap, held).run(*given, enable_io_processing=False)
+                outputs = _run_tapped(self.module, given, tap, held)
             else:  # under require_full_compilation, newer releases return the engine itself
                 outputs = self.module(*given, tap=tap)
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
@@ -161,30 +162,29 @@ class NodeError(RuntimeError):
         self.node = node
 
 
-class _Tapped(Interpreter):
-    """Shows the tap each tensor, in PyTorch and inside the engines' networks alike."""
+def _run_tapped(
+    gm: GraphModule, inputs: Sequence[Any], tap: Tap | None, state: Mapping[Any, torch.Tensor]
+) -> Any:
+    """Passes each tensor through `tap`, in PyTorch and inside the engines' networks alike."""
 
-    def __init__(self, module: GraphModule, tap: Tap | None, state: Mapping[Any, torch.Tensor]) -> None:
-        super().__init__(module)
-        self._tap, self._state, self.extra_traceback = tap, state, False
+    def untapped(node: Node, args: Any, kwargs: Any) -> Any:
+        if node.op == "call_function":
+            try:
+                return call_on_the_cpu(node.target, args, kwargs)
+            except Exception as error:
+                raise NodeError(node) from error
+        if node.op == "get_attr" and node.target in state:
+            return state[node.target]
+        if node.op == "call_module":
+            module = operator.attrgetter(str(node.target))(gm)
+            if isinstance(module, Partition):
+                return module(*args, tap=tap)
+            if isinstance(module, GraphModule):
+                return _run_tapped(module, args, tap, {})
+        return evaluate(gm, node, args, kwargs)
 
-    def run_node(self, n: Node) -> Any:
-        try:
-            value = super().run_node(n)
-        except Exception as error:
-            if n.op != "call_function":
-                raise
-            raise NodeError(n) from error
-        value = self._state.get(n.target, value) if n.op == "get_attr" else value
-        return self._tap(n, value) if self._tap and isinstance(value, torch.Tensor) else value
+    def tapped(node: Node, args: Any, kwargs: Any) -> Any:
+        value = untapped(node, args, kwargs)
+        return tap(node, value) if tap and isinstance(value, torch.Tensor) else value
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return call_on_the_cpu(target, args, kwargs)
-
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = self.fetch_attr(target)
-        if isinstance(module, Partition):
-            return module(*args, tap=self._tap)
-        if isinstance(module, GraphModule):
-            return _Tapped(module, self._tap, {}).run(*args, enable_io_processing=False)
-        return module(*args, **kwargs)
+    return run_module(gm, inputs, tapped)

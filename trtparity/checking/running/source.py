@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +18,10 @@ from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import BODY, EQUALS, OPERAND, ORIGIN
 from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.running import Compute, call_target, run_steps
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|torchao|modelopt|trtparity)[/\\](?!tests|examples|benchmarks)")
-
-Compute = Callable[[Node, Any, Any], Any]
-"""Gives a node's value, from the node and the values of its `args` and `kwargs`."""
 
 
 class Origin(NamedTuple):
@@ -133,9 +131,10 @@ class Source:
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         """What eager PyTorch gives for one node."""
         if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+            return call_target(node, args, kwargs)
         return call_on_the_cpu(self._attributes.get(node, node.target), args, kwargs)
 
+    @torch.no_grad()
     def run(
         self, inputs: Sequence[Any], before: Mapping[str, torch.Tensor], compute: Compute | None = None
     ) -> Call:
@@ -146,15 +145,3 @@ class Source:
         )
         run_steps(self.steps, values, compute or self.compute, keep=self.outputs)
         return Call(list(map_arg(self.outputs, values.__getitem__)), given, state)
-
-
-@torch.no_grad()
-def run_steps(steps: Sequence[Node], values: dict[Node, Any], compute: Compute, keep: Iterable[Any]) -> None:
-    """Works in `values`, and drops each one that is not in `keep` after its last use."""
-    last_user: dict[Any, Node | None] = {each: node for node in steps for each in node.all_input_nodes}
-    last_user |= dict.fromkeys(keep)
-    for node in steps:
-        values[node] = compute(node, *map_arg((node.args, node.kwargs), values.__getitem__))
-        for each in node.all_input_nodes:
-            if last_user[each] is node:
-                del values[each]

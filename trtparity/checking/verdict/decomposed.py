@@ -19,7 +19,7 @@ from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
 from trtparity.checking.running.calls import private
-from trtparity.checking.running.source import Compute, Source, run_steps
+from trtparity.checking.running.source import Source
 from trtparity.checking.verdict.bias import find_bias
 from trtparity.checking.verdict.compare import (
     TOLERANCES,
@@ -38,6 +38,7 @@ from trtparity.graph.constants import base_of
 from trtparity.graph.devices import CPU
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of, schema
+from trtparity.graph.running import Compute, run_steps
 from trtparity.graph.sizes import formula, number_at
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
@@ -196,6 +197,7 @@ class DecomposedOps:
             if all(found):  # nothing says which of several results it stands for
                 yield from filter(None, found)
 
+    @torch.no_grad()
     def _run(
         self, each: Decomposition, given: dict[Node, Any], compute: Compute
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -213,8 +215,7 @@ class DecomposedOps:
             return number_at(size, self._sizes)
 
         arguments = map_arg((each.op.args, each.op.kwargs), operand)
-        with torch.no_grad():
-            whole = compute(each.op, *pytree.tree_map_only(torch.device, lambda _: CPU, arguments))
+        whole = compute(each.op, *pytree.tree_map_only(torch.device, lambda _: CPU, arguments))
         return [values[x] for x in results], [x for x in pytree.tree_leaves(whole) if isinstance(x, Tensor)]
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.checking.running.source import Compute
 from trtparity.checking.verdict.compare import TOLERANCES, precision_of
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of
+from trtparity.graph.running import Compute
 from trtparity.lowering.rewriter.driver import has_frontend
 from trtparity.quant import HALVES
 

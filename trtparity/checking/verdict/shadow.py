@@ -11,12 +11,14 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.running.source import Compute, Source, run_steps
+from trtparity.checking.running.source import Source
 from trtparity.checking.verdict.compare import precision_of
 from trtparity.checking.verdict.rounding import in_float64
+from trtparity.graph.running import Compute, run_steps
 from trtparity.graph.views import VIEWS
 
 
@@ -35,9 +37,10 @@ class Segment(NamedTuple):
             each for each in self.steps if each.target not in VIEWS and each.target is not operator.getitem
         ]
 
+    @torch.no_grad()
     def run(self, changed: dict[Node, Any] | None = None, compute: Compute | None = None) -> Any:
         values = {**self.given, **(changed or {})}
-        run_steps(self.steps, values, compute or self.compute, keep=())
+        run_steps(self.steps, values, compute or self.compute)
         return values[self.steps[-1]]
 
     def exact(self, changed: dict[Node, Any] | None = None, *, casts: bool = True) -> Any:
