@@ -130,7 +130,7 @@ def test_a_spread_that_hides_everything_is_named():
         return x
 
     report = check(model, torch.randn(4096))
-    assert (report.ok, "too wide to tell right from wrong" in report.notes[0]) == (True, True)
+    assert (report.ok, "too much to tell right from wrong" in report.notes[0]) == (True, True)
     assert (report.compared, "matches" in str(report)) == ("nodes", False)
 
 

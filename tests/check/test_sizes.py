@@ -156,7 +156,7 @@ def test_a_size_that_the_program_refuses_must_not_give_other_values():
     x, shapes = torch.arange(8.0), ({0: Dim.DYNAMIC},)
     assert "the exported program refuses them" in check(model, x, dynamic_shapes=shapes).notes[0]
     (failure,) = check(model, x, dynamic_shapes=shapes, stock=True).failures
-    assert "differs from eager where it should raise" in failure.message
+    assert "and returned a wrong result" in failure.message
 
 
 @pytest.mark.parametrize("dim", [Dim("batch", min=1, max=8), Dim.DYNAMIC(max=8)], ids=["named", "dynamic"])
@@ -190,7 +190,7 @@ def test_a_dynamic_integer_gets_another_value(register):
     assert len(check(model, torch.ones(4), 3, **options).runs) == 2
     register(trtparity.converter(torch.ops.aten.mul.Tensor), baking_in_three)
     report = check(model, torch.ones(4), 3, **options)
-    assert (report.ok, report.notes) == (False, ["the integer arguments were [4] there"])
+    assert (report.ok, report.notes) == (False, ["in the call that failed, the integer arguments were [4]"])
 
 
 def test_an_embedding_bag_gets_no_empty_offsets():

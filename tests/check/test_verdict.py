@@ -156,7 +156,7 @@ def test_a_check_that_compared_nothing_is_not_ok():
     assert not check(lambda x: x.log(), -torch.ones(4))
     report = check(lambda x, y: (x.sin(), y.sin()), torch.ones(4), torch.full((4,), math.nan))
     assert report
-    assert "output 1 holds no number" in report.notes[0]
+    assert "output 1 is empty or all NaN" in report.notes[0]
 
 
 def test_nan_shows_in_the_error(register):

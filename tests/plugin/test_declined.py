@@ -18,7 +18,7 @@ DECLINED = {
     "does not take dtype=float64": (lambda x: x.sin().double(), None),
     "takes no int64 input or other": (lambda x: x.long() & (x * 2).long(), None),
     "gives only the op's first result": (lambda x: x.max(2), None),
-    "declines it: Concatenation rejected": (lambda x: torch.cat([x.sin(), x.flatten()[:0]]), None),
+    "declines the node: Concatenation rejected": (lambda x: torch.cat([x.sin(), x.flatten()[:0]]), None),
 }
 
 

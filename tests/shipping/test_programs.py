@@ -188,7 +188,7 @@ def flipped(data):
     [
         (lambda file, path: path.write_bytes(file.read_bytes()[:-99]), ValueError, "is damaged"),
         (lambda file, path: path.write_bytes(flipped(file.read_bytes())), ValueError, "is damaged"),
-        (lambda file, path: path.write_bytes(b""), ValueError, "is no .pt2 program"),
+        (lambda file, path: path.write_bytes(b""), ValueError, "is not a .pt2 program"),
         (
             lambda file, path: torch.export.save(export(lambda x: x + 1, (X,)), path),
             ValueError,

@@ -41,8 +41,8 @@ from trtparity.report import Failure, Report
 
 _TOO_WIDE = "TensorRT takes no size above 2**31 - 1; lower the max of that Dim"
 _FROZEN = (
-    "a decomposition froze a dynamic size at the example's, so the engine takes no other; look for an op "
-    "that loops over that axis, such as scatter_add, or a write through unbind"
+    "a decomposition froze a dynamic size at the example's, so the engine takes no other size; look for "
+    "an op that loops over that axis, such as scatter_add, or a write through unbind"
 )
 
 _one_at_a_time = threading.RLock()
@@ -75,8 +75,8 @@ def check(
     `settings` go to `torch_tensorrt.dynamo.compile`. `exact_rounding` and `prefer` default to `enable`'s.
     With `stock`, the plugin is off. With `verbose`, the libraries' warnings are printed.
     `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
-    A list of them gives one engine for all. `profiles` are optimization profiles, each with the smallest,
-    the usual and the largest shape by input name. `output_names` name the engines' results.
+    A list of them gives one engine for all. `profiles` are optimization profiles, each with the min,
+    opt and max shape by input name. `output_names` name the engines' results.
     With `against_float`, the report also has the plan of the same model without quantization.
     The engines run if the device present can run them, and the evaluator otherwise.
     """
@@ -125,7 +125,7 @@ def _read_names(names: Any, program: ExportedProgram) -> list[str]:
         or not all(x and isinstance(x, str) for x in names)
     ):
         raise InputError(
-            f"output_names is {names!r:.60}; pass a list of {count}, one for each of the model's tensors"
+            f"output_names is {names!r:.60}; pass a list of {count}, one name for each output tensor"
         )
     taken = [*(node.name for node in user_inputs(program)), *names]
     if twice := next((each for each in names if taken.count(each) > 1), None):
@@ -145,7 +145,7 @@ class _Check:
             self._use_the_evaluator(obstacle)
         elif self._target.device is not None:
             report.runner = "engine"
-        self.compiled, self._ships = compiled, compiled.keep_engines
+        self.compiled, self._is_shipped = compiled, compiled.keep_engines
         compiled.keep_engines |= report.runner == "engine"
 
     def _use_the_evaluator(self, obstacle: str) -> None:
@@ -164,7 +164,9 @@ class _Check:
         progress.stage("running eager PyTorch")
         (first,) = subject.eager(subject.inputs)
         if subject.cuda_is_cpu:
-            report.notes.append("the model names a CUDA device, and there is none, so it ran on the CPU")
+            report.notes.append(
+                "the model names a CUDA device, and this machine has none, so it ran on the CPU"
+            )
         progress.stage("exporting")
         try:
             program = subject.export()
@@ -172,18 +174,21 @@ class _Check:
             report.failures.append(failures.of_export(error, first))
             return report
         self._sizes = sizes = Sizes(program, subject.inputs)
-        sizes.are_shipped = self._ships
+        sizes.are_shipped = self._is_shipped
         self.compiled.profiles = sizes.profiles = read_profiles(profiles, sizes)
         self.compiled.output_names = _read_names(output_names, program)
-        for inputs in [subject.inputs] * bool(profiles) + more:
+        if profiles:
+            subject.check_fit(program, sizes, subject.inputs)
+        for inputs in more:
             subject.check_fit(program, sizes, inputs)
         self._compile(program)
         if (report.failures or not report.engines) and sizes.is_too_wide():
             report.failures.insert(0, Failure("compile", _TOO_WIDE))
-        try:
-            require_separate(subject.stored(), self.compiled.signature.state if report.ok else ())
-        except ValueError as error:
-            report.failures.append(Failure("export", str(error)))
+        if report.ok:
+            try:
+                require_separate(subject.stored(), self.compiled.signature.state)
+            except ValueError as error:
+                report.failures.append(Failure("export", str(error)))
         if report.ok:
             trials = Trials(report, subject, program, self.compiled)
             trials.of_given_inputs(first, more)

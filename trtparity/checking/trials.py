@@ -36,15 +36,17 @@ _HIDDEN_STATE = (
     "pass it as an input"
 )
 _MERGED = (
-    "the example of {} is another argument's very tensor, so torch.export merges the two; export with a "
+    "the example of {} is the same tensor as another argument, so torch.export merges the two; export with a "
     "separate tensor for each, as in x.clone()"
 )
 _NOTHING_COMPARED = (
     "the inputs or eager's outputs are all NaN, so nothing was compared; pass realistic inputs"
 )
 _NOT_TAKEN = 'no input took the {} of "{}", so it was not compared; pass one that does in more_inputs'
-_SHOULD_RAISE = "called with {}, the module differs from eager where it should raise"
-_NO_EMPTY_INPUTS = "Torch-TensorRT starts the engines' profile at size 1, so a GPU refuses an empty axis"
+_SILENTLY_WRONG = "the compiled module accepted {}, and returned a wrong result"
+_NO_EMPTY_INPUTS = (
+    "Torch-TensorRT starts the engines' profile at size 1, so an engine on a GPU refuses an empty axis"
+)
 
 
 class Trials:
@@ -64,7 +66,8 @@ class Trials:
             report.failures.append(Failure("run", f"a later call differs from the first: {changing}"))
         else:
             self._record(subject.inputs, self._judged(subject.inputs, wanted))
-            report.warnings += [changing] * bool(subject.changing and report.ok)
+            if subject.changing and report.ok:
+                report.warnings.append(changing)
         merged = " and ".join(user_inputs(self._program)[at].name for at in subject.merged())
         if merged and plugin.current_options() is None:  # a stock module would ignore one without a word
             report.failures.append(Failure("export", _MERGED.format(merged)))
@@ -87,7 +90,7 @@ class Trials:
         for name, each in Call(wanted.outputs, []).results().items():
             if not each.numel() or _is_all_nan([each]):
                 self._report.notes.append(
-                    f"{name} holds no number in eager, so none of its values was compared"
+                    f"{name} is empty or all NaN in eager, so none of its values was compared"
                 )
 
     def note_the_branches_not_taken(self) -> None:
@@ -102,20 +105,27 @@ class Trials:
             variations(self._program, self._subject.inputs, first), _MOST_VARIATIONS
         ):
             if report.ok and self._is_silently_wrong(inputs):
-                report.failures.append(Failure("run", _SHOULD_RAISE.format(words)))
-        tried = [(each.input_shapes, _integers(self._subject.inputs)) for each in report.runs]
-        for inputs in sizes.others(self._can_move_to) if report.ok else ():
-            if (call := (shapes_of(inputs), _integers(inputs))) not in tried:
-                tried.append(call)
-                if objection := self._try_resized(inputs, sizes):
-                    sizes.skip(inputs, objection)
-            if not report.ok:
-                report.notes += [f"the integer arguments were {call[1]} there"] * bool(call[1])
-                break
+                report.failures.append(Failure("run", _SILENTLY_WRONG.format(words)))
+        if report.ok:
+            self._try_other_sizes(sizes)
         report.notes += [f"{each}; give its Dim a max" for each in sizes.limits]
         report.notes += [
             f"{each}; pass inputs of your own in more_inputs, or with --inputs" for each in sizes.notes
         ]
+
+    def _try_other_sizes(self, sizes: Sizes) -> None:
+        report = self._report
+        tried = [(each.input_shapes, _integers(self._subject.inputs)) for each in report.runs]
+        for inputs in sizes.others(self._program_agrees_on):
+            integers = _integers(inputs)
+            if (call := (shapes_of(inputs), integers)) not in tried:
+                tried.append(call)
+                if objection := self._try_resized(inputs, sizes):
+                    sizes.skip(inputs, objection)
+            if not report.ok:
+                if integers:
+                    report.notes.append(f"in the call that failed, the integer arguments were {integers}")
+                return
 
     def _is_silently_wrong(self, inputs: list[Any]) -> bool:
         """Either side may refuse the call. Any other error is a failure of the check itself."""
@@ -132,7 +142,7 @@ class Trials:
         return forms[0] != forms[1] or not error <= max(4 * usual_error, 1e-4)
 
     def _try_resized(self, inputs: list[Any], sizes: Sizes) -> str | None:
-        """Says why the inputs are no evidence, if they are not."""
+        """Compares at these inputs, or says why they must be skipped."""
         if condition := first_failure(tuple(self._compiled.signature.conditions), inputs):
             words = in_words(condition, [node.name for node in user_inputs(self._program)])
             return f"the exported program refuses them, since it was traced for {words:.120}"
@@ -148,12 +158,16 @@ class Trials:
             return _NO_EMPTY_INPUTS
         verdict = self._judged(inputs, wanted)
         is_wrong = isinstance(verdict, Exception) or verdict.differences
-        if is_wrong and is_outside and (isinstance(verdict, Exception) or not self._can_move_to(inputs)):
+        if (
+            is_wrong
+            and is_outside
+            and (isinstance(verdict, Exception) or not self._program_agrees_on(inputs))
+        ):
             return _NO_EMPTY_INPUTS
         if is_wrong and not sizes.is_frozen() and (refusal := self._exports_refusal(inputs)):
             if self._is_silently_wrong(inputs):
                 shapes = f"the shapes {text.shapes(shapes_of(inputs))}, which the exported program refuses"
-                self._report.failures.append(Failure("run", _SHOULD_RAISE.format(shapes)))
+                self._report.failures.append(Failure("run", _SILENTLY_WRONG.format(shapes)))
                 return None
             return refusal
         if isinstance(verdict, Exception) and sizes.is_below_a_range(inputs):
@@ -174,7 +188,7 @@ class Trials:
             return f"once resized, the exported program refuses them: {first_line(error.__cause__ or error)}"
         return None
 
-    def _can_move_to(self, inputs: list[Any]) -> bool:
+    def _program_agrees_on(self, inputs: list[Any]) -> bool:
         """Whether the model and its program take these sizes, and agree there."""
         try:
             (wanted,), (exported,) = self._subject.eager(inputs), self._exported.eager(inputs)
@@ -224,7 +238,7 @@ class Trials:
             report.first_divergence = outcomes.blamed(wrong, compiled, report.nodes)
         if verdict.wrongly_decomposed is not None:
             report.failures.append(failures.of_decomposition(report, verdict.wrongly_decomposed))
-        is_autocast = getattr(compiled.settings, "enable_autocast", False)
+        is_autocast = compiled.is_autocast
         if verdict.overflow and not report.first_overflow:
             report.first_overflow = row = outcomes.of_overflow(verdict.overflow, report.nodes, is_autocast)
             report.warnings.insert(
@@ -247,17 +261,17 @@ class Trials:
 
 def _why_hidden(run: Run) -> str:
     if (run.spread or 0) > WIDEST_SPREAD:
-        cause = f"eager's own spread under rounding is {run.spread:.0%}, too wide"
+        cause = f"rounding alone moves eager's own outputs by {run.spread:.0%}, too much"
     else:
         cause = f"the differences that are allowed give an error of {run.error:.2g}, too large"
     return (
         f"at {text.shapes(run.input_shapes)}, {cause} to tell right from wrong end to end; only each node "
-        "was held to eager there"
+        "was compared with eager there"
     )
 
 
 def _is_refusal(error: Exception) -> bool:
-    """What the model or the compiled module raised. A layer that the evaluator lacks is no refusal."""
+    """What the model or the compiled module raised. A layer that the evaluator lacks does not count."""
     cause = error.__cause__ if isinstance(error, InputError) and error.__cause__ else error
     return is_from_the_call(cause) and not isinstance(cause, UnknownLayerError)
 

@@ -43,7 +43,7 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _profile(text: str) -> dict[str, Any]:
-    """JSON, as `profiles` has it, is taken too."""
+    """Also takes JSON in the form of one of `check`'s `profiles`."""
     try:
         if text.lstrip().startswith("{"):
             return dict(json.loads(text))
@@ -53,7 +53,7 @@ def _profile(text: str) -> dict[str, Any]:
         }
     except ValueError:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is no profile; write it as in ids=1x2:1x64:1x512"
+            f"{text!r} is not a profile; write it as in ids=1x2:1x64:1x512"
         ) from None
 
 
@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         required=True,
         metavar="FILE",
-        help="a .pt2 is a program for trtparity.load; any other name, the bare engine",
+        help="a .pt2 gives a program for trtparity.load; any other suffix gives the serialized engine",
     )
     for command in (info, check, build):
         command.add_argument(
@@ -145,13 +145,18 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
         metavar="NAME",
         help="default: output0, output1 and so on",
     )
-    add("--against-float", action="store_true", help="also plan the model without its quantization")
+    add(
+        "--against-float",
+        action="store_true",
+        help="also build the model without quantization, and compare the plans",
+    )
     add("--stock", action="store_true", help="check Torch-TensorRT alone, with trtparity off")
-    add("--exact-rounding", action="store_true", help="give eager's codes even at ties")
+    add("--exact-rounding", action="store_true", help="quantize exactly as eager does, even at rounding ties")
     add(
         "--prefer",
         choices=("size", "speed"),
-        help="where no kernel reads a weight narrow: expand it on every call (the default), or store floats",
+        help="where no kernel reads a quantized weight: expand it on every call (size, the default), "
+        "or store it as floats (speed)",
     )
     add(
         "--import",
@@ -159,7 +164,7 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
         action="append",
         default=[],
         metavar="MODULE",
-        help="for custom ops and converters",
+        help="import this module first, for custom ops and converters",
     )
 
     add = command.add_argument_group(
@@ -185,7 +190,14 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
         "--use-fp32-acc",
     ):
         add(flag, action="store_true", default=None)
-    add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other, as JSON")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other setting; VALUE is JSON",
+    )
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -279,7 +291,9 @@ def _info(options: argparse.Namespace) -> tuple[str, int]:
         return json.dumps(facts, indent=2), OK
     probed = [f"  {name}: {'yes' if has else 'no'}" for name, has in facts.pop("capabilities", {}).items()]
     lines = [f"{name}: {value}" for name, value in facts.items()]
-    return "\n".join([*lines, *["capabilities:"] * bool(probed), *probed]), OK
+    if probed:
+        lines += ["capabilities:", *probed]
+    return "\n".join(lines), OK
 
 
 def main(argv: Sequence[str] | None = None) -> int:

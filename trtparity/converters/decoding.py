@@ -16,7 +16,7 @@ from trtparity.registry import converter
 
 @converter(WRITE_CACHE)
 def convert_write_cache(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Tensor:
-    """Through Torch-TensorRT, whose runtime must learn that the result lies in the input's memory."""
+    """Through Torch-TensorRT, whose runtime must learn that the result aliases the input."""
     net, (cache, new, starts) = Net(ctx, name), args
     net.report("native", "the engine updates the cache in place")
     new, starts = _inside_the_cache(net, net.tensor(new), net.tensor(starts, torch.int64))
@@ -41,7 +41,7 @@ def _inside_the_cache(net: Net, new: Tensor, starts: Tensor) -> tuple[Tensor, Te
 @converter(ATTEND)
 def convert_attend(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Tensor:
     net, (*tensors, scale) = Net(ctx, name), args
-    net.report("native", "one kernel reads the keys and values where they lie")
+    net.report("native", "one kernel reads the keys and values without copying them")
     query, key, value, mask, lengths = (None if each is None else net.tensor(each) for each in tensors)
     # The layer does not scale, and a 16-bit type would round the factor.
     # It is no constant, since the builder crashes where it moves one constant factor into two attentions.

@@ -1,4 +1,4 @@
-"""The test that indices lie on their axis, which no layer of TensorRT's makes."""
+"""The bounds check of indices, which TensorRT's layers do not make."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `Lossy` marks that no pass of ours sets, since they hold whoever converts the node."""
+"""The `Lossy` marks that belong to an op itself, whichever converter it gets."""
 
 from __future__ import annotations
 

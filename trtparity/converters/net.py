@@ -157,7 +157,8 @@ class Net:
     def wrap(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """int64 `x` as a narrower integer holds it. TensorRT leaves the overflow of a cast undefined."""
         span = 2 ** torch.iinfo(dtype).bits
-        for limit in (span, span // 2) if dtype.is_signed else (span,):
+        limits = (span, span // 2) if dtype.is_signed else (span,)
+        for limit in limits:
             x = self.binary("SUB", x, self.binary("PROD", self.floor_divide(x, limit), span))
         return x
 

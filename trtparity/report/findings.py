@@ -8,7 +8,7 @@ from typing import Any, Literal
 from trtparity.graph.marks import Outcome
 
 REPAIRED = "repaired by"
-"""How the reason of a node starts that a repair made."""
+"""The start of the reason of a node that a repair made."""
 OFFSETS_CANCEL = "a second matmul takes out the weight's zero points, and these inputs cancel in the two"
 """The reason of a first divergence that no converter is at fault for."""
 WIDEST_SPREAD = 0.1
@@ -30,7 +30,7 @@ class NodeReport:
     layers: list[str] = field(default_factory=list)
     """The types of the TensorRT layers that it became."""
     error: float | None = None
-    """What it adds to the inputs that it got, as relative RMS. None where it was not compared on its own."""
+    """The node's own error, as relative RMS. None where it was not compared on its own."""
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Kernel:
 class Difference:
     where: str
     rule: str
-    """What had to hold."""
+    """The condition that the values broke."""
     count: int = 0
     total: int = 0
     index: list[int] = field(default_factory=list)
-    """Of the worst element."""
+    """The index of the worst element."""
     got: Any = None
     wanted: Any = None
     steps: float | None = None
@@ -91,7 +91,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Exemption:
-    """Values that differ from eager's through no fault. It covers them, and what they flow into."""
+    """Values that may differ from eager's, as at a rounding tie, with all that is computed from them."""
 
     reason: str
     count: int
@@ -128,17 +128,17 @@ class Binding:
     """A dynamic size is -1."""
     smallest: list[int] = field(default_factory=list)
     largest: list[int] = field(default_factory=list)
-    """The ends of a dynamic input's shapes, or of the values of an input that is a size."""
+    """The min and max shape of a dynamic input, or the min and max value of a shape tensor."""
     alias: str = ""
     """The binding that must have the same memory: a cache's output for its input, and the reverse."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """An optimization profile, and the builder's plan for its usual shapes."""
+    """An optimization profile, and the builder's plan for its opt shapes."""
 
     shapes: dict[str, list[list[int]]]
-    """The smallest, the usual and the largest shape of each dynamic input."""
+    """The min, opt and max shape of each dynamic input."""
     kernels: list[Kernel] = field(default_factory=list)
     bytes_moved: int | None = None
     multiply_adds: dict[str, int] = field(default_factory=dict)
@@ -165,7 +165,7 @@ class Findings:
     bytes_moved: int | None = None
     activation_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
-    """What is wrong though it matches eager, such as an overflow or needless work, and the way out."""
+    """What is wrong although the model matches eager, such as an overflow, and the way out."""
     exemptions: list[Exemption] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was not checked, such as a size that was skipped or capped."""
@@ -176,14 +176,14 @@ class Findings:
     first_overflow: NodeReport | None = None
     """The first node whose result left its dtype's range. Its `reason` says how far, and what to do."""
     multiply_adds: dict[str, int] = field(default_factory=dict)
-    """Of the matmuls, convolutions and attentions, by the type that their kernels compute in."""
+    """The work of the matmuls, convolutions and attentions, by the type that their kernels compute in."""
     float_bytes_moved: int | None = None
     """With `against_float`, this and the next two are those of the same model without quantization."""
     float_multiply_adds: dict[str, int] = field(default_factory=dict)
     float_engine_bytes: int | None = None
     profiles: list[Profile] = field(default_factory=list)
     compared: Literal["outputs", "nodes", "nothing"] = "nothing"
-    """What was held to eager. It is "nodes" if, in any run, rounding or an overflow hid the outputs."""
+    """What was compared with eager: only "nodes" if rounding or an overflow hid the outputs of any run."""
     untested_nodes: int = 0
     """How many nodes in the engines a plain compile could not try on the evaluator by itself."""
 

@@ -33,12 +33,12 @@ def fields_in(text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"this is no JSON ({error}); {_WAY_OUT}") from error
+        raise ValueError(f"this is not JSON ({error}); {_WAY_OUT}") from error
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if version not in range(1, FORMAT_VERSION + 1):
         way_out = "upgrade trtparity" if isinstance(version, int) else _WAY_OUT
         raise ValueError(
-            f"this is no report of format version 1 to {FORMAT_VERSION} (found {version}); {way_out}"
+            f"this is not a report of format version 1 to {FORMAT_VERSION} (found {version}); {way_out}"
         )
     # A report that lost its differences must not open as one that has none.
     if missing := [name for name in _ALWAYS_STORED if name not in fields]:

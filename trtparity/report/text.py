@@ -63,9 +63,9 @@ def counted(count: int, noun: str) -> str:
 def size(count: int | None) -> str:
     if count is None:
         return "unknown bytes"
-    return (
-        f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count // 1000} kB" if count >= 1000 else f"{count} B"
-    )
+    if count >= 1e6:
+        return f"{count / 1e6:,.1f} MB"
+    return f"{count // 1000} kB" if count >= 1000 else f"{count} B"
 
 
 def share(ours: int | None, floats: int | None) -> str:
@@ -74,13 +74,9 @@ def share(ours: int | None, floats: int | None) -> str:
 
 def arithmetic(multiply_adds: Mapping[str, int]) -> str:
     def short(count: int) -> str:
-        return (
-            f"{count / 1e9:,.1f} G"
-            if count >= 1e9
-            else f"{count / 1e6:,.1f} M"
-            if count >= 1e6
-            else f"{count:,}"
-        )
+        if count >= 1e9:
+            return f"{count / 1e9:,.1f} G"
+        return f"{count / 1e6:,.1f} M" if count >= 1e6 else f"{count:,}"
 
     return f"{' and '.join(f'{short(n)} {name}' for name, n in multiply_adds.items()) or 'no'} multiply-adds"
 
@@ -203,9 +199,9 @@ def _differences(report: Findings) -> Iterator[str]:
     if where.startswith("input"):
         yield "  next: the engine does not write to its inputs as eager does; return the new value instead."
     elif where.startswith("self."):
-        yield "  next: the module never updates that state as eager does; pass it in and out as a tensor."
+        yield "  next: the compiled module updates that state unlike eager; pass it in and out as a tensor."
     elif node is None and not report.differences[0].total:
-        yield "  next: the module does not return what the model does; return only tensors that it computes."
+        yield "  next: the compiled module's result has another form; return only computed tensors."
     elif node and node == report.first_overflow:
         yield f"  next: {node.reason}."
     elif node is None:
@@ -254,7 +250,9 @@ def _nodes(report: Findings) -> Iterator[str]:
         "Converted with a note", noted, lambda node: f"{node.outcome}: {node.reason}", lambda _: ""
     )
     repaired = [node for node in report.nodes if node.outcome == "stock" and node.reason.startswith(REPAIRED)]
-    yield from _groups("Nodes that a repair made", repaired, lambda node: node.reason, place)
+    yield from _groups(
+        "Rewritten so that Torch-TensorRT converts them correctly", repaired, lambda node: node.reason, place
+    )
 
 
 def _limits(report: Findings) -> Iterator[str]:
@@ -275,7 +273,7 @@ def _layer(layer: LayerReport) -> str:
 
 
 def _bindings(report: Findings) -> Iterator[str]:
-    """All of them, since the engine's caller needs each."""
+    """Lists every binding, since the engine's caller needs each."""
     if report.bindings:
         yield "The engine's inputs and outputs"
     for each in report.bindings:
@@ -284,10 +282,16 @@ def _bindings(report: Findings) -> Iterator[str]:
         yield f"  {each.role:6} {each.name}: {each.dtype} {tuple(each.shape)}{ends}{alias}"
 
 
+def _place_of_advice(layer: LayerReport) -> str:
+    if not layer.advice:
+        return ""
+    return f'"{layer.name}" in {layer.module}' if layer.module else f'"{layer.name}"'
+
+
 def _layers(report: Findings) -> Iterator[str]:
     yield from _groups(
         "Matmuls and convolutions",
         report.layers,
         _layer,
-        lambda layer: f'"{layer.name}"{" in " * bool(layer.module)}{layer.module}' if layer.advice else "",
+        _place_of_advice,
     )

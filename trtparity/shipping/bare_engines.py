@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from trtparity._host.assumptions.condition_source import in_words
 from trtparity._host.engines import compiling
@@ -39,7 +39,7 @@ class _Call:
         return isinstance(node, Node) and node.name in self._inside
 
     def is_counter(self, node: Node) -> bool:
-        """Such as the position of a cache, which is cheap to hand back."""
+        """Whether it is integer state beside a cache, such as a position, which is cheap to pass back."""
         return bool(self.aliases) and node in self.state and is_integral(dtype_of(node))
 
 
@@ -88,10 +88,9 @@ def bindings(compiled: Compiled) -> list[Binding]:
 def notes(compiled: Compiled) -> Iterator[str]:
     """What Torch-TensorRT's module does around the engine, and is now up to its caller."""
     call = _Call(compiled)
-    for node in (
-        each for each in call.inputs if dtype_of(each) and not each.users and each not in call.state
-    ):
-        yield f"the program never reads {node.name}, so the engine does not take it"
+    for node in call.inputs:
+        if dtype_of(node) and not node.users and node not in call.state:
+            yield f"the program never reads {node.name}, so the engine does not take it"
     for index, result in enumerate(call.results):
         if (first := call.results.index(result)) != index:
             name = result.meta.get(OUTPUT_NAME, f"output{first}")
@@ -100,15 +99,15 @@ def notes(compiled: Compiled) -> Iterator[str]:
         named = (in_words(each, [node.name for node in call.inputs]) for each in conditions)
         yield f"the engine refuses its inputs unless {textwrap.shorten('; '.join(named), 200)}"
     for message in compiled.signature.untested:
-        yield f'the engine runs on, and writes only inside its tensors, where eager raises "{message}"'
+        yield f'where eager raises "{message}", the engine continues, and writes only inside its tensors'
     if call.aliases:
-        yield "the engine updates caches in place: bind each with its alias to one memory, kept between calls"
+        yield "the engine updates caches in place: bind each and its alias to one buffer, kept between calls"
     if any(node.users for node in call.copied):
         yield "pass each updated_ output that has no alias as its input of the next call"
     if filled := [name for x, name in call.state.items() if x.users and compiled.signature.state[name].any()]:
-        yield f"the engine holds no buffer's values, and {', '.join(filled[:3])} must start from the model's"
-    graph = getattr(compiled.module, "graph", None)
-    if graph and graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default):
+        yield f"the engine stores no state, so {', '.join(filled[:3])} must start from the model's values"
+    module, cast = compiled.module, torch.ops.aten._to_copy.default
+    if isinstance(module, GraphModule) and module.graph.find_nodes(op="call_function", target=cast):
         yield "some of the engine's inputs or outputs have another type than the model's; convert them"
     if any(torch.is_tensor(each) and each.is_complex() for each in compiled.signature.arguments):
         yield "the engine takes a complex tensor as pairs of reals"

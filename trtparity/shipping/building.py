@@ -30,7 +30,7 @@ class BuildError(RuntimeError):
 
 
 def build(model: Model, args: tuple[Any, ...], **options: Any) -> bytes:
-    """Checks `model`, and returns the very engine that passed, serialized for TensorRT's own runtime.
+    """Checks `model`, and returns the engine that passed, serialized for TensorRT's own runtime.
 
     `options` are those of `check`, such as `gpu="8.6"` and `dynamic_shapes`; `min_block_size` defaults to 1.
     Raises `BuildError`, which holds the report, unless the model is one engine that matches eager.

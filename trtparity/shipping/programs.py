@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument
 
 from trtparity import plugin
 from trtparity._host.builder import targets
@@ -34,10 +35,9 @@ def write(file: BinaryIO, compiled: Compiled, report: Report) -> str | None:
     try:
         with plugin.switched_to(plugin.current_options() or plugin.Options()), quiet_libraries():
             program = programs.with_unloaded_engines(compiled.module, compiled.partitions, (major, minor))
-            if any(
-                isinstance(getattr(x.arg, "value", None), str) for x in program.graph_signature.output_specs
-            ):
-                return "PyTorch loads no program that returns a string; leave that result out"
+            results = (spec.arg for spec in program.graph_signature.output_specs)
+            if any(isinstance(each, ConstantArgument) and isinstance(each.value, str) for each in results):
+                return "PyTorch cannot load a program that returns a string; leave that result out"
             torch.export.save(program, file, extra_files={_NOTE: json.dumps(note)})
     except OSError:
         raise
@@ -49,7 +49,7 @@ def write(file: BinaryIO, compiled: Compiled, report: Report) -> str | None:
 def load(path: str | os.PathLike[str], *, device: torch.device | str | int | None = None) -> torch.nn.Module:
     """The program that `save` wrote, as a module on a GPU, the current one by default.
 
-    Raises `ValueError` for a file that is no such program, and `RuntimeError` where it cannot run.
+    Raises `ValueError` for a file that is not such a program, and `RuntimeError` where it cannot run.
     A .pt2 file can run code when it is loaded: load only files that you trust.
     """
     note = read_note(path)
@@ -78,12 +78,12 @@ def read_note(path: str | os.PathLike[str]) -> dict[str, Any]:
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, OSError) as error:
             if not is_an_archive:
                 raise ValueError(
-                    f"{path} is no .pt2 program; a bare engine runs in TensorRT's own runtime"
+                    f"{path} is not a .pt2 program; a bare engine runs in TensorRT's own runtime"
                 ) from None
             raise ValueError(f"{path} is damaged ({error}); copy it again, or {_AGAIN}") from error
     if note is None:
         raise ValueError(
-            f"{path} was not written by trtparity.save; pass it to that, or to `trtparity build`, first"
+            f"{path} was not written by trtparity.save; compile it first, with `save` or `trtparity build`"
         )
     version = note.get("format_version") if isinstance(note, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -104,13 +104,13 @@ def _require_versions(path: Any, built: dict[str, str]) -> None:
 
     if runtime(built) != runtime(versions()):
         raise RuntimeError(
-            f"{path} was built with {runtime(built)}, and here are {runtime(versions())}; "
+            f"{path} was built with {runtime(built)}, but {runtime(versions())} are installed; "
             f"install those, or {_AGAIN}"
         )
 
 
 def read_program(path: str | os.PathLike[str]) -> ExportedProgram:
-    """Its engines are not loaded."""
+    """Reads the program without loading its engines."""
     programs.require_programs()
     try:
         with open(path, "rb") as file, quiet_libraries():

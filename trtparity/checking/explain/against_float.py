@@ -41,7 +41,7 @@ def compare_with_float(
     report.float_bytes_moved, report.float_multiply_adds = plan.bytes_moved, plan.multiply_adds
     report.float_engine_bytes = sum(each.engine_bytes for each in floats.partitions)
     if report.bytes_moved and plan.bytes_moved and report.bytes_moved > plan.bytes_moved:
-        way_out = 'try prefer="speed", or ' * bool(options and options.prefer != "speed")
+        way_out = 'try prefer="speed", or ' if options and options.prefer != "speed" else ""
         ratio = report.bytes_moved / plan.bytes_moved
         report.warnings.append(
             f"the quantized model moves {text.size(report.bytes_moved)} a call, {ratio:.2f} times as much "

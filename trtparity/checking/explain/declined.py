@@ -26,7 +26,7 @@ _OMITTED = object()
 def why_declined(node: Node, settings: Any) -> str:
     converter = f"Torch-TensorRT's `{getattr(packet(node), '__name__', node.target)}` converter"
     willing, logged = validate(node, settings)
-    if willing:  # so it is one that takes no dynamic shape at all
+    if willing:  # then the converter supports no dynamic shapes at all
         names = [name for name, value in _arguments(node).items() if _is_dynamic(value)]
         shown = " or ".join(map(_plain, names)) or "result"
         return f"{converter} takes no dynamic {shown}; export that axis as static"
@@ -35,7 +35,7 @@ def why_declined(node: Node, settings: Any) -> str:
             if validate(variant, other_settings)[0]:
                 return f"{converter} {objection}"
     if logged:
-        return f"{converter} declines it: {logged[-1]}"
+        return f"{converter} declines the node: {logged[-1]}"
     given = ", ".join(f"{_plain(name)}={_shown(value)}" for name, value in _arguments(node).items())
     return f"{converter} declines {given}"
 
@@ -67,7 +67,7 @@ def _shown(argument: Any) -> str:
 
 
 def _variants(node: Node, settings: Any) -> Iterator[tuple[str, Node, Any]]:
-    """Each differs from the node or the settings in one respect, and comes with the words for that."""
+    """Each differs from the node or the settings in one respect, and comes with its description."""
     arguments = _arguments(node)
     for name, value in arguments.items():
         if _is_dynamic(value):
@@ -80,8 +80,9 @@ def _variants(node: Node, settings: Any) -> Iterator[tuple[str, Node, Any]]:
             settings,
         )
     for name, value in reversed(arguments.items()):
-        for other in () if _nodes_in(value) else _alternatives(value):
-            yield f"does not take {name}={_shown(value)}", _changed(node, {name: other}), settings
+        if not _nodes_in(value):
+            for other in _alternatives(value):
+                yield f"does not take {name}={_shown(value)}", _changed(node, {name: other}), settings
     tensors = {name: value for name, value in arguments.items() if any(map(dtype_of, _nodes_in(value)))}
     for chosen in (*({name: value} for name, value in tensors.items()), tensors):
         given = dict.fromkeys(dtype_name(dtype_of(each)) for each in _nodes_in(chosen))
@@ -93,7 +94,7 @@ def _variants(node: Node, settings: Any) -> Iterator[tuple[str, Node, Any]]:
         if isinstance(field.default, bool) and (setting := getattr(settings, field.name)) != field.default:
             other_settings = copy.copy(settings)
             setattr(other_settings, field.name, field.default)
-            yield f"does not take it with {field.name}={setting}", node, other_settings
+            yield f"does not take this node with {field.name}={setting}", node, other_settings
 
 
 def _alternatives(value: Any) -> list[Any]:
@@ -101,7 +102,9 @@ def _alternatives(value: Any) -> list[Any]:
         return [torch.float32]
     if isinstance(value, bool):
         return [not value]
-    return [_OMITTED, 1, *([[1] * len(value)] if isinstance(value, list) else [])]
+    if isinstance(value, list):
+        return [_OMITTED, 1, [1] * len(value)]
+    return [_OMITTED, 1]
 
 
 def _in_dtype(argument: Any, dtype: torch.dtype) -> Any:
@@ -141,6 +144,8 @@ def _changed(node: Node, changes: dict[str, Any], only_first_result: bool = Fals
     )
     twin.meta = node.meta
     used = [user.args[1] for user in node.users if user.target is operator.getitem]
-    for index in [0] if only_first_result else used:
+    if only_first_result:
+        used = [0]
+    for index in used:
         graph.call_function(operator.getitem, (twin, index))
     return twin

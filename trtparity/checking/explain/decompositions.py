@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtparity._host.engines import compiling
-from trtparity.checking.running.calls import private
+from trtparity.checking.running.calls import cpu_copy
 from trtparity.checking.verdict.compare import TOLERANCES, compare_form, distance, precision_of
 from trtparity.graph.borrowing import borrowed
 from trtparity.graph.copying import copy_program
@@ -63,6 +63,6 @@ def wrongly_decomposed(program: ExportedProgram, inputs: Sequence[Any]) -> Node 
         module = copy_program(program).run_decompositions({}).module()
         decompositions = compiling.own_decompositions()
         with borrowed([module]), torch.no_grad():
-            run_module(module, list(map(private, inputs)), compute)
+            run_module(module, list(map(cpu_copy, inputs)), compute)
         return found[0] if found else None
     return None

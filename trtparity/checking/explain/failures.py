@@ -76,7 +76,7 @@ def of_compile(report: Report, program: ExportedProgram, error: Exception) -> Fa
         return Failure("convert", str(error), node.name, line=row.line)
     message = f"Torch-TensorRT raised {first_line(error)}"
     if not all(isinstance(value, str) for value in program.graph_signature.user_outputs):
-        message += "; it compiles only models whose outputs are all tensors"
+        message += "; Torch-TensorRT compiles only models whose outputs are all tensors"
     # PyTorch adds the node to an error that it meets while it runs a graph, as it does to decompose one.
     names = re.findall(r"While executing %(\w+)", str(error))
     node = next((each for each in program.graph.nodes if each.name in names), None)
@@ -100,9 +100,11 @@ def of_partitions(compiled: Compiled) -> Iterator[Failure]:
 
 def of_run(report: Report, compiled: Compiled, error: Exception, shapes: str) -> Failure:
     node, partition = (error.node, "") if isinstance(error, NodeError) else (None, "")
-    for each in compiled.partitions if isinstance(error, EvaluationError) else ():
-        if node is None and (node := each.node_named_in(str(error))):
-            partition = each.name
+    if isinstance(error, EvaluationError):
+        for each in compiled.partitions:
+            if node := each.node_named_in(str(error)):
+                partition = each.name
+                break
     cause = error.__cause__ if isinstance(error, NodeError) and error.__cause__ else error
     failure = Failure("run", f"with inputs of shapes {shapes}: {first_line(cause)}", "", partition)
     if node is None:

@@ -28,7 +28,7 @@ class _Sized(NamedTuple):
 
 
 class KernelSizes:
-    """Ask for an engine's kernels in their order."""
+    """Call `elements` for an engine's kernels in their order: a later one reuses earlier answers."""
 
     def __init__(self, layers: Sequence[Any], shapes: Mapping[str, Shape]) -> None:
         self._layers, self._shapes = layers, shapes
@@ -37,7 +37,7 @@ class KernelSizes:
         self._all = self._sized(each for layer in layers for each in (*inputs_of(layer), *_outputs(layer)))
 
     def elements(self, kernel: PlannedKernel) -> list[int | None]:
-        """For its inputs, constants and outputs; None where no tensor of the network fits."""
+        """The element counts of its inputs, constants and outputs; None where no network tensor fits."""
         own = [self._layers[index] for index in kernel.layers]
         read = [each for layer in own for each in inputs_of(layer)]
         written = [each for layer in own for each in _outputs(layer)]
@@ -58,9 +58,11 @@ class KernelSizes:
             return math.prod(operand.shape)
         key = operand.name, math.prod(_static(operand.shape).elements())  # a slice keeps its tensor's name
         for candidates in ([*at_the_edge, *inner], self._all):
+            if key in self._seen:
+                break
             ranked = [
                 (distance == _PADDED, each not in at_the_edge, distance, each.bits != operand.bits, -count)
-                for each in (() if key in self._seen else candidates)
+                for each in candidates
                 for distance, count in _fits(operand.shape, each)
             ]
             if ranked:

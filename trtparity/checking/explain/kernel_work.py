@@ -12,7 +12,7 @@ from trtparity._host.builder.layers import inputs_of, layer_type
 from trtparity._host.loading import tensorrt
 
 Shapes = Mapping[str, Sequence[int]]
-"""Of a network's tensors by name, where they are dynamic."""
+"""The actual shapes of a network's dynamic tensors, by name."""
 
 MULTIPLYING = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "ATTENTION_INPUT", "ATTENTION_OUTPUT"}
 NARROW = ("fp4", "int4", "int8", "fp8")
@@ -33,7 +33,7 @@ def _shape(tensor: Any, shapes: Shapes) -> Sequence[int]:
 def touched(
     kernel: PlannedKernel, counts: list[int | None], layers: Sequence[Any], shapes: Shapes
 ) -> list[int | None]:
-    """`counts` has each tensor whole, as the plan lists a scatter's target and a gather's table."""
+    """Reduces `counts` to the elements touched. The plan counts all of a scatter's or gather's table."""
 
     def count(tensor: Any) -> int:
         return math.prod(_shape(tensor, shapes))
@@ -66,7 +66,7 @@ def touched(
 
 
 def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shapes: Shapes) -> Counter[str]:
-    """A kernel computes in a narrow type only where it reads both factors so."""
+    """A kernel computes in a narrow type only where it reads both operands in that type."""
     work: Counter[str] = Counter()
     casts = {each.get_output(0).name: each.get_input(0) for each in layers if layer_type(each) == "CAST"}
     products = {each.get_output(0).name for each in layers if layer_type(each) == "ELEMENTWISE"}

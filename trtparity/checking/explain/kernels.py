@@ -39,7 +39,7 @@ def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any], pro
 
 
 def plan_at(compiled: Compiled, inputs: Sequence[Any], profile: int = 0) -> Profile:
-    """It has no kernels where this TensorRT does not give them."""
+    """The builder's plan at these inputs. It has no kernels if this TensorRT does not report them."""
     built = _planned(compiled)
     if dynamic := list(filter(_has_dynamic_sizes, built)):
         for partition in dynamic:

@@ -46,7 +46,7 @@ class _Operand(NamedTuple):
 def layer_reports(
     lowered: Sequence[Node], nodes: Iterable[NodeReport], kernels: Mapping[str, list[PlannedKernel]]
 ) -> tuple[list[LayerReport], list[str]]:
-    """Also gives the warnings. `kernels` has those of each layer; without it, the lowering's word counts."""
+    """The layers' rows and the warnings. Without a layer's `kernels`, the lowering's estimate is used."""
     rows = {node.name: node for node in nodes}
     constants = Constants(lowered, lambda node: node.meta.get("val") if node.op == "get_attr" else None)
     dequantized: dict[Node, Node] = {}
@@ -74,7 +74,8 @@ def layer_reports(
             given = [operand(each) for each in _factors_as_read(node)]
             reads = _types_read(given, kernels.get(node.name, ()))
             weight = _as_planned(node, reads) if rows[node.name].partition else None
-            weights += [weight] if weight else []
+            if weight:
+                weights.append(weight)
             quantization, advice = _judge(node, given, reads, weight, is_quantized)
             if quantization == "native" and not rows[node.name].partition:
                 quantization, advice = "emulated", "it runs in PyTorch, on floats"
@@ -130,8 +131,9 @@ def _types_read(given: list[_Operand], kernels: Iterable[PlannedKernel]) -> list
     floats = next((each for each in (*own, *types) if "float" in each and each in types), types[0])
     if element is None or (types.count(element) >= len(given) and not own):
         return [element or floats] * len(given)
-    is_narrow = [each.constant for each in given] if any(each.constant for each in given) else []
-    return [element if each else floats for each in is_narrow or [one.outcome != "float" for one in given]]
+    if any(each.constant for each in given):
+        return [element if each.constant else floats for each in given]
+    return [floats if each.outcome == "float" else element for each in given]
 
 
 def _as_planned(node: Node, reads: list[str]) -> Weight | None:
@@ -159,8 +161,9 @@ def _judge(
     if weight and has_float_input:
         return "weights only", ""
     if len(floats) == len(given):
-        advice = "not fed by Q/DQ; quantize its operands to run it on a narrow kernel"
-        return "float", advice * (is_quantized and _is_usually_quantized(node, given))
+        if is_quantized and _is_usually_quantized(node, given):
+            return "float", "not fed by Q/DQ; quantize its operands to run it on a quantized kernel"
+        return "float", ""
     if any(each.constant for each in floats):
         return "partial", "its weight is float; trtparity.ptq.complete_groups quantizes it"
     if floats:
@@ -176,4 +179,4 @@ def _judge(
         return "emulated", 'prefer="speed" allows the FP8 attention kernel, which also rounds the softmax'
     if set(reads) <= set(NARROW):
         return "native", ""
-    return "emulated", "the builder planned no kernel that reads all its operands narrow"
+    return "emulated", "the builder planned no kernel that reads all its operands in their quantized types"

@@ -72,10 +72,12 @@ def node_reports(compiled: Compiled, plugin_on: bool) -> list[NodeReport]:
             reports.append(replace(describe(node, conversion), partition=partition.name, layers=layers))
         elif not is_bookkeeping(node):
             reason = why_in_pytorch(node, compiled.settings, plugin_on)
-            # A compile that ended before it partitioned has left no node out that converts.
+            # A compile that ended before it partitioned has not refused the nodes that convert.
             if hasattr(compiled, "module") or reason != _left_by_the_partitioner(compiled.settings):
                 reports.append(describe(node, Conversion("refused", reason)))
-    return [*reports, *(_folded(compiled) if plugin_on else ())]
+    if plugin_on:
+        reports += _folded(compiled)
+    return reports
 
 
 def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeReport | None:
@@ -93,7 +95,7 @@ def blamed(node: Node, compiled: Compiled, nodes: list[NodeReport]) -> NodeRepor
             made_from += [each for each in inputs if each in origins and each not in made_from]
         origin = next((o for name in made_from if registry.is_frontend_op((o := origins[name]).op)), None)
         conversion = (
-            Conversion("emulated", "its frontend computes it at compile time")
+            Conversion("emulated", "trtparity computes this constant at compile time")
             if origin
             else Conversion("stock")
         )
@@ -152,7 +154,7 @@ def _in_engine(partition: Partition, node: Node, layers: list[str], plugin_on: b
         conversion = Conversion("emulated" if _TYPED_LAYERS.isdisjoint(layers) else "native")
     else:
         conversion = Conversion(
-            "stock", "a frontend or a pass added it" if REWRITTEN in node.meta and not repairs else ""
+            "stock", "trtparity's lowering added this node" if REWRITTEN in node.meta and not repairs else ""
         )
     reasons = [conversion.reason, repairs and f"{REPAIRED} {repairs}"]
     return conversion._replace(reason="; ".join(filter(None, reasons)))
@@ -199,7 +201,7 @@ def _folded(compiled: Compiled) -> Iterator[NodeReport]:
     for name, origin in source.origins.items():
         dequantizes = name in from_frontends or source.nodes[name].target is DEQUANTIZE
         if dequantizes and name not in present and source.constants.is_known(source.nodes[name]):
-            reason = "it is dequantized at compile time, for lack of a narrow type or a kernel that reads it"
+            reason = "it is dequantized at compile time, since TensorRT lacks its type or a kernel for that"
             yield NodeReport(name, origin.op, "emulated", reason, "", origin.module, origin.line)
 
 

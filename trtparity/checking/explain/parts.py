@@ -1,4 +1,4 @@
-"""Finds the wrong node among those that one op of the model became, of which only the last was judged."""
+"""Finds the wrong node among those that one op of the model became. The check judged only the last."""
 
 from __future__ import annotations
 

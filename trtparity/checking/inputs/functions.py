@@ -26,7 +26,7 @@ def _named_forward(function: types.FunctionType) -> Callable[..., Any]:
 
 
 def _with_parameters(function: Callable[..., Any], names: Iterable[str]) -> Callable[..., Any]:
-    """For one such as torch.sin, which has neither code nor a signature for export to read."""
+    """For a callable such as torch.sin, which has neither code nor a signature for export to read."""
     forward: Any = lambda *args, **kwargs: function(*args, **kwargs)  # noqa: E731
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     forward.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
@@ -59,7 +59,7 @@ class Function(torch.nn.Module):
 
 
 def state_behind(function: Any) -> list[Any]:
-    """The modules and arrays that it names, also as attributes of a plain object such as a pipeline."""
+    """The modules and arrays that a function refers to, also through an object such as a pipeline."""
     candidates = [function, getattr(function, "__self__", None)]
     if isinstance(function, functools.partial):
         candidates += [*state_behind(function.func), *function.args, *function.keywords.values()]

@@ -24,7 +24,7 @@ def read_profiles(given: Any, sizes: Sizes) -> list[Profile]:
         raise InputError(f"profiles is {given!r:.60}; pass a list of dicts such as {_FORM}")
     if len(given) > 1 and is_before(2, 14):
         raise InputError(
-            "an engine gets several profiles only from Torch-TensorRT 2.14 on; upgrade, or pass one"
+            "an engine gets several profiles only from Torch-TensorRT 2.14 on; upgrade, or pass one profile"
         )
     return [_profile(each, sizes, f"profile {index}") for index, each in enumerate(given)]
 

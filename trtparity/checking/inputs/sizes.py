@@ -63,7 +63,7 @@ def _at(size: Any, point: Point) -> int:
 
 
 def _of_named_dims(program: ExportedProgram) -> set[Any]:
-    """The symbols whose minimum is the user's own. A loaded program no longer tells."""
+    """The symbols whose minimum is the user's own. A loaded program has lost that information."""
     if (shape_env := shape_env_of(program.graph.nodes)) is None:
         return set()
     named, sources = shape_env.source_name_to_debug_name, shape_env.var_to_sources
@@ -86,9 +86,9 @@ class Sizes:
 
     def __init__(self, program: ExportedProgram, inputs: Sequence[Any]) -> None:
         self.notes: list[str] = []
-        """Of the sizes that were left out."""
+        """Report notes on the sizes that were left out."""
         self.limits: list[str] = []
-        """Of the axes whose maximum was assumed."""
+        """Report notes on the axes whose maximum was assumed."""
         self._has_skipped = False
         self._inputs, self._ranges = inputs, dict(program.range_constraints)
         self._declared = [node.meta.get("val") for node in user_inputs(program)]
@@ -164,14 +164,14 @@ class Sizes:
         return None
 
     def _range(self, symbol: Any) -> tuple[int, int]:
-        """That of an engine, which takes no empty axis."""
+        """The sizes that an engine takes for the symbol, which exclude 0."""
         if symbol not in self._ranges:
             return 1, 2**31 - 1
         bounds = called_range(self._ranges[symbol])
         return int(max(bounds.lower, 1)), int(min(bounds.upper, 2**31 - 1))
 
     def completed(self, points: list[Point]) -> list[Point]:
-        """A symbol that they leave out follows one that has its size in the example, or keeps its range."""
+        """Gives each symbol that a profile omits the sizes of one with the same example, or its range."""
         examples, named = self._symbols_in(self._inputs), list(points[0])
         for symbol in examples.keys() - set(named):
             low, high = self._range(symbol)
@@ -188,7 +188,7 @@ class Sizes:
         return numbers | self._point_of(inputs)
 
     def profile_of(self, inputs: Sequence[Any]) -> int | None:
-        """The first that holds these inputs. Without profiles, an engine has one for the exported ranges."""
+        """The index of the first profile that covers the inputs. By default an engine has one profile."""
         sizes = self._symbols_in(inputs).items()
         holding = (
             at
@@ -214,11 +214,12 @@ class Sizes:
             points = (dict(point) for profile in self.profiles for point in profile)
             yield from (self.inputs_at(self._capped(point)) for point in points)
         else:
-            yield from map(self.inputs_at, self._points(self._groups(accepts)) if self._given else ())
+            if self._given:
+                yield from map(self.inputs_at, self._points(self._groups(accepts)))
             yield from self._with_other_numbers()
 
     def _with_other_numbers(self) -> Iterator[list[Any]]:
-        """Each dynamic integer that is no size, one step on."""
+        """The inputs with one dynamic integer argument, which is not a size, changed by 1."""
         for at, symbol in self._numbers.items():
             if symbol in self._ranges and symbol not in self._given:
                 other = self._inputs[at] + (1 if self._inputs[at] < self._ranges[symbol].upper else -1)
@@ -242,7 +243,7 @@ class Sizes:
         return list(inputs.values())
 
     def _groups(self, accepts: Callable[[list[Any]], bool]) -> list[list[Any]]:
-        """The symbols that must move together. Export leaves many apart, as those of ids and their mask."""
+        """The symbols that must move together. Export separates many, such as a mask's from its ids'."""
 
         def may_move(group: list[Any]) -> bool:
             axis = self._axis(group)
@@ -259,7 +260,7 @@ class Sizes:
             group = [each for each in waiting if self._given[each] == self._given[first]]
             if len(group) == 1 or may_move([first]):
                 group = [first]
-            for other in group[1:] if len(group) > 2 else ():
+            for other in group[1:]:
                 if len(fewer := [each for each in group if each != other]) > 1 and may_move(fewer):
                     group = fewer
             groups.append(group)
@@ -270,7 +271,7 @@ class Sizes:
         return [[_at(size, point) for size in shape] for shape in self._shapes.values()]
 
     def _axis(self, group: Sequence[Any]) -> _Axis:
-        """It is at least 1 long here; one without a maximum gets twice its given size."""
+        """The sizes to try: from at least 1, up to the maximum or else twice the given size."""
         given = self._given[group[0]]
         if not all(each in self._ranges for each in group):
             return _Axis(given, given, given)
@@ -294,8 +295,9 @@ class Sizes:
                 odd[group] = min(axis.odd_sizes(), key=lambda size: size in odd.values())
         for sizes in chosen:
             yield self._capped({symbol: size for group, size in sizes.items() for symbol in group})
-        for group in axes if self._has_skipped else ():  # one axis that cannot move must not pin the others
-            yield self._capped(self._given | dict.fromkeys(group, largest[group]))
+        if self._has_skipped:  # one axis that cannot move must not pin the others
+            for group in axes:
+                yield self._capped(self._given | dict.fromkeys(group, largest[group]))
         for group in (each for each in axes if all(symbol in self._ranges for symbol in each)):
             ranges = [self._ranges[each] for each in group]
             if self._may_be_empty and all(each.lower <= 0 for each in ranges):
@@ -340,7 +342,7 @@ class Sizes:
 
 
 def _dynamic_byte_counts(program: ExportedProgram) -> set[Any]:
-    """Of the tensors that grow with a dynamic size. An attention's scores are no node, but count too."""
+    """The bytes of each tensor that grows with a dynamic size, and of each attention's scores."""
     counts: list[Any] = []
     for node in program.graph.nodes:
         values = (each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))

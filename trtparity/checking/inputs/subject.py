@@ -130,7 +130,10 @@ class Subject:
         """Another set of inputs: a tuple like `args`, or a pair of `args` and `kwargs`."""
         if isinstance(given, tuple | list):
             is_pair = len(given) == 2 and isinstance(given[0], tuple | list) and isinstance(given[1], Mapping)
-            for args, kwargs in [(given, self._kwargs), *[given] * is_pair]:
+            readings: list[Any] = [(given, self._kwargs)]
+            if is_pair:
+                readings.append(given)
+            for args, kwargs in readings:
                 inputs, structure = self._flattened(args, kwargs)
                 if structure == self.structure:
                     return inputs
@@ -140,10 +143,12 @@ class Subject:
         _check_fit(program, inputs)
         if not sizes.allows(inputs):
             shapes = text.shapes(shapes_of(inputs))
-            raise InputError(f"the shapes {shapes} are outside the program's dynamic shapes; widen those")
+            raise InputError(f"the shapes {shapes} are outside the program's dynamic shapes; widen the Dims")
         if sizes.profile_of(inputs) is None:
             shapes = text.shapes(shapes_of(inputs))
-            raise InputError(f"the shapes {shapes} are in none of the profiles; add one, or pass others")
+            raise InputError(
+                f"the shapes {shapes} are in none of the profiles; add one, or pass other inputs"
+            )
 
     def eager(self, inputs: Sequence[Any], written: Collection[str] = (), count: int = 1) -> list[Call]:
         """That many calls in a row, where the model is. They hold the `written` state, on the CPU."""
@@ -173,7 +178,7 @@ class Subject:
             ) from error
 
     def _second(self, sequence: Iterator[Call], first: Call) -> Call:
-        """Or, while Python attributes keep changing, the first call that shows it."""
+        """The second call or, while Python attributes keep changing, the first whose outputs differ."""
         before, call = self._attributes(), next(sequence)
         self.changing = [name for name, now in self._attributes().items() if before.get(name) != now]
         later = itertools.islice(sequence, _MOST_CALLS if self.changing and not first.state else 0)
@@ -197,7 +202,7 @@ class Subject:
         return self._stored or dict(self._module.named_buffers()) | dict(self._module.named_parameters())
 
     def merged(self) -> list[int]:
-        """The inputs that are one tensor with an earlier one, in whose place `torch.export` reads that."""
+        """The indices of inputs that are the same tensor as an earlier one. `torch.export` merges those."""
         examples = pytree.tree_leaves(self._program.example_inputs) if self._program else self.inputs
         firsts: dict[int, int] = {}
         return [

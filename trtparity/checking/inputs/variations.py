@@ -17,7 +17,7 @@ from trtparity.checking.verdict.compare import distance
 def variations(
     program: ExportedProgram, inputs: Sequence[Any], first: Call
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each with the words for it. `first` is eager's call on `inputs`."""
+    """Each comes with its description for the report. `first` is eager's call on `inputs`."""
     nodes = user_inputs(program)
     for at, (node, value) in enumerate(zip(nodes, inputs, strict=True)):
         if type(value) in (bool, int, float) and not isinstance(node.meta.get("val"), torch.SymInt):

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 class Call(NamedTuple):
     outputs: list[Any]
-    """Flat."""
+    """The leaves of the result."""
     inputs: list[Any]
     """As the call left them."""
     state: Mapping[str, Tensor] = {}
@@ -24,10 +24,10 @@ class Call(NamedTuple):
     structure: Any = None
     """How the outputs nest."""
     shared: Mapping[int, str] = {}
-    """For each output that has no memory of its own, whose it is."""
+    """For each output that aliases another tensor, what the report calls that tensor."""
 
     def results(self) -> dict[str, Tensor]:
-        """By what the report calls them."""
+        """The outputs, inputs and state that are tensors, by their names in the report."""
         numbers = [torch.tensor(each) if type(each) is float else each for each in self.outputs]
         named = {f"output {index}": each for index, each in enumerate(numbers)}
         named |= {f"input {index}, after the call": each for index, each in enumerate(self.inputs)}
@@ -35,7 +35,7 @@ class Call(NamedTuple):
         return {name: each for name, each in named.items() if isinstance(each, Tensor)}
 
 
-def private(value: Any) -> Any:
+def cpu_copy(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
@@ -59,7 +59,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def is_from_the_call(error: BaseException) -> bool:
-    """Whether the function that `calls` called raised it, and not the code around that call."""
+    """Whether the error comes from the model or the compiled module, and not from the check around it."""
     return any(frame.f_code is _call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
@@ -70,13 +70,13 @@ def calls(
     device: torch.device | None,
     state: Callable[[], Mapping[str, Tensor]],
 ) -> Iterator[Call]:
-    """One after another, each on fresh copies of the inputs, which share memory as the inputs do."""
+    """Makes call after call, each on fresh copies of the inputs, which share memory as the inputs do."""
     memories = list(filter(None, map(_memory, inputs)))
     are_views = len(set(memories)) < len(memories) and all(
         device in (None, each.device) for each in inputs if isinstance(each, Tensor)
     )
     earlier: list[Any] = []
-    after = {name: private(each) for name, each in state().items()}
+    after = {name: cpu_copy(each) for name, each in state().items()}
     while True:
         given = copies(inputs, device)
         if are_views:
@@ -90,5 +90,5 @@ def calls(
         shared = {
             index: owners[at] for index, each in enumerate(outputs) if (at := _memory(each)) and at in owners
         }
-        earlier, before, after = outputs, after, {name: private(each) for name, each in state().items()}
-        yield Call(list(map(private, outputs)), list(map(private, given)), after, before, nesting, shared)
+        earlier, before, after = outputs, after, {name: cpu_copy(each) for name, each in state().items()}
+        yield Call(list(map(cpu_copy, outputs)), list(map(cpu_copy, given)), after, before, nesting, shared)

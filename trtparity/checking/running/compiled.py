@@ -13,14 +13,14 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from trtparity._host import host_api
+from trtparity._host import host_api, releases
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines import compiling
 from trtparity._host.engines.offline import Partition, Tap, building_partitions
 from trtparity._host.engines.profiles import Profile
 from trtparity._host.patches.devices import keeping_tensors_on_the_cpu
 from trtparity._host.patching import replaced
-from trtparity.checking.running.calls import Call, calls, private
+from trtparity.checking.running.calls import Call, calls, cpu_copy
 from trtparity.checking.running.devices import OnTheCpu, call_on_the_cpu
 from trtparity.checking.running.source import Source
 from trtparity.converters.losses import mark_losses
@@ -48,7 +48,7 @@ class Compiled:
         self.partitions: list[Partition] = []
         self.profiles: Sequence[Profile] = ()
         self.output_names: Sequence[str] = ()
-        """Of the results that are tensors or sizes."""
+        """The user's names for the outputs that are tensors or sizes."""
 
     def compile(
         self,
@@ -102,12 +102,16 @@ class Compiled:
         for body in self.source.bodies.values():
             mark_losses(body.nodes, body.constants, in_bodies.get(body, ()))
 
+    @property
+    def is_autocast(self) -> bool:
+        return not releases.is_before(2, 10) and bool(self.settings.enable_autocast)
+
     def takes_empty_axes(self) -> bool:
         shapes = (spec.shape for each in self.partitions for spec in each.inputs if not spec.is_shape_tensor)
         return any(0 in each["min_shape"] for each in shapes if isinstance(each, dict))
 
     def _targets(self) -> dict[str, str]:
-        """Where the module holds each tensor that the model writes, unless it has folded that away."""
+        """The compiled module's name for each tensor that the model writes, unless it was folded away."""
         held = {*dict(self.module.named_buffers()), *dict(self.module.named_parameters())}
         spellings = ((name, each) for name in self.source.state for each in compiling.names_of_state(name))
         return {name: each for name, each in spellings if each in held}
@@ -117,22 +121,23 @@ class Compiled:
         return self.source.state | held
 
     def calls(self, inputs: Sequence[Any], structure: Any, count: int) -> list[Call]:
-        """In a row, through the module's own `forward`. Its state is put back afterwards."""
+        """Calls the module's own `forward` several times in a row. Its state is put back afterwards."""
         with ExitStack() as stack, OnTheCpu() if self._was_on_gpu else nullcontext():
             for each in map(self._state().__getitem__, self._targets()):
-                stack.callback(each.detach().copy_, private(each))
-            for partition in self.partitions if self.runs_engines else ():
-                stack.enter_context(replaced(partition, "forward", lambda *xs, own=partition: own.on_gpu(xs)))
+                stack.callback(each.detach().copy_, cpu_copy(each))
+            if self.runs_engines:
+                for part in self.partitions:
+                    stack.enter_context(replaced(part, "forward", lambda *xs, part=part: part.on_gpu(xs)))
             return list(itertools.islice(calls(self.module, inputs, structure, CPU, self._state), count))
 
     def run(
         self, inputs: Sequence[Any], tap: Tap | None = None, before: Mapping[str, Any] | None = None
     ) -> Call:
-        """Node by node, on the evaluator, and on copies of the inputs and the state."""
-        state = {name: private(each) for name, each in {**self._state(), **(before or {})}.items()}
+        """Runs node by node, on the evaluator, and on copies of the inputs and the state."""
+        state = {name: cpu_copy(each) for name, each in {**self._state(), **(before or {})}.items()}
         held, given = (
             {each: state[name] for name, each in self._targets().items()},
-            list(map(private, inputs)),
+            list(map(cpu_copy, inputs)),
         )
         with torch.no_grad():
             if isinstance(self.module, GraphModule):
@@ -141,7 +146,7 @@ class Compiled:
                 outputs = self.module(*given, tap=tap)
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
         outputs = outputs[: len(outputs) - len(compiling.dropped_writes(self.module))]
-        return Call(list(map(private, outputs)), given, state)
+        return Call(list(map(cpu_copy, outputs)), given, state)
 
 
 def _copy_written_state(program: ExportedProgram) -> None:
@@ -155,7 +160,7 @@ def _copy_written_state(program: ExportedProgram) -> None:
 
 
 class NodeError(RuntimeError):
-    """A node that stayed in PyTorch raised the error's cause."""
+    """A node that stayed in PyTorch raised an error, which is this one's `__cause__`."""
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.name)

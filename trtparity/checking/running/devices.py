@@ -49,7 +49,7 @@ def exact_on(device: torch.device | None) -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """PyTorch has two kinds of flags for it, and raises if they are mixed. So this uses the user's kind."""
+    """PyTorch has old and new TF32 flags, and raises if they are mixed. So this sets the user's kind."""
     cudnn: Any = torch.backends.cudnn
     matmul, is_new = torch.backends.cuda.matmul, getattr(cudnn, "fp32_precision", "none") != "none"
     # PyTorch's test utilities freeze the flags on import.
@@ -61,12 +61,13 @@ def without_tf32() -> Iterator[None]:
         for owner, allowed in old_flags:
             stack.callback(setattr, owner, "allow_tf32", allowed)
             owner.allow_tf32 = False
-        # From the top down, so that only the flags that the user has set are touched.
-        owners: Any = () if old_flags else (torch.backends, cudnn, cudnn.conv, cudnn.rnn, matmul)
-        for owner in owners:
-            if owner.fp32_precision != "ieee":
-                stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
-                owner.fp32_precision = "ieee"
+        if not old_flags:
+            # From the top down, so that only the flags that the user has set are touched.
+            owners: Any = (torch.backends, cudnn, cudnn.conv, cudnn.rnn, matmul)
+            for owner in owners:
+                if owner.fp32_precision != "ieee":
+                    stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                    owner.fp32_precision = "ieee"
         yield
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
-from trtparity.checking.running.calls import Call, private
+from trtparity.checking.running.calls import Call, cpu_copy
 from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.graph.bodies import ROLES, holders
 from trtparity.graph.constants import Constants, written_nodes
@@ -50,10 +50,12 @@ def origin_in_model(node: Node) -> Origin:
 
 
 def _read_for_values(node: Node) -> list[Node]:
-    """Without the input that only lends its shape or its dtype."""
+    """The node's inputs, without one of which it reads only the shape or the dtype."""
     name = getattr(packet(node), "__name__", "")
-    lends = name in ("sym_size", "sym_numel") or name.endswith("_like") or name.startswith("new_")
-    return node.all_input_nodes[1:] if lends else node.all_input_nodes
+    reads_only_metadata = (
+        name in ("sym_size", "sym_numel") or name.endswith("_like") or name.startswith("new_")
+    )
+    return node.all_input_nodes[1:] if reads_only_metadata else node.all_input_nodes
 
 
 class Source:
@@ -92,9 +94,9 @@ class Source:
         # Newer releases of Torch-TensorRT have turned the buffers that the model writes into inputs.
         self._names = {node: name for node in nodes if (name := node.meta.get("_lifted_buffer"))}
         self.state = {name: state(name) for name in self._names.values()}
-        """The buffers and parameters that the model writes, as it has them."""
+        """The buffers and parameters that the model writes, with their values before the check."""
         self._written = {node: str(node.target) for node in written_nodes(nodes) if node.op == "get_attr"}
-        self.state |= {name: private(self._attributes[node]) for node, name in self._written.items()}
+        self.state |= {name: cpu_copy(self._attributes[node]) for node, name in self._written.items()}
         self._names |= self._written
         self.inputs = [node for node in nodes if node.op == "placeholder" and node not in self._names]
         last_inputs = zip(reversed(self.inputs), reversed(captured), strict=False)
@@ -108,9 +110,9 @@ class Source:
         self.bodies: dict[str, Source] = {}
         """The graphs of its branches and loops, and of theirs, by their places."""
         for node in (each for each in self.steps if each.target in ROLES):
-            self._open(node, state)
+            self._add_bodies(node, state)
 
-    def _open(self, node: Any, state: Callable[[str], torch.Tensor]) -> None:
+    def _add_bodies(self, node: Any, state: Callable[[str], torch.Tensor]) -> None:
         known = [self.constants.value(x) if self.constants.is_known(x) else None for x in node.args[3]]
         for holder, role in holders(node).items():
             place = "; ".join(filter(None, [self.place, f'in the {role} of "{node.name}"']))
@@ -126,7 +128,7 @@ class Source:
         """The values that no node computes, with copies of those that a node may write to."""
         writable = {node: before.get(name, self.state[name]) for node, name in self._names.items()}
         writable |= zip(self.inputs, inputs, strict=False)
-        return {**self._attributes, **{node: private(value) for node, value in writable.items()}}
+        return {**self._attributes, **{node: cpu_copy(value) for node, value in writable.items()}}
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         """What eager PyTorch gives for one node."""

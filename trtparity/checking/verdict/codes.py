@@ -28,7 +28,7 @@ def _position(codes: Tensor, format: Format) -> Tensor:
 def compare_codes(
     where: str, op: Quantize, got: Tensor, exact_ties: bool
 ) -> tuple[Difference | None, Tensor, Tensor]:
-    """`op` holds values. Returns the difference, the right codes, and where a NaN leaves the code open."""
+    """`op` holds tensors. Returns the difference, eager's codes, and a mask of the NaN inputs."""
     shape = op.x.shape
     zero_point = None if op.zero_point is None else spread(op.zero_point, shape)
     steps = op.rule.scaled(op.x, spread(op.scale.to(product_dtype(op.scale.dtype)), shape))
@@ -48,14 +48,14 @@ def compare_codes(
     if not wrong.any():
         return None, wanted, unspecified
     apart = (_position(got, op.format) - _position(wanted, op.format)).abs()
-    rule = "codes must match exactly" if exact else "codes must match, but for one step at a tie"
+    rule = "codes must match exactly" if exact else "codes must match, except by one step at a rounding tie"
     return locate(where, rule, got, wanted, wrong, apart), wanted, unspecified
 
 
 def compare_dequantized(
     where: str, op: Dequantize, got: Tensor, wanted: Tensor, loss: Lossy | None, unspecified: Tensor | None
 ) -> Difference | None:
-    """`op` holds values. Nothing but a declared `loss` is allowed."""
+    """`op` holds tensors. Nothing but a declared `loss` is allowed."""
     got, wanted = widened(got), widened(wanted)
     wrong = ~same(got, wanted)
     if loss:

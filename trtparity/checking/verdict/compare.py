@@ -95,7 +95,7 @@ def compare_shapes(where: str, got: Tensor, wanted: Tensor) -> Difference | None
 
 
 def compare_form(where: str, got: Any, wanted: Any, truncated: bool) -> Difference | None:
-    """All but a tensor's values. With `truncated`, the user asked for float32 in place of float64."""
+    """Compares type, dtype and shape. With `truncated`, the user asked for float32 in place of float64."""
     kinds = ["Tensor" if isinstance(each, Tensor) else type(each).__name__ for each in (got, wanted)]
     if kinds[0] != kinds[1]:
         return Difference(where, "types must match", got=kinds[0], wanted=kinds[1])
@@ -117,7 +117,7 @@ def beyond_tolerance(got: Tensor, wanted: Tensor) -> Tensor:
 
 
 def repeats(call: Call, other: Call) -> bool:
-    """Whether two calls have the same results, but for the tolerance."""
+    """Whether two calls have the same results, within the tolerance."""
     mine, others = call.results(), other.results()
     numbers = [[each for each in one.outputs if isinstance(each, int)] for one in (call, other)]
     if mine.keys() != others.keys() or numbers[0] != numbers[1]:
@@ -127,7 +127,7 @@ def repeats(call: Call, other: Call) -> bool:
 
 
 def compare_values(where: str, got: Tensor, wanted: Tensor, wrong: Tensor | None = None) -> Difference | None:
-    """By the tolerance alone, unless the caller knows which elements are `wrong`."""
+    """Judges by the tolerance alone, unless the caller knows which elements are `wrong`."""
     precision = precision_of(wanted)
     exact = f"{'values' if wanted.is_floating_point() else 'integers'} must match exactly"
     wrong = beyond_tolerance(got, wanted) if wrong is None else wrong

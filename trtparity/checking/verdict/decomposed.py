@@ -1,6 +1,6 @@
-"""Holds each op that was decomposed to its parts.
+"""Compares each op that was decomposed with the nodes that it became, its parts.
 
-The nodes are held to a graph that is decomposed already, so a wrong decomposition is on both sides there.
+The node-by-node comparison uses the decomposed graph on both sides, so it cannot see a wrong decomposition.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
-from trtparity.checking.running.calls import private
+from trtparity.checking.running.calls import cpu_copy
 from trtparity.checking.running.source import Source
 from trtparity.checking.verdict.bias import find_bias
 from trtparity.checking.verdict.compare import (
@@ -43,8 +43,8 @@ from trtparity.graph.sizes import formula, number_at
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
 
-_LEFT_OPEN = ("empty", "rand", "argm", "sort", "topk", "median", "mode", "kthvalue", "indices")
-"""In the names of ops whose values, or whose choice among equal ones, eager leaves open."""
+_UNSPECIFIED = ("empty", "rand", "argm", "sort", "topk", "median", "mode", "kthvalue", "indices")
+"""In the names of ops whose values, or whose choice among equal ones, eager leaves unspecified."""
 
 
 @dataclass(eq=False)
@@ -65,7 +65,12 @@ class Decomposition:
 
 
 def find_decompositions(program: ExportedProgram, source: Source) -> list[Decomposition]:
-    """Without those whose operands cannot be told apart, as after a write through a view."""
+    """Omits the ops whose operands cannot be told apart, as after a write through a view."""
+    if source.steps and not any("from_node" in node.meta for node in source.nodes.values()):
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} does not record which op a decomposed node comes from, so "
+            "decompositions cannot be checked; use a release that trtparity supports"
+        )
     exported = {node.name: node for node in program.graph.nodes}
     origins = {node: exported.get(_exported_name(node)) for node in source.nodes.values()}
     groups: dict[Node, list[Node]] = defaultdict(list)
@@ -104,7 +109,7 @@ def _exported_name(node: Node) -> str:
 def _is_decomposed(op: Node, parts: list[Node]) -> bool:
     if getattr(op.target, "namespace", "") != "aten" or _writes_to_a_view(op):
         return False
-    if any(word in schema(op).name for word in _LEFT_OPEN):
+    if any(word in schema(op).name for word in _UNSPECIFIED):
         return False
     computed = [each for each in parts if dtype_of(each) and each.target not in (*VIEWS, operator.getitem)]
     if op.target in VIEWS or (layer_kind(op) and len(computed) == 1 and layer_kind(computed[0])):
@@ -131,13 +136,13 @@ def _form(node: Node) -> tuple[Any, ...]:
 
 
 class DecomposedOps:
-    """Judges each one as soon as a run has shown all its inputs."""
+    """Judges each decomposition as soon as a run has shown all its inputs."""
 
     def __init__(
         self, source: Source, decompositions: list[Decomposition], start: Mapping[Node, Any]
     ) -> None:
         self.wrong: tuple[Node, Difference] | None = None
-        """The first one."""
+        """The first op whose parts differ from it."""
         self._source, self._sizes = source, dict[Any, Any]()
         self._readers: dict[Node, list[Decomposition]] = defaultdict(list)
         self._missing: dict[Decomposition, set[Node]] = {}
@@ -209,9 +214,9 @@ class DecomposedOps:
 
         def operand(node: Node) -> Any:
             if node in each.operands:
-                return private(given[each.operands[node]]) if writes else given[each.operands[node]]
+                return cpu_copy(given[each.operands[node]]) if writes else given[each.operands[node]]
             if not isinstance(size := node.meta.get("val"), torch.SymInt):
-                raise TypeError(f"{node.name} is no size")
+                raise TypeError(f"{node.name} is not a size")
             return number_at(size, self._sizes)
 
         arguments = map_arg((each.op.args, each.op.kwargs), operand)

@@ -1,4 +1,4 @@
-"""Holds the floats of one node to eager in float64, on the very inputs that the node got.
+"""Compares the floats of one node with eager in float64, on the same inputs that the node got.
 
 A value may be off by its dtype's tolerance, or by twice eager's own error. A sum that cancels has the
 rounding of its terms, so it may also be off by what it moves when its inputs move by that tolerance.
@@ -83,7 +83,7 @@ def _has_only(result: Tensor, sources: list[Tensor]) -> bool:
 
 
 def _rounding(segment: Segment) -> list[Node]:
-    """The steps that an engine may round otherwise. A cast, of just a tensor and a dtype, is none."""
+    """The steps that an engine may round otherwise. A cast, of just a tensor and a dtype, does not count."""
     return [each for each in segment.computed if len(each.args) > 1 or "dtype" not in each.kwargs]
 
 
@@ -92,7 +92,7 @@ def _floats_of(segment: Segment) -> dict[Node, Tensor]:
 
 
 def _largest(values: Tensor) -> float:
-    """Of those that are neither infinite nor as large as a mask's."""
+    """The largest magnitude, without infinities and the huge values of masks."""
     sizes = values.abs()
     return float(sizes.where(sizes < 1e30, 0).max()) if values.numel() else 0.0
 
@@ -171,7 +171,7 @@ def _is_plainly_right(got: Tensor, wanted: Tensor, allowed: Tensor, tolerance: T
 
 
 def is_near_eager(got: Tensor, wanted: Tensor, segment: Segment, loss: Any) -> bool:
-    """Most nodes are, which spares them float64 and the reruns. A matmul's terms are only estimated."""
+    """A quick test that spares most nodes float64 and the reruns. A matmul's terms are only estimated."""
     precision, got, eager = _precision(segment, wanted), widened(got), widened(wanted)
     tolerance = tolerated(eager, precision) + loss
     terms = _MOVES[precision] / 2 * typical(eager) if any(map(layer_kind, segment.steps)) else 0
@@ -212,11 +212,13 @@ def compare_floats(
 def compare_within(
     where: str, reason: str, got: Tensor, wanted: Tensor, exact: Tensor, bound: Any
 ) -> Difference | None:
-    """Holds `got` to a bound on its distance from `exact` before the last rounding."""
+    """Requires `got` to be within `bound` of `exact`, before the last rounding."""
     if wanted.dtype == torch.float64 and got.dtype != wanted.dtype:  # truncate_double
         wanted = wanted.float()
     # Rounding is monotonic, so the ends round as the result does, to infinity if need be.
     lowest, highest = ((exact.double() + sign * bound).to(wanted.dtype).double() for sign in (-1, 1))
     got, wanted = got.double(), wanted.double()
     is_right = ((got >= lowest) & (got <= highest)) | same(got, exact.double()) | same(got, wanted)
-    return locate(where, f"the bound where {reason}", got, wanted, ~(is_right | (bound == torch.inf)))
+    return locate(
+        where, f"beyond the error allowed because {reason}", got, wanted, ~(is_right | (bound == torch.inf))
+    )

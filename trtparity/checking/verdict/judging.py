@@ -1,6 +1,6 @@
 """Decides whether one call of the compiled module matches eager's. The first difference ends the verdict.
 
-Rules 1 and 2 are in `nodes.py`. Rule 3, the call, is here: its form, and then its values from end to end.
+`nodes.py` compares each node. This compares the whole call: structure, dtypes and shapes, then values.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from trtparity.checking.verdict.compare import (
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.nodes import NodeByNode
 from trtparity.checking.verdict.overflow import Overflow
-from trtparity.checking.verdict.spread import Eager, Held
+from trtparity.checking.verdict.spread import Comparison, Eager
 from trtparity.graph.marks import EQUALS
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.views import RESHAPES
@@ -63,9 +63,7 @@ def judge(compiled: Compiled, inputs: Sequence[Any], got: Call | Exception, want
         if evaluated:
             raise got
         got = Call([], [])
-    if getattr(compiled.settings, "enable_autocast", False) and len(wanted.outputs) <= len(
-        compiled.source.outputs
-    ):
+    if compiled.is_autocast and len(wanted.outputs) <= len(compiled.source.outputs):
         wanted = wanted._replace(outputs=list(map(_autocast, wanted.outputs, compiled.source.outputs)))
     error = worst(map(distance, got.outputs, wanted.outputs)) if got.outputs else math.nan
     verdict = Verdict(
@@ -95,7 +93,10 @@ def compare_memory(got: Call, wanted: Call) -> list[Difference]:
     """The caller may write to a result, which must then change nothing that it does not in eager."""
     return [
         Difference(
-            f"output {index}", "it must have memory of its own", got=f"that of {owner}", wanted="a new tensor"
+            f"output {index}",
+            "it must have memory of its own",
+            got=f"an alias of {owner}",
+            wanted="a new tensor",
         )
         for index, owner in got.shared.items()
         if index not in wanted.shared
@@ -123,7 +124,7 @@ class _WholeCall:
                 return [
                     Difference(
                         f"self.{name}, after the call",
-                        "it must be written",
+                        "the call must update it",
                         got="its old value",
                         wanted="a new one",
                     )
@@ -157,21 +158,23 @@ class _WholeCall:
         )
         if not is_settled:
             eager = Eager(compiled.source, self.inputs, wanted.before, self._returned_indices(wanted))
-            exported = eager.hold(eagers, _underflow(compiled.settings))
+            exported = eager.compare(eagers, _underflow(compiled))
             if exported.differences:
                 self.verdict.export_differs = True
                 return [replace(each, got=each.wanted, wanted=each.got) for each in exported.differences]
             if not all(_is_close(name, mine[name], eagers[name]) for name in eagers):
-                held = Eager(compiled.source, self.inputs, got.before, choices.values).hold(mine)
+                comparison = Eager(compiled.source, self.inputs, got.before, choices.values).compare(mine)
                 # What the exported graph rounds otherwise, as under autocast, shows in the outputs too.
-                spread = exported.spread if held.spread is None else held.spread
-                held = held._replace(spread=spread, rounded={**exported.rounded, **held.rounded})
-                if differences := self._noted(held):
+                spread = exported.spread if comparison.spread is None else comparison.spread
+                comparison = comparison._replace(
+                    spread=spread, rounded={**exported.rounded, **comparison.rounded}
+                )
+                if differences := self._record(comparison):
                     return differences
         if compiled.runs_engines:
             indices, tf32 = self._returned_indices(got), not compiled.settings.disable_tf32
             eager = Eager(compiled.source, self.inputs, got.before, indices, choices.losses, tf32)
-            return self._noted(eager.hold(got.results()))
+            return self._record(eager.compare(got.results()))
         if (self.checked.replayed or choices.has_ties) and self.verdict.error > TOLERANCES[torch.float32]:
             # For the reader to set beside the error: how far eager moves when its own ties flip.
             self.verdict.spread = Eager(compiled.source, self.inputs, got.before, {}, choices.losses).spread(
@@ -179,15 +182,15 @@ class _WholeCall:
             )
         return []
 
-    def _noted(self, held: Held) -> list[Difference]:
-        self.verdict.spread, choices = held.spread, self.checked.choices
-        if not held.differences:
-            for node, elements in held.ties.items():
+    def _record(self, comparison: Comparison) -> list[Difference]:
+        self.verdict.spread, choices = comparison.spread, self.checked.choices
+        if not comparison.differences:
+            for node, elements in comparison.ties.items():
                 choices.note_tie(node, elements)
             for index, own in enumerate(self.compiled.source.outputs):
-                if (rounded := held.rounded.get(f"output {index}")) is not None:
+                if (rounded := comparison.rounded.get(f"output {index}")) is not None:
                     choices.note(own, rounded, "rounding adds up beyond the tolerance, as it does in eager")
-        return held.differences
+        return comparison.differences
 
     def _returned_indices(self, call: Call) -> dict[Node, Tensor]:
         """The choices that a run shows from outside: the indices that it returns."""
@@ -215,10 +218,9 @@ def _autocast(eager: Any, own: Any) -> Any:
     return eager.clamp(-limit, limit).where(eager.isfinite(), eager).to(dtype)
 
 
-def _underflow(settings: Any) -> float:
+def _underflow(compiled: Compiled) -> float:
     """Below this, autocast to fp16 loses digits that the model itself keeps."""
-    is_autocast = getattr(settings, "enable_autocast", False)
-    is_fp16 = is_autocast and getattr(settings, "autocast_low_precision_type", None) == torch.float16
+    is_fp16 = compiled.is_autocast and compiled.settings.autocast_low_precision_type == torch.float16
     return torch.finfo(torch.float16).tiny if is_fp16 else 0.0
 
 
@@ -227,7 +229,7 @@ def _is_cast_to_integers(node: Node) -> bool:
 
 
 def _is_close(name: str, got: Tensor, wanted: Tensor) -> bool:
-    """The nodes were held value by value, so here an output's mean relative error will do."""
+    """The nodes were compared value by value, so here an output's mean relative error will do."""
     precision = precision_of(wanted)
     if precision is None or not name.startswith("output"):
         return not beyond_tolerance(got, wanted).any()

@@ -1,4 +1,4 @@
-"""Rules 1 and 2: each node computes what eager does from the inputs that it got, or declares its loss."""
+"""Each node must compute what eager does from the inputs that it got, or declare its loss of precision."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from trtparity.checking.verdict.floats import compare_floats, compare_within, is
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.overflow import Overflow, find_overflow
 from trtparity.checking.verdict.shadow import BodyShadow, Segment, Shadow
-from trtparity.checking.verdict.ties import Choices, is_open, is_whole_step
+from trtparity.checking.verdict.ties import Choices, is_discontinuous, is_whole_step
 from trtparity.graph.bodies import COND
 from trtparity.graph.marks import EQUALS, LOSSY, OPERAND, RECIPE, Lossy
 from trtparity.graph.views import behind_views
@@ -61,7 +61,7 @@ class NodeByNode:
         self.replayed = False
         """Whether the run went on with eager's codes at a tie."""
         self.branches: set[tuple[Node, int]] = set()
-        """Those that ran: the model's `cond`, and the position of the branch among its arguments."""
+        """The branches that ran: the model's `cond`, and the position of the branch among its arguments."""
         self._compiled, self._inputs, self._source = compiled, inputs, body or compiled.source
         self._shadow = BodyShadow(body) if body else Shadow(self._source, inputs, before)
         decompositions = [] if body else find_decompositions(compiled.program, self._source)
@@ -80,7 +80,7 @@ class NodeByNode:
         self._read_by_bounds: dict[str, Any] = dict.fromkeys(name for each in losses for name in each.reads)
 
     def run(self) -> Call | None:
-        """None after a divergence."""
+        """Runs the compiled model and judges each node. Returns None after a divergence."""
         try:
             return self._compiled.run(self._inputs, self._dispatch, self._before)
         except _Diverged as diverged:
@@ -201,7 +201,7 @@ class NodeByNode:
 
     def _follow(self, own: Node, value: Any) -> None:
         is_computed = isinstance(value, Tensor) and not self._source.constants.is_known(own)
-        if is_computed and (is_open(own, value) or own in self.choices.losses or LOSSY in own.meta):
+        if is_computed and (is_discontinuous(own, value) or own in self.choices.losses or LOSSY in own.meta):
             self.choices.values[own] = value
 
     def _judge(self, node: Node, segment: Segment, got: Tensor, wanted: Tensor, operands: Any) -> None:
@@ -215,7 +215,7 @@ class NodeByNode:
             # A layer computes in the type that it is given, so blame the node that made too narrow a one.
             makers = [each for each in node.all_input_nodes if each in self._narrowed]
             maker = next((each for each in makers if self._narrowed[each].got == str(got.dtype)), None)
-            if maker and difference.total and not _holds(got.dtype, wanted):
+            if maker and difference.total and not _can_represent(got.dtype, wanted):
                 raise _Diverged(maker, self._narrowed[maker])
             raise _Diverged(node, difference)
         if got.itemsize < wanted.itemsize and wanted.dtype != torch.float64:
@@ -291,7 +291,9 @@ class NodeByNode:
     ) -> Difference | None:
         quantize, views = behind_views(node.args[0])
         is_nan = self._nan_codes.get(quantize)
-        for view in views if is_nan is not None else ():
+        for view in views:
+            if is_nan is None:
+                break
             target: Any = view.target
             is_nan = target(is_nan, *view.args[1:]) if len(view.all_input_nodes) == 1 else torch.tensor(True)
         loss = ROUNDED_SCALE if self._compiled.settings.truncate_double else node.meta.get(LOSSY)
@@ -304,5 +306,5 @@ def _where(node: Node) -> str:
     return f'node "{node.name}"'
 
 
-def _holds(dtype: torch.dtype, values: Tensor) -> bool:
+def _can_represent(dtype: torch.dtype, values: Tensor) -> bool:
     return bool(same(widened(values.to(dtype)), widened(values)).all())

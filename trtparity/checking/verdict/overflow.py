@@ -1,4 +1,4 @@
-"""Tells a result that left its type's range from one that is infinite by right, as `1 / 0` and a mask are."""
+"""Tells a result that overflowed its dtype from one that is rightly infinite, such as `1 / 0` or a mask."""
 
 from __future__ import annotations
 

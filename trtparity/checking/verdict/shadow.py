@@ -1,7 +1,7 @@
 """Eager PyTorch, following a run of the compiled model.
 
 Once a node's compiled value has been judged, eager goes on from that value. So each node is judged on the
-very inputs that it got, and no error is passed on to the next one.
+same inputs that it got, and no error is passed on to the next one.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from trtparity.graph.views import VIEWS
 
 
 class Segment(NamedTuple):
-    """A node, after those before it that the compiled model has no value for, such as fused ones."""
+    """A node, with the nodes before it that have no value in the compiled model, such as fused ones."""
 
     steps: list[Node]
     given: dict[Node, Any]

@@ -1,4 +1,4 @@
-"""Holds the results of a whole run to eager's, allowing what eager itself moves under rounding."""
+"""Compares a whole run with eager's, allowing for eager's spread: how far rounding moves its own results."""
 
 from __future__ import annotations
 
@@ -37,10 +37,10 @@ _MOST_SPREADS_OF_A_VALUE = 8.0
 _MOST_RERUNS = 16
 
 Results = dict[str, Tensor]
-"""Tensors by what the report calls them."""
+"""Tensors by their names in the report."""
 
 
-class Held(NamedTuple):
+class Comparison(NamedTuple):
     differences: list[Difference]
     spread: float | None = None
     rounded: Mapping[str, Tensor] = {}
@@ -120,7 +120,7 @@ class Eager:
             _finite_distance(widened(got), widened(own)) for got, own in pairs if got.shape == own.shape
         )
 
-    def hold(self, got: Results, underflow: float = 0.0) -> Held:
+    def compare(self, got: Results, underflow: float = 0.0) -> Comparison:
         """A value may also be off by `underflow`, if that is within the tolerance of its result's mean."""
         wanted = self._run()
         got = got | self._preferred
@@ -142,11 +142,11 @@ class Eager:
             cause = f'; "{step.name}" rounds or compares a float that only the sizes decide, unlike eager'
             differences = [replace(each, rule=each.rule + cause) for each in differences]
         spread = worst(each.spread for each in doubtful.values()) if doubtful else None
-        return Held(differences, spread, rounded, self._ties)
+        return Comparison(differences, spread, rounded, self._ties)
 
 
 class _Result:
-    """One that is beyond the tolerance, until eager's reruns account for that."""
+    """A result that is beyond the tolerance, until eager's reruns account for that."""
 
     def __init__(self, name: str, got: Tensor, wanted: Tensor, underflow: float) -> None:
         self._name, self._got, self._wanted = name, got, wanted

@@ -1,4 +1,4 @@
-"""Where a run of right nodes may part from eager. Eager then repeats the run's choice."""
+"""Where correct nodes may still diverge from eager, as at a rounding tie. Eager then repeats their choice."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trtparity.graph.nodes import is_step_function, maker_of
 from trtparity.report import Exemption
 
 
-def is_open(node: Any, value: Tensor) -> bool:
+def is_discontinuous(node: Any, value: Tensor) -> bool:
     """Whether the last bits of a node's inputs can change its value by much more."""
     maker = maker_of(node)
     if selection := Selection.of(node):
@@ -32,22 +32,22 @@ def is_whole_step(node: Node, value: Tensor) -> bool:
 
 
 def is_decided_by_sizes(node: Node, value: Tensor, source: Source) -> bool:
-    """Such a step is no matter of luck: on the other side, it is wrong in every call with those sizes."""
-    is_step = is_open(node, value) and not Selection.of(node) and not is_quantization(maker_of(node))
+    """Whether a jump depends on sizes alone. If it differs, it does so in every call with those sizes."""
+    is_step = is_discontinuous(node, value) and not Selection.of(node) and not is_quantization(maker_of(node))
     return is_step and node not in source.from_data
 
 
 @dataclass
 class Choices:
     values: dict[Node, Tensor] = field(default_factory=dict)
-    """The run's values at the nodes that a tie leaves open, and at those that lose more than rounding."""
+    """The run's values at discontinuous nodes, and at those that lose more than rounding."""
     losses: dict[Node, Any] = field(default_factory=dict)
     """How much the latter lose, for a run on a GPU, which shows no choices."""
     exemptions: dict[tuple[str, str], Exemption] = field(default_factory=dict)
     has_ties: bool = False
 
     def note(self, node: Node, elements: Tensor, reason: str) -> None:
-        """Names an exemption, if it covers any of the node's elements."""
+        """Records an exemption, if it covers any of the node's elements."""
         if (count := int(elements.sum())) and (origin := node.meta.get(ORIGIN)):
             self.exemptions[origin.name, reason] = Exemption(reason, count, *origin)
 

@@ -35,7 +35,7 @@ def refuse_exact_ties(op: Quantize) -> str | None:
         return None
     return (
         "exact_rounding cannot follow arithmetic that is wider than float32 here; "
-        "use float32 scales and integer zero points, or turn it off"
+        "use float32 scales and integer zero points, or turn exact_rounding off"
     )
 
 

@@ -24,7 +24,7 @@ def _unchanged(state: State) -> State:
 @dataclass(frozen=True)
 class Operation:
     combine: Callable[[State, State], State]
-    """Of an earlier stretch and the one right after it. It must broadcast."""
+    """Combines an earlier stretch and the one right after it. It must broadcast."""
     identity: tuple[float, ...]
     """The state of an empty stretch. Combined with another, it changes no later result."""
     normalize: Callable[[State], State] = _unchanged

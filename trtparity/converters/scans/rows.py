@@ -35,7 +35,7 @@ class Rows:
         self._inner = self._product(self._sizes[scan.axis + 1 :])
 
     def calculate(self, operation: str, a: Size, b: Size) -> Tensor:
-        """On sizes. Their constants are part of the shapes, so a refit never asks for them."""
+        """Arithmetic on sizes. Their constants are part of the shapes, so a refit never asks for them."""
         a, b = (self.net.constant(torch.tensor([each])) if isinstance(each, int) else each for each in (a, b))
         return self.net.binary(operation, a, b)
 

@@ -1,7 +1,7 @@
 """Joins the float matmuls on one input where an engine has several profiles.
 
 The builder joins them too, but anew for each profile, and then stores the joined weight once for each.
-The values stay if the inputs are equal and each weight is a constant matrix. A bias is added to the rounded
+No value changes if the inputs are equal and each weight is a constant matrix. A bias is added to the rounded
 product, as it is in Torch-TensorRT's own layer.
 """
 
@@ -29,8 +29,10 @@ def is_built_for_several_profiles(node: Node) -> bool:
 
 
 def join_matmuls(graph: Lowering) -> None:
+    if not graph.settings.immutable_weights:
+        return
     equal, by_input = first_equals(graph.gm.graph.nodes, graph.constants), dict[Node, list[Node]]()
-    for node in graph.nodes(*_JOINABLE) if graph.settings.immutable_weights else ():
+    for node in graph.nodes(*_JOINABLE):
         x, weight = factors(node)
         is_float_matrix = value_of(weight).dim() == 2 and value_of(weight).is_floating_point()
         if is_float_matrix and graph.constants.is_foldable(weight) and may_rebuild(graph, node):

@@ -1,7 +1,7 @@
 """A table that is both an embedding and the last layer's weight is stored once.
 
 The builder shares the two, unless it has to pad an odd number of rows for the matmul.
-The values stay if the two are one constant in one layout, and the padding is cut from each product again.
+No value changes if the two are one constant in one layout, and the padding is cut from each product again.
 """
 
 from __future__ import annotations

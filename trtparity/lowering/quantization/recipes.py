@@ -33,7 +33,7 @@ aten = torch.ops.aten
 _USUAL_BLOCKS = {"int4": (64, 128), "int8": (64, 128), "fp4": (16,)}
 _ZERO_POINT = "TensorRT's layer takes no zero point, so ordinary layers apply it"
 _LAST_BIT = "its scale is not an fp32 factor"
-_CUT = "the builder cannot cut an FP8 weight behind a DQ; cut the weight before quantizing it"
+_SLICED = "the builder cannot slice an FP8 weight behind a DQ; slice the weight before quantizing it"
 _JOINED = "the builder cannot concatenate constants behind a DQ; join the weights before quantizing them"
 _KEEP_EVERY_ELEMENT = {op.overloadpacket for op in (*RESHAPES, aten.permute.default, aten._to_copy.default)}
 
@@ -98,8 +98,8 @@ def choose_recipes(graph: Lowering) -> None:
                 recipe = replace(recipe, scaling="unit", reason=_LAST_BIT, inexact=False)
             is_fp8 = recipe.element == "fp8" and not recipe.in_halves
             recipe = replace(recipe, computed_scale=is_fp8 and capabilities.has("widens_fp8_weights"))
-            if recipe.computed_scale and recipe.scaling == "layer" and _is_cut_across_scales(node):
-                recipe = replace(recipe, scaling="none", reason=_CUT)
+            if recipe.computed_scale and recipe.scaling == "layer" and _is_sliced_across_scales(node):
+                recipe = replace(recipe, scaling="none", reason=_SLICED)
             # The builder plans the INT8 weight kernel even for a target that cannot run it.
             lacks_kernel = recipe.element == "int8" and not capabilities.has("int8_weight_kernel")
             recipe = replace(recipe, fenced=lacks_kernel or _has_blocks_that_move(node))
@@ -116,7 +116,7 @@ def choose_recipes(graph: Lowering) -> None:
         node.meta[RECIPE] = recipe
 
 
-def _is_cut_across_scales(node: Node) -> bool:
+def _is_sliced_across_scales(node: Node) -> bool:
     """The builder crashes when it moves a computed scale per channel across a slice."""
     data, scale = value_of(node).shape, value_of(node.args[1]).shape
     per_channel = varying_axes(scale) and not blocked_axes(data, scale)
@@ -280,10 +280,10 @@ def _rounding_obstacle(constants: Constants, node: Node, op: Quantize, exact_rou
         return "its scale is itself dequantized"
     scale = constants.value(op.scale)
     if op.rule.compute in HALVES or (op.rule.scaling == "reciprocal" and scale.dtype in HALVES):
-        return "its source computes in 16 bits"
+        return "the model's quantize op computes in 16 bits"
     own_grid = op.format.is_integer or (op.rule.grid == "format" and op.format.name == "fp8")
     if op.rule.ties != "even" or not own_grid:
-        return "its source rounds differently from TensorRT"
+        return "the model's quantize op rounds differently from TensorRT"
     if exact_rounding and not is_power_of_two(scale):
         return "exact_rounding is on"
     return None

@@ -1,1 +1,1 @@
-"""Keeps a KV cache where it lies: updated in place, and read once by attention."""
+"""Avoids copies of a KV cache: it is updated in place, and read once by attention."""

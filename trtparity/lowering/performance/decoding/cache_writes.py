@@ -78,9 +78,9 @@ def update_caches_in_place(graph: Lowering) -> None:
         size = sum(usual_count(each) * value_of(each).itemsize for each in caches)
         # The engine reads and writes each once, and so does the copy back.
         copies = 4 if caches[0] in (inputs[place] for place in writes) else 2
-        names = ", ".join(each.name for each in caches[:2]) + f" and {len(caches) - 2} more" * (
-            len(caches) > 2
-        )
+        names = ", ".join(each.name for each in caches[:2])
+        if len(caches) > 2:
+            names += f" and {len(caches) - 2} more"
         warn(
             nodes,
             f"the write to {names} is not in place, and moves {copies * size / 1e6:.3g} MB a call: {reason}",
@@ -92,7 +92,8 @@ def _drop_idle_steps(graph: Lowering, written: set[Node]) -> None:
     for node in graph.nodes(
         aten.copy.default, aten.slice_scatter.default, aten.slice.Tensor, aten.alias.default
     ):
-        source: Any = node.args[node.target in (aten.copy.default, aten.slice_scatter.default)]
+        is_write = node.target in (aten.copy.default, aten.slice_scatter.default)
+        source: Any = node.args[1] if is_write else node.args[0]
         if base_of(node.args[0]) in written and dtype_of(source) == dtype_of(node):
             if has_shape(source, value_of(node).shape):
                 graph.replace(node, source)
@@ -147,7 +148,7 @@ def _update(graph: Lowering, write: Any) -> Update:
             argument(write, "start"),
         )
     index, new = write.args[2:]
-    if write.target is aten.index_copy.default and _is_run(graph, index):
+    if write.target is aten.index_copy.default and _is_consecutive(graph, index):
         return lambda cache, new, index: (new, index.reshape(-1)[:1]), (new, index)
     if write.target is aten.scatter.src and index.target is aten.expand.default:
         batch, heads, _, size = value_of(write).shape
@@ -165,7 +166,12 @@ def _indexed_update(graph: Lowering, write: Any) -> Update:
     if any(dtype_of(each) not in _POSITIONS for each in indices if each is not None):  # a mask
         raise Refusal(_NOT_CONSECUTIVE)
     count = value_of(index).numel()
-    if rows is None and value_of(index).dim() == 1 and _is_run(graph, index) and _has_one_sign(graph, index):
+    if (
+        rows is None
+        and value_of(index).dim() == 1
+        and _is_consecutive(graph, index)
+        and _has_one_sign(graph, index)
+    ):
 
         def for_all_rows(cache: Tensor, new: Tensor, index: Tensor) -> Any:
             return new.expand(batch, heads, count, size), from_the_start(index[:1], length)
@@ -191,7 +197,7 @@ def _has_one_sign(graph: Lowering, index: Node) -> bool:
     return _is_single(index) or bounds.is_at_most(0, low) or bounds.is_at_most(high, -1)
 
 
-def _is_run(graph: Lowering, index: Any) -> bool:
+def _is_consecutive(graph: Lowering, index: Any) -> bool:
     """Whether each position is one past the one before."""
     if _is_single(index):
         return True
@@ -203,12 +209,12 @@ def _is_run(graph: Lowering, index: Any) -> bool:
         return argument(index, "step") == 1
     if index.target is aten.add.Tensor and not index.kwargs:
         run, offset = sorted(index.args, key=_is_single)
-        return _is_single(offset) and _is_run(graph, run)
+        return _is_single(offset) and _is_consecutive(graph, run)
     is_part = (
         index.target is aten.slice.Tensor and argument(index, "step") == 1 and value_of(index).dim() == 1
     )
     keeps_the_order = is_part or index.target in (*RESHAPES, aten._to_copy.default)
-    return keeps_the_order and _is_run(graph, index.args[0])
+    return keeps_the_order and _is_consecutive(graph, index.args[0])
 
 
 def _counts_the_rows(graph: Lowering, rows: Any, batch: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Gives one token's attention to the kernel that reads the cache where it lies.
+"""Gives one token's attention to the kernel that reads the cache without copying it.
 
 The builder copies the cache for a slice of it, and for attention that is spelt as matmuls. The kernel takes
 a scaled query and a mask, both in the cache's type, and computes in fp32. That keeps eager's values if:
@@ -61,8 +61,8 @@ def attend_to_caches(graph: Lowering) -> None:
                 graph.replace(node, result)
 
 
-def _whole(key: Any, value: Any) -> tuple[Node, Node, Any]:
-    """The caches of which these are the filled starts, and where that ends. Otherwise they, and None."""
+def _unsliced(key: Any, value: Any) -> tuple[Node, Node, Any]:
+    """For slices `cache[:, :, :end]`, the two caches and `end`. Otherwise the key, the value and None."""
 
     def is_start(x: Any) -> bool:
         is_slice = x.target is aten.slice.Tensor and argument(x, "dim") % 4 == 2 and argument(x, "step") == 1
@@ -111,7 +111,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, end:
 
 
 def _attend_to_a_slice(graph: Lowering, node: Any) -> Node | None:
-    query, (key, value, end) = node.args[0], _whole(*node.args[1:3])
+    query, (key, value, end) = node.args[0], _unsliced(*node.args[1:3])
     if end is None or argument(node, "is_causal") or argument(node, "dropout_p") or has_wider_mask(node):
         return None
     scale = argument(node, "scale")
@@ -218,7 +218,7 @@ def _attend_for_matmuls(graph: Lowering, node: Any) -> Node | None:
         return None
     query, given = scores.query, (scores.key, node.args[1])
     grouped = [without_repeats(graph, each, 1, node) for each in given]
-    key, value, end = _whole(*(grouped if all(grouped) else given))
+    key, value, end = _unsliced(*(grouped if all(grouped) else given))
     is_copied = all(grouped) or end is not None or base_of(key).target is WRITE_CACHE
     is_alike = has_shape(query, value_of(node).shape) and {*map(dtype_of, (query, key, value))} == {dtype}
     if not is_copied or not is_alike or not _fits(query, key, value, scores.scale):

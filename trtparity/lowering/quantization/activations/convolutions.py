@@ -1,4 +1,4 @@
-"""What INT8 convolutions move beside float ones.
+"""The memory traffic of INT8 convolutions, compared with float ones.
 
 The builder fuses the ops that follow into a float convolution. An INT8 one writes floats, which a second
 kernel reads again, and a depthwise one first pads its input to four channels a group.
@@ -50,7 +50,8 @@ def cheaper_as_floats(graph: Lowering, native: Collection[Node]) -> set[Node]:
     for codes in excess:
         # A residual add in a float convolution's kernel reads only floats, so another kernel must make them.
         adds = [x for dq in codes.users for x in dq.users if x.target is torch.ops.aten.add.Tensor]
-        excess[codes] += usual_count(codes) * (1 + value_of(adds[0]).itemsize) if adds else 0
+        if adds:
+            excess[codes] += usual_count(codes) * (1 + value_of(adds[0]).itemsize)
     return set(+excess)
 
 

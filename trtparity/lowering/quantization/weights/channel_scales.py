@@ -35,7 +35,9 @@ _EXPONENTS = range(-14, 8)
 
 
 def move_channel_scales_after_layers(graph: Lowering) -> None:
-    nodes = [] if graph.options.exact_rounding else list(graph.gm.graph.nodes)
+    if graph.options.exact_rounding:
+        return
+    nodes = list(graph.gm.graph.nodes)
     native = fusion.native_operands(graph.constants, nodes)
     for layer in filter(None, map(WeightedLayer.of, nodes)):
         sources = [behind_views(each)[0] for each in (layer.input, layer.weight)]

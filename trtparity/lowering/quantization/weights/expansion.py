@@ -85,7 +85,9 @@ def warning(weights: Sequence[Weight]) -> str:
             f"That moves {_size(moved)}, {moved / floats:.1f} times as much as float weights.",
             f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.',
         ]
-    message = " ".join([*sentences, *[_NO_CONVOLUTION] * bool(slower)])
+    if slower:
+        sentences.append(_NO_CONVOLUTION)
+    message = " ".join(sentences)
     return f"{message} {_INSTALL}" if "RTX 1.7" in message else message
 
 
@@ -138,15 +140,14 @@ def _has_kernel_for_both(layer: Node, behind: dict[Node, frozenset[fusion.Operan
 def _obstacle(graph: Lowering, layer: Node, op: Dequantize) -> str:
     format, name = op.format, op.format.name.upper()
     if is_transposed_convolution(layer):
-        return "no kernel of a transposed convolution reads them narrow"
+        return "no kernel of a transposed convolution reads quantized weights"
     if is_convolution(layer):
         if name == "INT8" and not capabilities.has("int8_convolution"):
             return fusion.NO_INT8_KERNEL
-        return "a convolution reads them narrow only beside activations of their type"
+        return "a convolution reads quantized weights only with activations of the same type"
     if not has_weight_kernel(format):
-        later = " (TensorRT-RTX 1.7 has one)" * (
-            name == "FP8" and len(varying_axes(value_of(op.scale).shape)) < 2
-        )
+        is_plain_fp8 = name == "FP8" and len(varying_axes(value_of(op.scale).shape)) < 2
+        later = " (TensorRT-RTX 1.7 has one)" if is_plain_fp8 else ""
         return f"this TensorRT has no kernel for {name} weights beside these activations{later}"
     if format.bits == 8 and len(varying_axes(value_of(op.scale).shape)) > 1:
         return f"no kernel reads {name} in blocks, only with a scale per channel"

@@ -128,7 +128,11 @@ def _derived(constants: Constants, node: Any) -> NarrowWeight | None:
     if node.target in TRANSPOSES:
         return weight.transposed(view)
     old, new = weight.codes.shape, value_of(node).shape
-    if weight.order is not None and node.target in REARRANGEMENTS and _long(old) == _long(new):
+    if (
+        weight.order is not None
+        and node.target in REARRANGEMENTS
+        and _sizes_other_than_1(old) == _sizes_other_than_1(new)
+    ):
 
         def with_new_axes(x: Tensor) -> Tensor:
             sizes = (size for size, whole in zip(x.shape, old, strict=True) if whole != 1)
@@ -138,7 +142,7 @@ def _derived(constants: Constants, node: Any) -> NarrowWeight | None:
     return _moved(lambda x: view(x.contiguous()), [weight])
 
 
-def _long(shape: torch.Size) -> list[str]:
+def _sizes_other_than_1(shape: torch.Size) -> list[str]:
     return [size for size in map(str, shape) if size != "1"]
 
 
@@ -197,6 +201,6 @@ def _with_arithmetic(constants: Constants, node: Any) -> NarrowWeight | None:
 
 
 def _combined(operation: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """Of two parameters whose blocks may differ."""
+    """Applies `operation` to two parameters whose blocks may differ."""
     shape = torch.tensor(a.shape).lcm(torch.tensor(b.shape)).tolist()
     return operation(spread(a.float(), shape), spread(b.float().to(a.device), shape))

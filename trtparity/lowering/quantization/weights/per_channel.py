@@ -21,7 +21,9 @@ from trtparity.quant import DEQUANTIZE, FORMATS, Format, dequantize
 
 
 def recode_mx_per_channel(graph: Lowering) -> None:
-    for node in graph.nodes(DEQUANTIZE) if graph.options.prefer == "speed" else ():
+    if graph.options.prefer != "speed":
+        return
+    for node in graph.nodes(DEQUANTIZE):
         op, shape = Dequantize.of(node.args), value_of(node).shape
         is_mx = dtype_of(op.scale) == torch.float8_e8m0fnu and graph.constants.is_known(node)
         if not is_mx or len(shape) != 2 or not shape.numel() or op.format.name not in ("fp4", "fp8"):

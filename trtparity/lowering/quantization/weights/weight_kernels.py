@@ -2,7 +2,7 @@
 
 `kernel_form.py` lists the conditions on the weight. On the layer, they are:
 
-1. No converter or repair of the user's wants its node.
+1. The user has registered no converter or repair for its node.
 2. Its `alpha` cannot bring back a product that left fp16's range. Otherwise the matmul is in fp32.
 3. `alpha` and `beta` scale in fp32, and a `beta` of 0 leaves the addend unread.
 """
@@ -73,7 +73,9 @@ def reach_weight_kernels(graph: Lowering) -> None:
         for each in layers
         if _has_narrow_weight(constants, each) and may_rebuild(graph, each.node, addmm_in_float32)
     ]
-    equal, by_input = first_equals(nodes if layers else (), constants), dict[Any, list[_Layer]]()
+    if not layers:
+        return
+    equal, by_input = first_equals(nodes, constants), dict[Any, list[_Layer]]()
     for layer in layers:
         by_input.setdefault((equal[layer.x], layer.weight_first), []).append(layer)
     for sharing in by_input.values():
@@ -166,7 +168,7 @@ def _as_matrix(layer: _Layer, operand: Tensor) -> Tensor:
 
 def _input(layer: _Layer) -> Node:
     """An earlier layer may have replaced `layer.x`."""
-    return factors(layer.node)[layer.weight_first]
+    return factors(layer.node)[1 if layer.weight_first else 0]
 
 
 def _as_rows(layer: _Layer, x: Tensor) -> Tensor:
@@ -236,7 +238,8 @@ def _replace(
     for layer, start, width in zip(layers, accumulate([0, *widths]), widths, strict=False):
         own = functools.partial(result, layer, start, width)
         replacement = graph.emit(layer.node, own, y, x, _addend(layer.node))
-        replacement.meta.update({LOSSY: loss} if loss else {})
+        if loss:
+            replacement.meta[LOSSY] = loss
         graph.replace(layer.node, replacement)
     reader.name = layers[0].node.name
 
