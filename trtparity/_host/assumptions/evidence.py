@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,6 +23,7 @@ from trtparity._host.assumptions.model import model_of
 from trtparity.graph.constants import written_nodes
 from trtparity.graph.node_shapes import NodeShapes
 from trtparity.graph.nodes import dtype_of, packet
+from trtparity.graph.running import evaluate, run_module
 from trtparity.graph.sizes import Point, number_at, shape_at
 
 aten = torch.ops.aten
@@ -225,33 +227,29 @@ def _inputs_at(
     return inputs
 
 
-class _Graph(Interpreter):
+class _Graph:
     """Runs without export's guards. With a `point`, each result takes export's shape, as in an engine."""
 
     def __init__(self, gm: GraphModule, point: Point | None, written: Collection[Any]) -> None:
-        super().__init__(gm)
-        self._point, self._written, self._copies = point, written, dict[int, Any]()
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """State is the model's own tensor, which may have several names."""
-        if not self._copies:
-            self._copies = {id(x): x.clone() for x in map(self.fetch_attr, self._written)}
-        value = self.fetch_attr(target)
-        return self._copies.get(id(value), value)
+        self._gm, self._point = gm, point
+        # The state is the model's own tensors, which may have several names.
+        tensors = (operator.attrgetter(name)(gm) for name in written)
+        self._copies = {id(each): each.clone() for each in tensors}
 
     def state(self) -> State:
-        return {name: self._copies.get(id(each), each) for name, each in _state_of(self.module).items()}
+        return {name: self._copies.get(id(each), each) for name, each in _state_of(self._gm).items()}
 
     def __call__(self, *inputs: Any) -> Any:
-        return self.run(*inputs, enable_io_processing=False)
+        return run_module(self._gm, inputs, self._compute)
 
-    def run_node(self, n: Node) -> Any:
-        if n.op == "call_module" and not n.users:
+    def _compute(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if node.op == "call_module" and not node.users:
             return None
-        if n.target is aten.view.default:  # export chose it for the example's strides
-            x, shape = self.fetch_args_kwargs_from_env(n)[0]
-            return torch.reshape(x, shape)
-        result, exported = super().run_node(n), n.meta.get("val")
+        if node.target is aten.view.default:  # export chose it for the example's strides
+            return torch.reshape(*args)
+        result, exported = evaluate(self._gm, node, args, kwargs), node.meta.get("val")
+        if node.op == "get_attr":
+            return self._copies.get(id(result), result)
         if self._point is None or not torch.is_tensor(result) or not torch.is_tensor(exported):
             return result
         return result if result.dim() == exported.dim() else result.reshape(shape_at(exported, self._point))
