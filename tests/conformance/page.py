@@ -62,8 +62,8 @@ Names in capitals are small constants of [the tests](../tests/conformance/witnes
 
 {table}
 
-[Patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `result_types`,
-`decomposition_table`, `complex_numbers` and `failed_conversions`.
+[Patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `call_function`,
+`decomposition_table`, `complex_numbers` and `convert_module`.
 Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
 
 ## Known limits
