@@ -63,6 +63,12 @@ WITNESSES = {
     "conv_transpose_in_float32": Witness(
         lambda x: functional.conv_transpose2d(x, KERNEL), SQUARE[None, None].bfloat16()
     ),
+    "append_output_padding": Witness(
+        lambda x: functional.conv_transpose2d(x[None], HEAD, None, 2, 0, 1), NINE.float(), dynamic=True
+    ),
+    "dilate_transposed_weight": Witness(
+        lambda x: functional.conv_transpose2d(x, HEAD, stride=2, dilation=2), HEAD + 1, falls_back=True
+    ),
     # creation.py
     "arange_from_zero": Witness(lambda x: torch.arange(x.shape[0] - 1, -1, -1) + x, ODD, dynamic=True),
     "full_as_expand": Witness(lambda x: torch.full_like(x, x.shape[0]), ODD, dynamic=True),
@@ -72,6 +78,7 @@ WITNESSES = {
     # indexing.py
     "normalize_negative_indices": Witness(lambda x: x[[1, 2], [-1, -2]], NINE),
     "select_as_gather": Witness(lambda x: x[-1], ODD, dynamic=True),
+    "clamp_slice_bounds": Witness(lambda x: x[-5::2] + 1, ODD),
     "slice_as_gather": Witness(lambda x: (x[:, None] * x)[-2:], ODD, dynamic=True),
     "embedding_bag_as_gather": Witness(
         lambda x: functional.embedding_bag(x, WEIGHT, padding_idx=1), SQUARE, falls_back=True
@@ -80,6 +87,7 @@ WITNESSES = {
     "addmm_in_float32": Witness(
         lambda x: torch.addmm(x, x, x, alpha=0.125), torch.full((2, 2), 200.0).half()
     ),
+    "addmm_without_addend": Witness(lambda x: torch.addmm(x / 0, x, x, beta=0), SQUARE.float()),
     "integer_matmul_as_sum": Witness(lambda x: (x + 2**40) @ x, SQUARE),
     "bilinear_as_matmul": Witness(
         lambda x: functional.bilinear(x, x, HEAD[0]), SQUARE.float(), falls_back=True
@@ -211,6 +219,10 @@ WITNESSES = {
     "cat_without_empty_vectors": Witness(lambda x: torch.cat([x, ODD[:0]]), SQUARE, falls_back=True),
     "promote_cat_constants": Witness(lambda x: torch.cat([x, PIXELS[0]]), HALVES),
     "pad_with_large_integer": Witness(lambda x: functional.pad(x, (1, 0), value=2**24 + 1), ODD),
+    "expand_only_unit_axes": Witness(
+        lambda x: (x[0] + IDS[:2]).expand((x.shape[0] + 20) // 10) + 1, ODD, dynamic=True
+    ),
+    "wrap_roll_shifts": Witness(lambda x: x.roll(-4), ODD),
     "repeat_as_expand": Witness(lambda x: HALVES.repeat(x.shape[0], 2) + x[:, None], ODD, dynamic=True),
     "diagonal_as_gather": Witness(
         lambda x: x.diagonal(0, 1, 2), HEAD[0].repeat(2, 1, 1), dynamic=True, falls_back=True

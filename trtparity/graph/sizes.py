@@ -85,6 +85,23 @@ def least_size(size: Any, least_symbol: int, at_least_two: Collection[Any] = ())
     return int(max(bound_sympy(formula(size), ranges).lower, 0))
 
 
+def number_range(number: Any, at_least_two: Collection[Any] = (), maxima: Point | None = None) -> Any:
+    """All that an integer can be, which may be negative. `maxima` is for the symbols without a limit."""
+    if isinstance(number, int):
+        return ValueRanges(number, number)
+    ranges = {}
+    for each in formula(number).free_symbols:
+        called = called_range(number.node.shape_env.bound_sympy(each), 2 if each in at_least_two else 1)
+        most = maxima.get(each) if maxima and called.upper >= 2**40 else None
+        ranges[each] = called if most is None else ValueRanges(called.lower, most)
+    return bound_sympy(formula(number), ranges)
+
+
+def fits_int32(number: Any, maxima: Point | None = None) -> bool:
+    bounds = number_range(number, maxima=maxima)
+    return bool(bounds.lower >= -(2**31) and bounds.upper < 2**31)
+
+
 def size_range(size: Any) -> tuple[int, int | None]:
     """The least and the most that a static or dynamic size can be; None where it has no limit."""
     if isinstance(size, int):

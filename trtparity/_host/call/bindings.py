@@ -14,11 +14,13 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.model import model_of
 from trtparity._host.builder import capabilities
 from trtparity._host.loading import attribute_of, host
 from trtparity._host.patching import replaced
 from trtparity.graph.marks import CARRIED, WRITTEN_BACK
 from trtparity.graph.nodes import dtype_of, is_number, maker_of
+from trtparity.graph.sizes import formula, number_range
 
 aten = torch.ops.aten
 
@@ -76,6 +78,7 @@ class EngineBindings:
             for nodes in _inputs_and_outputs(source)
         )
         self._changes[name] = order, ins, outs
+        specs = list(map(_with_its_whole_range, specs, _inputs_and_outputs(source)[0]))
         return [spec if own is None else _widened(spec) for spec, own in zip(specs, ins, strict=True)]
 
     def adapt_calls(self, module: GraphModule) -> None:
@@ -151,6 +154,20 @@ def adapt_output(output: Node, lowered: Node, is_pairs: bool, is_from_an_engine:
 def _widened(spec: Any) -> Any:
     spec = copy.copy(spec)
     spec.dtype = host().dtype._from(CARRIER)
+    return spec
+
+
+def _with_its_whole_range(spec: Any, placeholder: Node) -> Any:
+    """Torch-TensorRT gives an integer the range of an axis, though a computed one may be 0 or less."""
+    number = placeholder.meta.get("val")
+    if not isinstance(number, torch.SymInt) or formula(number).is_Symbol or getattr(spec, "profiles", None):
+        return spec
+    bounds = number_range(number, model_of(number.node.shape_env).at_least_two)
+    spec = copy.copy(spec)
+    spec.shape = dict(spec.shape)
+    for end, bound, farther in (("min_shape", bounds.lower, min), ("max_shape", bounds.upper, max)):
+        if abs(bound) < 2**62:
+            spec.shape[end] = (farther(int(bound), *spec.shape[end]),)
     return spec
 
 

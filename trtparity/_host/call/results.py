@@ -79,11 +79,14 @@ class Results:
         names = [
             (node, f"output{index}") for index, node in enumerate(self._results) if isinstance(node, Node)
         ]
+        taken = {node.target for node in self._inputs.values()}
         for node, name in [
             *names,
             *((x, f"updated_{self._inputs[place].name}") for place, x in self._writes.items()),
             *((node, f"asserted{index}") for index, node in enumerate(tests)),
         ]:
+            while name in taken:
+                name += "_"
             node.meta.setdefault(OUTPUT_NAME, name)
         self._bases = {node: base_of(node) for node in nodes}
         self._computed = [node for node in nodes if not _needs_no_engine(node)]

@@ -2,6 +2,7 @@
 
 Those converters return indices and sums of bools as int32, a vector for a 0-d tensor, and static sizes as
 unknown ones. Torch-TensorRT casts only an engine's outputs, so the next node would get the wrong type.
+They also compute on sizes in int32, where a product may wrap.
 """
 
 from __future__ import annotations
@@ -9,13 +10,17 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 
 from trtparity._host import host_api
 from trtparity._host.loading import tensorrt, upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.nodes import is_number
+from trtparity.graph.sizes import Point, assumed_maximum, fits_int32, formula
 
+_ENDS = ("min_shape", "opt_shape", "max_shape")
 _TYPES = {
     torch.bool: "BOOL",
     torch.int32: "INT32",
@@ -35,7 +40,13 @@ def patch() -> AbstractContextManager[None]:
         wanted = node.meta.get("val")
         if isinstance(wanted, torch.SymFloat):  # or `1 / x.shape[0]` would be computed in integers
             args = [_cast(network, x, "FLOAT") if isinstance(x, trt.ITensor) else x for x in args]
+        is_size_arithmetic = isinstance(wanted, torch.SymInt) and all(map(is_number, node.all_input_nodes))
+        maxima = _largest_sizes(self)
+        if is_size_arithmetic and _needs_int64(node, maxima):
+            args = [_in_int64(self.ctx, x, f"{node.name}_int64_{at}") for at, x in enumerate(args)]
         result = stock_call(self, target, tuple(args), kwargs)
+        if is_size_arithmetic and isinstance(result, trt.ITensor) and fits_int32(wanted, maxima):
+            result = _cast(network, result, "INT32")  # as the converters that take a size expect it
         if result is None and wanted is not None and node.users:  # such as a layer norm's mean
             raise ValueError("the converter does not compute a result that the model uses")
         if isinstance(result, trt.ITensor) and isinstance(wanted, torch.Tensor) and wanted.dtype in _TYPES:
@@ -49,6 +60,38 @@ def patch() -> AbstractContextManager[None]:
         return result
 
     return replaced(interpreter, "call_function", call_function)
+
+
+def _largest_sizes(interpreter: Any) -> Point:
+    """A bound on each symbol in this engine. Noted once, since a body has inputs of its own."""
+    if "_trtparity_maxima" not in vars(interpreter):
+        inputs = (node.meta.get("val") for node in interpreter.module.graph.find_nodes(op="placeholder"))
+        interpreter._trtparity_maxima = {
+            formula(size): max(most, assumed_maximum(least, usual))
+            for value, spec in zip(inputs, interpreter.input_specs, strict=False)
+            if isinstance(spec.shape, dict)
+            for size, least, usual, most in zip(
+                getattr(value, "shape", [value]), *(spec.shape[end] for end in _ENDS), strict=False
+            )
+        }
+    maxima: Point = interpreter._trtparity_maxima
+    return maxima
+
+
+def _needs_int64(node: Node, maxima: Point) -> bool:
+    """Torch-TensorRT holds sizes in int32. That will do for a number which only becomes an axis's size."""
+    number = node.meta["val"]
+    if any(type(each) is int and not fits_int32(each) for each in node.args):
+        return True
+    shapes = (getattr(user.meta.get("val"), "shape", ()) for user in node.users)
+    is_only_an_axis = all(formula(number) in map(formula, shape) for shape in shapes)
+    return not is_only_an_axis and not fits_int32(number, maxima)
+
+
+def _in_int64(ctx: Any, number: Any, name: str) -> Any:
+    if type(number) is int and not fits_int32(number):
+        return upstream("dynamo.conversion.converter_utils:get_trt_tensor")(ctx, np.array([number]), name)
+    return _cast(ctx.net, number, "INT64") if isinstance(number, tensorrt().ITensor) else number
 
 
 def _leaves_the_engine(user: Node) -> bool:

@@ -1,6 +1,7 @@
 """Casts the uint8 and FP8 inputs and outputs of a network from and to the types that the runtime binds.
 
 The casts are layers and not nodes, since a refit lowers the graph again and must find the same nodes.
+The outputs also get names that no input has.
 """
 
 from __future__ import annotations
@@ -41,10 +42,21 @@ def patch(cast_input: Cast, cast_output: Cast) -> Iterator[None]:
                 if dtype in self.module.meta.get(CARRIED, ()):
                     dtype, self.output_dtypes[index] = CARRIER, host().dtype._from(CARRIER)
                 results[index] = _apply(cast_output, self.ctx, node, results[index], dtype)
+        _avoid_the_names_of_inputs(self, len(results))
         return stock_output(self, target, (tuple(results),), kwargs)
 
     with replaced(interpreter, "placeholder", placeholder), replaced(interpreter, "output", output):
         yield
+
+
+def _avoid_the_names_of_inputs(interpreter: Any, results: int) -> None:
+    """The outputs are called `output0` and so on, which the model may call an argument."""
+    taken = set(interpreter._input_names)
+    names = [f"output{index}" for index in range(results + len(taken))]  # an updated input is an output too
+    if taken.intersection(names) and interpreter._user_output_binding_names is None:
+        while taken.intersection(names):
+            names = [f"{name}_" for name in names]
+        interpreter._user_output_binding_names = names
 
 
 def _apply(cast: Cast, ctx: Any, node: Node, x: Any, dtype: Any) -> Any:

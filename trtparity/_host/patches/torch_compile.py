@@ -1,7 +1,8 @@
 """Wraps the `torch.compile` backend, which lets a graph see only clones of its inputs, buffers included.
 
 Without this patch, the graph's writes are lost, and a view that it returns, as at a graph break, no longer
-shares memory with its base.
+shares memory with its base. Results would also be contiguous where the code after the break expects
+eager's strides.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on
 from trtparity.graph.calls import calls_of, retarget
+from trtparity.graph.sizes import example_of
 
 
 @contextmanager
@@ -43,7 +45,7 @@ def patch(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
         written = list(filter(_is_written, inputs))
         views = _views_to_replay(outputs_of(gm.graph))
         read_early.set(Signature(written=[inputs.index(node) for node in written]))
-        if not written and not views:
+        if not written and not views and not any(map(_memory_order, outputs_of(gm.graph))):
             return compile_graph()
         eager, (caller, computed) = GraphModule(gm, copy.deepcopy(gm.graph)), _caller(gm, views)
         gm.graph.output_node().args = ((*computed, *written),)
@@ -108,6 +110,23 @@ def _views_to_replay(results: list[Any]) -> set[Node]:
     return {node for chain in shared for node in chain[:-1]}
 
 
+def _memory_order(node: Any) -> list[int] | None:
+    """Eager's axes from the outermost in memory to the innermost. None if an engine's order is the same."""
+    example = _example(node)
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
+        return None
+    sizes, strides = (list(map(example_of, each)) for each in (example.shape, example.stride()))
+    if None in strides:
+        return None
+    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
+    telling = [axis for axis in order if sizes[axis] != 1 and strides[axis] != 0]
+    return None if telling == sorted(telling) else order
+
+
+def _stored_in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+
+
 def _caller(gm: GraphModule, views: set[Node]) -> tuple[Graph, list[Node]]:
     """A graph that calls `compiled` and makes the views; and what `compiled` must return."""
     graph, computed = Graph(), list[Node]()
@@ -122,6 +141,8 @@ def _caller(gm: GraphModule, views: set[Node]) -> tuple[Graph, list[Node]]:
         elif node not in twins:
             twins[node] = graph.call_function(operator.getitem, (call, len(computed)))
             computed.append(node)
+            if order := _memory_order(node):
+                twins[node] = graph.call_function(_stored_in_order, (twins[node], order))
         return twins[node]
 
     graph.output(torch.fx.map_arg(tuple(outputs_of(gm.graph)), twin))

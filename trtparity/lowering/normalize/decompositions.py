@@ -64,6 +64,13 @@ def _linspace(start: Any, end: Any, *args: Any, **kwargs: Any) -> Tensor:
     return torch._decomp.decomposition_table[aten.linspace.default](start, end, *args, **kwargs)
 
 
+@decomposition(aten.empty_strided.default)
+def _empty_strided(sizes: list[Any], strides: list[Any], **options: Any) -> Tensor:
+    """Torch-TensorRT's decomposition drops the dtype, and leaves no room for gaps between the elements."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return torch.zeros([torch.sym_max(span, 0)], **options).as_strided(sizes, strides)
+
+
 @decomposition(aten.complex.default)
 def _complex(real: Tensor, imaginary: Tensor) -> Any:
     """Torch-TensorRT stacks the two parts, and does not broadcast them."""
@@ -157,7 +164,15 @@ def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, 
         axes = list(range(2, x.dim()))
         for running, new in ((mean, x.float().mean(axes)), (variance, x.float().var(axes))):
             running.copy_(running * (1 - momentum) + new.mean(0) * momentum)
-    return torch.nn.functional.group_norm(x, x.shape[1], weight, bias, eps)
+    if not is_dynamic(x.shape[1]):
+        return torch.nn.functional.group_norm(x, x.shape[1], weight, bias, eps)
+    # The number of groups cannot be dynamic.
+    axes, by_channel = list(range(2, x.dim())), (..., *[None] * (x.dim() - 2))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    deviations = wide - wide.mean(axes, keepdim=True)
+    result = deviations * ((deviations * deviations).mean(axes, keepdim=True) + eps).rsqrt()
+    result = result if weight is None else result * weight[by_channel]
+    return (result if bias is None else result + bias[by_channel]).to(x.dtype)
 
 
 def _in_the_exported_types(decompose: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, bind_arguments, dtype_of, number_of, stored_value, value_of
 from trtparity.graph.positions import first_position, from_the_start
-from trtparity.graph.sizes import is_dynamic, largest
+from trtparity.graph.sizes import example_of, is_dynamic, largest
 from trtparity.lowering.repairs.shared import (
     MOST_PAIRS,
     formula,
@@ -61,12 +61,37 @@ def select_as_gather(node: Node, x: Tensor, dim: int, index: Any) -> Tensor:
     return x.index_select(dim, first_position(x, dim, index)).squeeze(dim)
 
 
+def _is_out_of_bounds(start: int | None, end: int | None, size: int | None) -> bool:
+    """Whether a slice starts or ends before its axis, or starts after its own end."""
+    if size is None:
+        return False
+    first, last = (each + size if each < 0 else each for each in (start or 0, size if end is None else end))
+    return not 0 <= first <= min(last, size)
+
+
+def _has_static_bounds_outside(node: Node) -> bool:
+    size = value_of(node.args[0]).shape[argument(node, "dim")]
+    bounds = number_of(node, "start"), number_of(node, "end"), size
+    return not is_dynamic(*bounds) and _is_out_of_bounds(*bounds)
+
+
+@node_repair(aten.slice.Tensor, when=_has_static_bounds_outside)
+def clamp_slice_bounds(
+    node: Node, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    """Torch-TensorRT wraps a bound that lies before the axis around, where Python clamps it."""
+    start, end, _ = slice(start, end).indices(x.shape[dim])
+    return aten.slice.Tensor(x, dim, start, max(start, end), step)
+
+
 def _misreads_a_slice(node: Node) -> bool:
     shape, dim = value_of(node.args[0]).shape, argument(node, "dim")
     start, end, size = number_of(node, "start"), number_of(node, "end"), shape[dim]
     start, is_open = 0 if start is None else start, end is None or statically_known_true(end == sys.maxsize)
     if not is_dynamic(start, end, size):
         return False
+    if _is_out_of_bounds(*map(example_of, (start, end, size))):  # export guards on which side a bound is
+        return True
     if not is_dynamic(start) and start < 0:  # Torch-TensorRT then starts the other axes at their sizes
         others = [each for axis, each in enumerate(shape) if axis != dim % len(shape)]
         return is_dynamic(*others) or not statically_known_true(start >= -size)

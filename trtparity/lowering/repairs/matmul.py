@@ -75,6 +75,16 @@ node_repair(aten.addmm, when=is_split_after_a_bias)(unsqueeze_bias)
 
 
 @node_repair(
+    aten.addmm, when=lambda node: node.kwargs.get("beta", 1) == 0 and not is_integral(dtype_of(node))
+)
+def addmm_without_addend(node: Node, _: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any = 1) -> Tensor:
+    """Torch-TensorRT multiplies by a `beta` of 0, which makes NaN of an infinity that eager ignores."""
+    if alpha == 1:
+        return torch.mm(a, b)
+    return aten.addmm(torch.zeros(1, dtype=a.dtype, device=a.device), a, b, alpha=alpha)
+
+
+@node_repair(
     aten._trilinear.default,
     when=lambda node: list(node.args[3:7]) == [[1, 3], [0], [1, 2], [2, 3]],
     scope="unconverted",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -75,6 +76,52 @@ def _pads_with_a_long_number(node: Node) -> bool:
 def pad_with_large_integer(node: Node, x: Tensor, pad: list[int], value: float) -> Tensor:
     """TensorRT's fill value is a float32, which is exact only up to 2**24."""
     return aten.constant_pad_nd(x - int(value), pad, 0) + int(value)
+
+
+def _is_stretched(old: Any, new: Any) -> bool:
+    """Export guards on this, so what holds for the example holds for every size."""
+    return bool(example_of(old) == 1 and example_of(new) != 1)
+
+
+def _misjudges_an_expanded_axis(node: Node) -> bool:
+    targets: Any = node.args[1]
+    axes = zip(*map(reversed, (value_of(node.args[0]).shape, value_of(node).shape, targets)), strict=False)
+    return any(
+        _is_stretched(old, new) if is_dynamic(old) else old != 1 and isinstance(target, Node)
+        for old, new, target in axes
+    )
+
+
+@node_repair(aten.expand.default, when=_misjudges_an_expanded_axis)
+def expand_only_unit_axes(node: Node, x: Tensor, sizes: list[Any], **_: Any) -> Tensor:
+    """Torch-TensorRT broadcasts every static axis whose new size is dynamic, and never a dynamic axis."""
+    sizes = list(sizes)
+    for axis in range(-x.dim(), 0):
+        if not is_dynamic(x.shape[axis]):
+            sizes[axis] = sizes[axis] if x.shape[axis] == 1 else x.shape[axis]
+        elif _is_stretched(x.shape[axis], value_of(node).shape[axis]):
+            x = x.index_select(axis, torch.zeros(1, dtype=torch.int64, device=x.device))
+    return x.expand(sizes)
+
+
+def _misreads_a_shift(node: Node) -> bool:
+    x, shifts, dims = value_of(node.args[0]), argument(node, "shifts"), argument(node, "dims")
+    if is_dynamic(*x.shape) or len(node.all_input_nodes) > 1 or x.dim() == 0 or x.numel() == 0:
+        return False
+    sizes = [x.shape[dim] for dim in dims] or [x.numel()]
+    repeats_an_axis = len({dim % x.dim() for dim in dims}) < len(dims)
+    return repeats_an_axis or any(shift < -size for shift, size in zip(shifts, sizes, strict=True))
+
+
+@node_repair(aten.roll.default, when=_misreads_a_shift)
+def wrap_roll_shifts(node: Node, x: Tensor, shifts: list[int], dims: Any = ()) -> Tensor:
+    """Torch-TensorRT ignores a negative shift that is longer than its axis, and one of two on an axis."""
+    if not dims:
+        return x.roll(shifts[0] % x.numel())
+    totals: Counter[int] = Counter()
+    for shift, dim in zip(shifts, dims, strict=True):
+        totals[dim % x.dim()] += shift
+    return x.roll([total % x.shape[dim] for dim, total in totals.items()], list(totals))
 
 
 def _repeats_by_a_size(node: Node) -> bool:

@@ -39,6 +39,8 @@ def _is_a_size(node: Node) -> bool:
 
 
 def is_an_unconverted_size(node: Node) -> bool:
+    if _is_a_size(node) and node.target is operator.pow:  # Torch-TensorRT would compute it in fp32
+        return True
     computes_a_number = _is_a_size(node) or node.target in _EXPONENTS
     return computes_a_number and node.target not in host_api.stock_converters()
 
