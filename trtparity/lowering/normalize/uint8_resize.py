@@ -28,7 +28,7 @@ _MOST_BITS = 22
 )
 def resize_in_fixed_point(graph: Lowering, node: Node) -> Any:
     if is_dynamic(*value_of(node.args[0]).shape[2:], *value_of(node).shape[2:]):
-        raise Refusal("the rounding of uint8 depends on the sizes; cast to float, or make these axes static")
+        raise Refusal("TensorRT cannot compute on uint8 at a dynamic image size; cast to float first")
     return graph.emit(node, functools.partial(_resized, node), node.args[0])
 
 
