@@ -20,16 +20,14 @@ def _input_spec(node: Node) -> Any:
     """Without a build, its range only tells the dynamic axes from the static ones."""
     value = node.meta["val"]
     shape = getattr(value, "shape", [value])
+    # Without a tensor, `Input` would draw a random one of the full size.
+    facts = {"dtype": getattr(value, "dtype", torch.int64), "name": node.name, "torch_tensor": torch.empty(0)}
     if not is_dynamic(*shape):
-        return host().Input(shape=tuple(shape), dtype=value.dtype, name=node.name)
+        return host().Input(shape=tuple(shape), **facts)
     usual = [example_of(size) for size in shape]
+    larger = [at + is_dynamic(size) for at, size in zip(usual, shape, strict=True)]
     return host().Input(
-        min_shape=usual,
-        opt_shape=usual,
-        max_shape=[at + is_dynamic(size) for at, size in zip(usual, shape, strict=True)],
-        dtype=getattr(value, "dtype", torch.int64),
-        name=node.name,
-        is_shape_tensor=is_dynamic(value),
+        min_shape=usual, opt_shape=usual, max_shape=larger, is_shape_tensor=is_dynamic(value), **facts
     )
 
 
