@@ -151,6 +151,16 @@ def test_strided_writes_on_two_dynamic_axes():
     assert_one_engine(model, *calls, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},), exact=True)
 
 
+def test_a_write_at_constant_positions_of_a_dynamic_axis():
+    positions = torch.tensor([[4, 0, 2]])
+
+    def model(x):
+        return x.scatter(1, positions, x[:, :3] * 2)
+
+    calls = [(torch.randn(1, length),) for length in (6, 9)]
+    assert_one_engine(model, *calls, dynamic_shapes=({1: Dim.AUTO},), exact=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_frozen_embedding_bags(dtype):
     table = torch.randn(6, 4).to(dtype)

@@ -19,6 +19,7 @@ from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.views import REARRANGEMENTS
 from trtparity.lowering.assertions.bounds import Bounds, formula
 from trtparity.lowering.rewriter.context import Lowering
+from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.lowering.sizes.read_numbers import as_tensor
 from trtparity.registry import Refusal
 
@@ -52,6 +53,8 @@ class Indexing(NamedTuple):
     def clamped(self, indices: Any, source: Any) -> Tensor:
         size = self.size_of(source)
         indices = from_the_start(indices, size) if self.from_the_end else indices
+        if is_constant(indices):  # Torch-TensorRT's clamp fails on a constant beside a number
+            return indices.clamp(min=0).clamp(max=size - 1)
         return indices.clamp(0, size - 1)
 
 
