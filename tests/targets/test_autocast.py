@@ -4,6 +4,7 @@ import pytest
 import torch
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig
 
+from tests.call.plain import Stateful, compiled
 from tests.plugin.models import BEYOND_FLOAT32, Positions, QuantizedLinear
 from tests.support import assert_identical, build
 from tests.weights.models import linear, quantized
@@ -14,6 +15,18 @@ AUTOCAST = {"enable_autocast": True, "autocast_low_precision_type": torch.float1
 
 def test_an_integer_scan_stays_exact():
     assert_identical(Positions(), (BEYOND_FLOAT32.long(),), **AUTOCAST)
+
+
+def test_writes_reach_their_tensors():
+    def step(self, x):
+        self.a.add_(x)
+        y = self.inner(self.a * 1)
+        y[1:].mul_(2)
+        return y
+
+    module = compiled(model := Stateful(step), (x := torch.ones(3),), **AUTOCAST)
+    for _ in range(2):
+        torch.testing.assert_close(module(x).float(), model(x))
 
 
 class Masked(torch.nn.Module):

@@ -13,6 +13,7 @@ from trtparity import reference
 from trtparity._host.builder import targets
 from trtparity._host.builder.building import collected_errors
 from trtparity._host.loading import host, upstream
+from trtparity._host.silence import quiet_libraries
 from trtparity.graph.sizes import example_of, is_dynamic
 
 
@@ -37,7 +38,12 @@ class TrialNetwork:
         dtypes = upstream("dynamo.conversion._conversion:infer_module_output_dtypes")(
             gm, truncate_double=settings.truncate_double
         )
-        with collected_errors(), targets.current().on_its_device(), reference.recording() as notes:
+        with (
+            quiet_libraries(),
+            collected_errors(),
+            targets.current().on_its_device(),
+            reference.recording() as notes,
+        ):
             self._interpreter = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter")(
                 gm, specs, output_dtypes=dtypes, compilation_settings=settings
             )

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on
+from trtparity.graph.constants import written_nodes
 from trtparity.graph.nodes import dtype_of
 
 aten = torch.ops.aten
@@ -77,7 +78,19 @@ def _exempt(gm: GraphModule, quantizes: Callable[[Node], bool]) -> set[Node]:
     for node in reversed(calls):
         if node in exact:
             exact.update(each for each in node.all_input_nodes if _is_elementwise(each))
-    return {node for node in calls if node.target not in skipped and (node in exact or _sets_its_dtype(node))}
+    kept = exact | _lasting_writes(calls)
+    return {node for node in calls if node.target not in skipped and (node in kept or _sets_its_dtype(node))}
+
+
+def _lasting_writes(calls: list[Node]) -> set[Node]:
+    """Writes to an input, to state or through a view, with their targets. A cast's copy would get them."""
+    found: set[Node] = set()
+    for node in calls:
+        targets = list(written_nodes([node]))
+        steps = [each for each in targets if not any(written_nodes([each]))]  # all but earlier writes
+        if len(steps) > 1 or any(each.op != "call_function" for each in steps):
+            found |= {node, *targets}
+    return found
 
 
 def _is_elementwise(node: Node) -> bool:

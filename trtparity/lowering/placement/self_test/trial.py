@@ -40,7 +40,9 @@ class Trial:
                     self._inputs.append(each)
                     with alone.inserting_before(None):
                         copies[each] = alone.placeholder(each.name)
-                copies[each].meta["val"] = each.meta["val"]
+                copies[each].meta = {
+                    key: each.meta[key] for key in ("val", "tensor_meta") if key in each.meta
+                }
             return copies[each]
 
         copy(node)
