@@ -15,7 +15,7 @@ GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
 GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call decoding conformance/test_witnesses.py)
 
-.PHONY: environment demo test test-rtx17 test-weekly lint conformance conformance-modules test-onnx test-gpu test-install bench matrix
+.PHONY: environment demo test test-rtx17 test-weekly lint conformance conformance-modules random-programs test-onnx test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	PYTHONPATH=$(RTX17) $(BIN)/python -m examples.demo
@@ -45,6 +45,9 @@ conformance: $(VENV)/installed
 
 conformance-modules: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance.modules $(ARGS)
+
+random-programs: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/python -m tests.random_programs $(ARGS)
 
 test-onnx: $(VENV)/installed
 	TRTPARITY_ALL_ONNX=1 $(BIN)/python -m pytest -q tests/reference
