@@ -116,6 +116,7 @@ WITNESSES = {
     ),
     # pointwise/functions.py
     "softplus_with_threshold": Witness(lambda x: functional.softplus(x, threshold=1), HALVES),
+    "sign_of_bools": Witness(lambda x: (x > 1).sign(), ODD),
     "glu_in_float32": Witness(lambda x: functional.glu(x) * 4096, torch.tensor([4096.0, -18.0]).half()),
     "decompose_atan2": Witness(
         lambda x: x[:, None].atan2(x), torch.tensor([-0.0, 0.0, -2.0, 1e-8, torch.inf, -torch.inf, torch.nan])
@@ -179,6 +180,7 @@ WITNESSES = {
     "scatter_reduce_as_comparisons": Witness(
         lambda x: torch.zeros(4).scatter_add(0, x, torch.ones_like(x).float()).cumsum(0), IDS, dynamic=True
     ),
+    "lengthen_scatter_destination": Witness(lambda x: x[:2].scatter(0, x % 2, 7), IDS),
     "fit_scatter_source": Witness(lambda x: x.scatter(0, x[:1], 2**40), ODD),
     # scatter/index_put.py
     "flatten_index_put": Witness(lambda x: x.index_put([x[:1, :2] - 1], x[2]), NINE),

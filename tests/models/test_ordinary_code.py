@@ -89,6 +89,20 @@ def test_offsets_past_the_end_of_an_axis(dynamic_shapes):
     assert_like_eager(model, (torch.arange(40.0).reshape(8, 5),), dynamic_shapes, *others)
 
 
+@pytest.mark.parametrize("dynamic_shapes", [None, (None, {0: AUTO})], ids=["static", "dynamic"])
+def test_more_writes_than_an_axis_has_places(dynamic_shapes):
+    def model(x, ids):
+        return (
+            x.scatter(-1, ids.expand(2, -1), 1.5),
+            x.index_fill(1, ids, -3),
+            (x > 0).sign().index_fill(0, ids % 2, True),
+        )
+
+    x, ids = counting(2, 4), torch.tensor([0, 2, 2, 0, 2, 0])
+    others = [(x, ids[:2]), (x, ids.repeat(2) + 1)] if dynamic_shapes else []
+    assert_like_eager(model, (x, ids), dynamic_shapes, *others)
+
+
 def test_a_convolution_after_a_pad_to_whole_blocks():
     weight = counting(2, 2, 3, 3)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.nodes import dtype_of, is_stored, packet, value_of
-from trtparity.graph.sizes import is_dynamic
+from trtparity.graph.nodes import argument, dtype_of, is_stored, packet, value_of
+from trtparity.graph.sizes import example_of, is_dynamic
 from trtparity.graph.views import users_behind_views
 from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import HALVES
@@ -80,6 +80,15 @@ def compute_in_int64(node: Node, x: Tensor, /, *args: Any, **kwargs: Any) -> Any
     """Torch-TensorRT computes this op on int32 in float32, which is exact only up to 2**24."""
     result = packet(node)(x.long(), *args, **{key: each for key, each in kwargs.items() if key != "dtype"})
     return (result[0].int(), result[1]) if isinstance(result, tuple) else result.to(dtype_of(node))
+
+
+def writes_more_than_its_axis_holds(node: Node) -> bool:
+    """Of a `scatter` or an `index_copy`, at the example's sizes. Its index then names a place twice."""
+    x, index, dim = value_of(node.args[0]), value_of(node.args[2]), argument(node, "dim")
+    if not x.dim() or index.dim() not in (1, x.dim()):
+        return False
+    size, count = example_of(x.shape[dim]), example_of(index.shape[dim if index.dim() > 1 else 0])
+    return size is not None and count is not None and count > size > 0
 
 
 def writes_an_int8_constant(node: Node) -> bool:

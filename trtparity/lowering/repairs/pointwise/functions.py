@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from trtparity.graph.marks import ON_CUDA
 from trtparity.graph.nodes import argument, dtype_of
-from trtparity.lowering.repairs.shared import formula, use_pytorchs_decomposition
+from trtparity.lowering.repairs.shared import formula, takes_bools, use_pytorchs_decomposition
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair, repair
 
@@ -35,6 +35,12 @@ def glu_in_float32(x: Tensor, dim: int = -1) -> Tensor:
 
 
 use_pytorchs_decomposition(aten.glu.default)
+
+
+@repair(aten.sign.default, when=takes_bools)
+def sign_of_bools(x: Tensor) -> Tensor:
+    """TensorRT's `sign` takes no bools."""
+    return x.clone()
 
 
 def _floats(x: Any) -> Any:

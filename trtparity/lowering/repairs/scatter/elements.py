@@ -23,6 +23,7 @@ from trtparity.lowering.repairs.shared import (
     unsqueeze_0d_operands,
     write_int8_in_int32,
     writes_an_int8_constant,
+    writes_more_than_its_axis_holds,
 )
 from trtparity.registry import Refusal, node_repair
 
@@ -109,6 +110,15 @@ def scatter_reduce_as_comparisons(
             shape[axis] = whole.shape[axis]
             new = torch.slice_scatter(cropped(whole, shape), new, axis - whole.dim(), 0, new.shape[axis])
     return wrapped(new.reshape(x.shape), x.dtype)
+
+
+@node_repair(aten.scatter.src, aten.scatter.value, when=writes_more_than_its_axis_holds)
+def lengthen_scatter_destination(node: Node, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    """The builder refuses a scatter whose index is longer than the axis that it writes to."""
+    spare = list(x.shape)
+    spare[dim] = index.shape[dim]
+    longer = torch.cat([x, x.narrow(dim, 0, 1).expand(spare)], dim)
+    return longer.scatter(dim, index, source).narrow(dim, 0, x.shape[dim])
 
 
 def _scatters_another_shape(node: Node) -> bool:

@@ -18,6 +18,7 @@ from trtparity.lowering.repairs.shared import (
     unsqueeze_0d_operands,
     write_int8_in_int32,
     writes_an_int8_constant,
+    writes_more_than_its_axis_holds,
 )
 from trtparity.registry import node_repair
 
@@ -73,7 +74,8 @@ def slice_scatter_as_scatter(
 
 
 def _miscopies_to_indices(node: Node) -> bool:
-    return argument(node, "dim") < 0 or is_dynamic(*value_of(node.args[3]).shape)
+    is_misread = argument(node, "dim") < 0 or is_dynamic(*value_of(node.args[3]).shape)
+    return is_misread or writes_more_than_its_axis_holds(node)
 
 
 @node_repair(aten.index_copy.default, when=_miscopies_to_indices)
