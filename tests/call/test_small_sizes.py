@@ -111,6 +111,21 @@ def test_a_window_that_the_example_is_too_short_to_show_is_refused():
         module(randn(1, 3), randn(7, 3))
 
 
+def test_a_decoder_may_skip_the_mask_of_its_one_token_but_not_that_of_the_past():
+    def own(self, x, attention_mask):
+        return x.cumsum(1) if x.shape[1] == 1 else (x * attention_mask).cumsum(1)
+
+    def past(self, x, attention_mask):
+        return x * (attention_mask.shape[1] if x.shape[1] == 1 else attention_mask.sum(1, keepdim=True))
+
+    args = randn(2, 1), torch.ones(2, 1, dtype=torch.int64)
+    module, _ = compile_ranged(model := Stateful(own), ranged(2, None), ranged(2, None, dtype=torch.int64))
+    torch.testing.assert_close(module(*args), model(*args))
+    module, _ = compile_ranged(Stateful(past), ranged(2, None), ranged(2, None, dtype=torch.int64))
+    with pytest.raises(ValueError, match="has the shape"):
+        module(randn(2, 1), torch.tensor([[0, 1], [1, 1]]))
+
+
 def test_a_branch_at_size_zero_is_refused():
     model = Stateful(lambda self, past, x: torch.cat([past, x]) * (1 if past.shape[0] == 0 else 2))
     module, _ = compile_ranged(model, ranged(None), randn(2))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx import Node
 
-from trtparity.graph.nodes import argument, dtype_of, stored_value, value_of
+from trtparity.graph.nodes import argument, dtype_of, is_integral, stored_value, value_of
 from trtparity.graph.positions import positions
 from trtparity.graph.views import behind_views
 from trtparity.quant import HALVES
@@ -52,3 +52,13 @@ def _fits_into(mask: Any, dtype: torch.dtype) -> bool:
 def has_wider_mask(node: Node) -> bool:
     mask, dtype = argument(node, "attn_mask"), value_of(node).dtype
     return mask is not None and dtype in HALVES and not _fits_into(mask, dtype)
+
+
+def is_attention_mask(node: Node, example: Any) -> bool:
+    """For a model's input. It holds only 0 and 1, and decoders assume that the newest token is no padding."""
+    if not is_integral(dtype_of(node)):
+        return False
+    if "attention_mask" in node.name or (dtype_of(node) != torch.bool and "mask" in node.name):
+        return True
+    has_values = example is not None and not is_fake(example) and example.dtype != torch.bool
+    return has_values and example.dim() == 2 and set(example.unique().tolist()) in ({1}, {0, 1})

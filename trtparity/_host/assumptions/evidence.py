@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.model import model_of
+from trtparity.graph.attention import is_attention_mask
 from trtparity.graph.constants import written_nodes
 from trtparity.graph.node_shapes import NodeShapes
 from trtparity.graph.nodes import dtype_of, packet
@@ -208,7 +209,7 @@ def _inputs_at(
     generator = torch.Generator().manual_seed(seed)
     examples = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
     inputs, made = [], dict[int, torch.Tensor]()
-    for value, example in itertools.zip_longest(arguments.values, examples):
+    for node, value, example in itertools.zip_longest(arguments.nodes, arguments.values, examples):
         if not torch.is_tensor(value):
             inputs.append(number_at(value, point))
             continue
@@ -223,6 +224,9 @@ def _inputs_at(
             x = (fill.deviation * torch.randn(shape, generator=generator)).to(value.dtype)
         else:
             x = torch.randint(*fill.integers, shape, generator=generator).to(value.dtype)
+        if x.dim() and x.numel() and is_attention_mask(node, example):
+            x = x.ne(0).to(x.dtype)
+            x[..., -1] = 1
         inputs.append(x if example is None else made.setdefault(id(example), x))  # export merged such twins
     return inputs
 

@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.arguments import source_name
+from trtparity.graph.attention import is_attention_mask
 from trtparity.graph.layers import factors, layer_kind
 from trtparity.graph.nodes import value_of
 from trtparity.graph.sizes import assumed_maximum, called_range, formula, shape_env_of
@@ -107,6 +108,8 @@ class Sizes:
         self.are_shipped = False
         """Then an axis without a maximum is tried at the largest size that the engines take."""
         self._given = self._point_of(inputs)
+        tensors = ((at, node) for at, node in enumerate(user_inputs(program)) if self._shapes.get(at))
+        self._masks = [at for at, node in tensors if is_attention_mask(node, inputs[at])]
         self._named = _of_named_dims(program)
         # Eager's `embedding_bag` may end the process if it gets indices and no offsets.
         self._may_be_empty = not any("embedding_bag" in str(node.target) for node in program.graph.nodes)
@@ -239,6 +242,9 @@ class Sizes:
             at: _resized(inputs[at], each)
             for at, each in zip(self._shapes, self._shapes_at(point), strict=True)
         }
+        for at in self._masks:
+            if inputs[at].shape[-1] == 1 < self._inputs[at].shape[-1]:  # cropping may leave only padding
+                inputs[at] = torch.ones_like(inputs[at])
         inputs |= {at: _at(each, point) or inputs[at] for at, each in self._numbers.items()}
         return list(inputs.values())
 
