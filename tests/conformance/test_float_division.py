@@ -100,6 +100,17 @@ def test_a_dynamic_size_as_the_divisor():
     assert_exact(lambda x: divide(x, x.shape[0]), STEPS * 1e9, dynamic_shapes=({0: Dim("n", max=9999)},))
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_a_reduction_behind_the_division_builds(dynamic):
+    """Fused into the reduction, the division's chain takes the builder exponential time."""
+
+    def model(x):
+        return (x // x.shape[0]).sum(0), (x % 3).abs().amax()
+
+    x = torch.arange(-6000, 6000).reshape(3000, 4) * 0.7
+    assert_exact(model, x, dynamic_shapes=({0: Dim("n", max=4096)},) if dynamic else None)
+
+
 def test_times_of_day_from_timestamps():
     assert_exact(lambda t: t % 86400 % 3600 // 60, 1.7e9 + STEPS * 1e4)
 
