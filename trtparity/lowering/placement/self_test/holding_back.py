@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host import host_api
 from trtparity.graph.marks import UNTESTED, hold_back, warn
-from trtparity.graph.node_shapes import form_of
+from trtparity.graph.node_shapes import NodeShapes, form_of
 from trtparity.graph.nodes import schema
 from trtparity.graph.sizes import Point, is_dynamic
 from trtparity.lowering.placement.self_test.points import points_of
@@ -72,10 +72,15 @@ def _tried(graph: Lowering, node: Node, points: Sequence[Point]) -> str | bool:
         trial = Trial(graph, node)
         for point in points[:1] if is_static else points:
             with suppress(NoSample, ArithmeticError):
-                if fault := trial.fault_at(point):
+                if (fault := trial.fault_at(point)) and _model_runs_at(graph, point, example=points[0]):
                     return fault
-                was_compared = True
+                was_compared |= not fault
     return was_compared
+
+
+def _model_runs_at(graph: Lowering, point: Point, example: Point) -> bool:
+    """Another node may refuse the sizes, as a pooling does an input shorter than its window."""
+    return all(each.keeps_elements for each in NodeShapes(graph.gm, example).mismatches(point))
 
 
 def _tell(graph: Lowering, wrong: list[tuple[list[Node], str]]) -> None:

@@ -70,7 +70,7 @@ def _may_be_reduced(node: Node) -> bool:
 
 
 def _ending_its_kernel(x: Tensor) -> Tensor:
-    """The builder takes exponential time to fuse a long division into a reduction, and fuses nothing across a scan."""
+    """Fusing a long division into a reduction takes the builder exponential time. A scan parts them."""
     return x.reshape(-1, 1).cumsum(1).reshape(x.shape)
 
 
