@@ -148,8 +148,9 @@ class _Move:
 
             if narrow is not None:
                 offset = self.centre - (0 if zero_point is None else aligned(zero_point))
-                steps = y * torch.tensor([1 / unit]) + offset * layer.per_output(self._sums(narrow).float())
-                y = steps * layer.per_output(narrow.scale.float().flatten())
+                # RTX 1.7 fails on a 1-D convolution if its result is divided by `unit` first.
+                y = y + offset * layer.per_output(self._sums(narrow).float() * unit)
+                y = y * layer.per_output(narrow.scale.float().flatten() / unit)
             y = y / aligned(scale) if op.divide else y * aligned(scale)
             return y if bias is None else y + layer.per_output(bias.float())
 
