@@ -125,10 +125,19 @@ def test_what_cannot_convert_stays_in_pytorch_with_the_reason(model, reason):
 
 def test_a_converter_that_fails_in_a_body_sends_the_loop_to_pytorch():
     def model(x):
-        (y,) = torch.while_loop(lambda x: x.sum() < 99, lambda x: (x + (x > 0).sign(),), (x,))
+        (y,) = torch.while_loop(lambda x: x.sum() < 99, lambda x: (x + (x > 0).sign() * x.tanh(),), (x,))
         return y * 2
 
-    report = trtparity.check(model, (X,), min_block_size=1)
+    assert_parity(model, (X,))
+
+    @trtparity.converter(torch.ops.aten.tanh.default)
+    def failing_tanh(ctx, target, args, kwargs, name):
+        raise ValueError("no tanh")
+
+    try:
+        report = trtparity.check(model, (X,), min_block_size=1)
+    finally:
+        trtparity.unregister(failing_tanh)
     assert report.ok
     assert [node.op for node in report.nodes if node.outcome == "refused"] == ["while_loop"]
 
