@@ -100,5 +100,6 @@ def is_stored(operand: Any) -> bool:
     return not isinstance(operand, Node) or operand.op == "get_attr"
 
 
-def stored_value(constant: Node) -> torch.Tensor:
+def stored_value(constant: Node) -> Any:
+    """The tensor or the body that a `get_attr` node reads."""
     return operator.attrgetter(str(constant.target))(constant.graph.owning_module)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from trtparity._host import host_api
 from trtparity.graph.bodies import COND, ROLES, holders
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import CONVERSION, EQUALS, REPAIRS, Conversion, hold_back
+from trtparity.graph.nodes import stored_value
 from trtparity.graph.unsupported_dtypes import dtype_refusal
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.sizes.read_numbers import READ, number_as_node
@@ -52,9 +52,9 @@ def _lower(graph: Lowering, node: Any) -> None:
     first, captured = number_as_node(graph, node, node.args[0]) if node.target is COND else None, node.args[3]
     # Inside a body, a weight must be a constant: to fold, to be a convolution's kernel, and to stay narrow.
     is_stored = [graph.constants.is_known(each) and each.op == "get_attr" for each in captured]
-    stored = [_attribute(each) if flag else None for each, flag in zip(captured, is_stored, strict=True)]
+    stored = [stored_value(each) if flag else None for each, flag in zip(captured, is_stored, strict=True)]
     bodies = {
-        holder: _lowered(graph, _attribute(holder), stored, role) for holder, role in holders(node).items()
+        holder: _lowered(graph, stored_value(holder), stored, role) for holder, role in holders(node).items()
     }
     for index, (holder, body) in enumerate(bodies.items()):
         name = f"{node.name}_lowered{index}"
@@ -89,10 +89,6 @@ def _read_number_from(graph: Lowering, node: Node, before: Node) -> None:
         node.replace_all_uses_with(read, lambda user: user is not read)
         node.meta["val"], read.meta["val"] = _as_0d(graph, number), number
         node.meta.pop(EQUALS, None)
-
-
-def _attribute(node: Node) -> Any:
-    return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def _lowered(graph: Lowering, original: GraphModule, stored: list[Any], role: str) -> GraphModule:
