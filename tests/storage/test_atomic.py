@@ -2,7 +2,16 @@ import os
 
 import pytest
 
+from trtparity.storage import atomic
 from trtparity.storage.atomic import replacing
+
+
+@pytest.fixture(params=["unnamed", "named"], autouse=True)
+def temporary_file(request, monkeypatch):
+    """Each test also runs as on a system that has no unnamed files."""
+    if request.param == "named":
+        monkeypatch.setattr(atomic, "_unnamed_file", lambda folder: None)
+    return request.param
 
 
 def write(path, content, then=None):
@@ -43,3 +52,20 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         write(pipe, b"new")
         assert reader.read() == b"new"
     assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize("name", ["new/", "new/.", "new/.."])
+def test_a_folder_is_not_taken_for_a_file(name, tmp_path):
+    with pytest.raises(IsADirectoryError, match="add the file's name"):
+        write(f"{tmp_path}/{name}", b"new")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_killed_process_would_leave_nothing(temporary_file, tmp_path):
+    if temporary_file == "named" or (probe := atomic._unnamed_file(tmp_path)) is None:
+        pytest.skip("only an unnamed file goes with its process")
+    with probe, replacing(tmp_path / "file") as file:
+        file.write(b"new")
+        file.flush()
+        assert not any(tmp_path.iterdir())
+    assert (tmp_path / "file").read_bytes() == b"new"
