@@ -1,6 +1,5 @@
 """`save` writes the engines that passed, with all around them. Here the evaluator stands for each engine."""
 
-import base64
 import copy
 import json
 import zipfile
@@ -8,53 +7,19 @@ import zipfile
 import pytest
 import torch
 from torch.export import Dim
-from torch.export.passes import move_to_device_pass
 
 import trtparity
 from benchmarks import caches
 from tests.call.plain import Stateful, assert_called_alike, assert_same
 from tests.call.test_call import CASES, X
+from tests.shipping.reading import read_note
 from tests.support import export
 from trtparity._host import releases
-from trtparity._host.engines import offline, programs
+from trtparity._host.engines import offline
 from trtparity.checking.running.compiled import Compiled
 from trtparity.shipping import bare_engines
-from trtparity.shipping.programs import read_note, read_program
 
 pytestmark = pytest.mark.skipif(releases.is_before(2, 14), reason="older releases save only loaded engines")
-
-
-@pytest.fixture
-def saved(tmp_path, monkeypatch):
-    """Saves a model, and reads it back. Each engine in the file must be one that the check built."""
-    built, build = {}, offline.Partition.build
-
-    def noting(partition, *args):
-        build(partition, *args)
-        built[base64.b64encode(partition.engine).decode()] = partition
-
-    def save(model, args, **options):
-        report = trtparity.save(model, args, path := tmp_path / "model.pt2", **options)
-        program = move_to_device_pass(read_program(path), "cpu")  # `load` moves it to its GPU
-        engines = programs.engines_of(program)
-        assert len(engines) == report.engines
-        for node in engines:
-            node.target, node.args = evaluating(built[node.args[4]]), node.args[:1]
-        program.graph_module.recompile()
-        return report, programs.as_module(program, read_note(path))
-
-    def evaluating(partition):
-        def execute_engine(inputs):
-            shapes = (partition.network.get_input(at).shape for at in range(len(inputs)))
-            results = partition(
-                *(x.view(1) if x.dim() < len(shape) else x for x, shape in zip(inputs, shapes, strict=True))
-            )
-            return results if isinstance(results, tuple) else [results]
-
-        return execute_engine
-
-    monkeypatch.setattr(offline.Partition, "build", noting)
-    return save
 
 
 @pytest.mark.parametrize(
@@ -194,7 +159,7 @@ def flipped(data):
             ValueError,
             "not written by",
         ),
-        (lambda file, path: with_note(file, path, format_version=2), ValueError, "upgrade"),
+        (lambda file, path: with_note(file, path, format_version=3), ValueError, "upgrade"),
         (
             lambda file, path: with_note(file, path, versions={"tensorrt": "10.3"}),
             RuntimeError,
@@ -215,6 +180,9 @@ def test_load_needs_a_gpu_among_the_targets(file, monkeypatch):
     with pytest.raises(RuntimeError, match="load only on a GPU"):
         trtparity.load(file)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(RuntimeError, match="device is 'cuda:1', but this process sees 1"):
+        trtparity.load(file, device="cuda:1")
     monkeypatch.setattr(trtparity._host.builder.targets, "device_capability", lambda index: (8, 9))
     with pytest.raises(RuntimeError, match=r'built for compute capability 8\.6, 12\.0, .*gpu="8\.9"'):
         trtparity.load(file, device=0)

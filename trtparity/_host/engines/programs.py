@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import base64
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.passes import move_to_device_pass
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from trtparity._host.builder import targets
-from trtparity._host.call.bindings import insert_call
+from trtparity._host.call.bindings import insert_call, is_engine
 from trtparity._host.call.forward import forward_of
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines.offline import Partition
 from trtparity._host.loading import HostError, host, upstream
 from trtparity._host.patches.devices import showing_a_gpu
+from trtparity._host.patching import replaced
 from trtparity._host.releases import is_before
 from trtparity.graph.nodes import is_number
 from trtparity.graph.sizes import fake_mode_of
 
-UNLOADED_ENGINE = "tensorrt.no_op_placeholder_for_execute_engine.default"
-_LOADED_ENGINE = "tensorrt.execute_engine.default"
+aten = torch.ops.aten
+
+_UNLOADED_ENGINE = "tensorrt.no_op_placeholder_for_execute_engine.default"
 
 
 def require_programs() -> None:
@@ -37,17 +39,22 @@ def require_programs() -> None:
     upstream("dynamo.runtime.meta_ops.register_meta_ops:", since=(2, 14))
 
 
-def with_unloaded_engines(
-    module: GraphModule, partitions: Sequence[Partition], capability: targets.Capability
+def without_engines(
+    module: GraphModule, partitions: Mapping[str, Partition], capability: targets.Capability
 ) -> ExportedProgram:
-    """Needs the plugin on."""
+    """Where the node of a partition would hold its engine, it holds the partition's key. Needs the plugin on.
+
+    FX writes a node's arguments into source code, and keeps all such code until the process ends.
+    """
     with showing_a_gpu(capability), ExitStack() as stack:
-        for each in partitions:
+        for key, each in partitions.items():
             stack.callback(setattr, module, each.name, each)
-            setattr(module, each.name, each.as_runtime_module())
+            with replaced(each, "engine", key.encode()):
+                setattr(module, each.name, each.as_runtime_module())
         export = upstream("dynamo._exporter:export", since=(2, 14))
         program: ExportedProgram = export(module, cross_compile_module=True, use_legacy_exporter=True)
-    for engine in engines_of(program):
+    for engine in engines_of(program.graph):
+        engine.update_arg(_place_of("ENGINE"), base64.b64decode(_field(engine, "ENGINE")).decode())
         with program.graph.inserting_before(engine):
             engine.update_arg(0, list(map(_as_tensor, engine.args[0])))
     program.graph_module.recompile()
@@ -61,46 +68,120 @@ def _as_tensor(given: Node) -> Node:
     dtype = torch.int64 if isinstance(given.meta["val"], torch.SymInt) else torch.float32
     with fake_mode_of(given.graph.nodes):
         value = torch.empty((), dtype=dtype)
-    return insert_call(
-        torch.ops.aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu")
-    )
+    return insert_call(aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu"))
 
 
-def engines_of(program: ExportedProgram) -> list[Any]:
-    return [node for node in program.graph.nodes if str(node.target) == UNLOADED_ENGINE]
+def engines_of(graph: Graph) -> list[Any]:
+    return [node for node in graph.nodes if str(node.target) == _UNLOADED_ENGINE]
 
 
-def load_engines(program: ExportedProgram, device: torch.device) -> ExportedProgram:
-    """Also moves the nodes around them to that GPU."""
-    describe = upstream("dynamo.runtime._serialized_engine_layout:serialize_device_info", since=(2, 14))
-    slot = upstream("dynamo.runtime._serialized_engine_layout:DEVICE_IDX", since=(2, 14))
-    # The runtime looks for a GPU like the one that is named here, and an engine may serve several.
-    present = describe(host().Device(gpu_id=device.index))
-    program = move_to_device_pass(program, device)
-    for engine in engines_of(program):
-        engine.update_arg(1 + slot, present)
-    with torch.cuda.device(device):
-        return upstream("dynamo._exporter:replace_execute_engine_no_op_node")(program)
+def _place_of(field: str) -> int:
+    """An engine's node takes the inputs, and then the runtime's record of the engine."""
+    return 1 + int(upstream(f"dynamo.runtime._serialized_engine_layout:{field}_IDX", since=(2, 14)))
 
 
-def as_module(program: ExportedProgram, note: dict[str, Any]) -> GraphModule:
-    """With trtparity's guards: those of PyTorch test every size in Python, and never for shared memory."""
+def _field(engine: Node, name: str) -> str:
+    return str(engine.args[_place_of(name)])
+
+
+def platform_of(program: ExportedProgram) -> str:
+    """The operating system and the processor that its engines were built for, such as "linux_x86_64"."""
+    return _field(engines_of(program.graph)[0], "TARGET_PLATFORM")
+
+
+def current_platform() -> str:
+    name = upstream("_enums:Platform._to_serialized_platform", since=(2, 14))
+    return str(name(upstream("_enums:Platform").current_platform()))
+
+
+def as_module(
+    program: ExportedProgram, note: Mapping[str, Any], read_engine: Callable[[str], bytes], gpu: int
+) -> GraphModule:
+    """A module that calls Torch-TensorRT's engine modules, as a compiled one does. They are not loaded yet.
+
+    `read_engine` gives the serialized engine for what a node holds in its place.
+    """
     module: Any = program.module()
+    _add_guards(module, note)
+    for node in engines_of(module.graph):
+        engine = _engine_module(node, read_engine(_field(node, "ENGINE")), gpu)
+        module.add_submodule(engine.name, engine)  # the runtime's controls find engines by this name
+        _call_module(node, engine)
+    module.recompile()
+    return module.requires_grad_(False)
+
+
+def _add_guards(module: Any, note: Mapping[str, Any]) -> None:
+    """trtparity's own: those of PyTorch are slower, and never test for shared memory."""
     graph, module.validate_inputs = module.graph, False
     inputs = graph.find_nodes(op="placeholder")
     signature = Signature(merged=dict(note["merged"]), conditions=note["conditions"])
     signature.layout = graph._codegen.pytree_info
     signature.arguments = [node.meta.get("val") for node in inputs]
-    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target = write.args[0]
         signature.written.append(inputs.index(target) if target in inputs else target.target)
     names = (place for place in signature.written if isinstance(place, str))
     signature.state = {name: operator.attrgetter(name)(module) for name in names}
     graph.set_codegen(forward_of(signature, dict(enumerate(inputs))))
-    module.recompile()
-    for node in graph.find_nodes(op="get_attr"):
-        if any(str(user.target) == _LOADED_ENGINE for user in node.users):
-            engine = operator.attrgetter(node.target)(module)
-            if engine.num_optimization_profiles > 1:
-                engine._auto_select_profiles = True
-    return module.requires_grad_(False)
+
+
+def _engine_module(node: Node, serialized: bytes, gpu: int) -> Any:
+    """For this machine's platform and that GPU, whichever the file records."""
+    from trtparity._host.engines.loaded_module import LoadedEngine
+
+    names = upstream("dynamo.runtime._serialized_engine_layout:deserialize_binding_names", since=(2, 14))
+    aliases = upstream("dynamo.runtime._TorchTensorRTModule:deserialize_aliased_io", since=(2, 14))
+    metadata = LoadedEngine.decode_metadata(_field(node, "SERIALIZED_METADATA"))
+    settings = metadata["settings"]
+    settings.device, settings.lazy_engine_init = host().Device(gpu_id=gpu), True
+    settings.enable_cross_compile_for_windows = False
+    since_2_15 = () if is_before(2, 15) else ("num_user_outputs", "pytorch_plugin_ops")
+    return LoadedEngine(
+        serialized,
+        names(_field(node, "INPUT_BINDING_NAMES")),
+        names(_field(node, "OUTPUT_BINDING_NAMES")),
+        name=_field(node, "NAME").removesuffix("_engine"),
+        settings=settings,
+        requires_output_allocator=_field(node, "REQUIRES_OUTPUT_ALLOCATOR") == "1",
+        requires_native_multidevice=_field(node, "REQUIRES_NATIVE_MULTIDEVICE") == "1",
+        symbolic_shape_expressions=metadata["inout_symexprs"],
+        aliased_io=aliases(_field(node, "ALIASED_IO")),
+        **{name: metadata[name] for name in since_2_15},
+    )
+
+
+def _call_module(node: Any, engine: Any) -> None:
+    """Undoes the exporter's step from a module, which returns a single result bare, to the runtime's op."""
+    graph, shapes = node.graph, engine.symbolic_shape_expressions
+    with graph.inserting_before(node):
+        inputs = map(_with_its_bindings_rank, node.args[0], shapes["inputs"])
+        call = graph.create_node("call_module", engine.name, tuple(inputs), name=engine.name)
+    call.meta["val"] = node.meta["val"]
+    node.replace_all_uses_with(call)
+    graph.erase_node(node)
+    for result in list(call.users):
+        if not is_before(2, 15) and shapes["outputs"][result.args[1]].get("is_scalar"):
+            for item in list(result.users):  # the module itself turns this output into a number
+                item.replace_all_uses_with(result)
+                graph.erase_node(item)
+        if len(call.meta["val"]) == 1:
+            result.replace_all_uses_with(call)
+            graph.erase_node(result)
+
+
+def _with_its_bindings_rank(given: Any, facts: Mapping[str, Any]) -> Any:
+    """A number is saved as a 0-d tensor, but its binding has the shape [1]. 2.15's exporter knows that."""
+    if is_before(2, 15) and facts.get("is_scalar") and given.meta["val"].dim() == 0:
+        return insert_call(aten.unsqueeze.default, given, given.meta["val"].unsqueeze(0), 0)
+    return given
+
+
+def load_engines(module: GraphModule) -> None:
+    """Deserializes each engine on its GPU, with Torch-TensorRT's default runtime cache."""
+    for node in filter(is_engine, module.graph.nodes):
+        engine: Any = module.get_submodule(node.target)
+        engine.setup_engine()
+        engine.set_output_tensors_as_unowned(True)  # or pre-allocated outputs would overwrite earlier results
+        if engine.engine.num_optimization_profiles > 1:
+            engine.set_optimization_profile("auto")
