@@ -68,7 +68,24 @@ def test_a_size_that_is_wrong_only_at_the_end_of_its_range_falls_back(monkeypatc
     assert "gives 7 where PyTorch gives 8" in caplog.text
 
 
+@pytest.mark.usefixtures("flip_on_another_axis")
+@pytest.mark.parametrize("shapes", [None, ROWS])
+def test_a_wrong_value_in_a_large_tensor_falls_back(caplog, shapes):
+    x = torch.randn(4, 300, 500)
+    module = compiled(model := Stateful(flips), (x,), dynamic_shapes=shapes)
+    assert_same(module(x), model(x))
+    assert "on inputs like (4, 300, 500)" in caplog.text
+
+
+def test_a_node_that_is_wrong_only_once_it_is_shrunk_stays_in_the_engine():
+    x = torch.randn(400, 500)  # Torch-TensorRT ignores a negative shift that is longer than its axis
+    module = compiled(model := Stateful(lambda self, x: x.roll(-12, 0)), (x,), require_full_compilation=True)
+    assert_same(module(x), model(x))
+
+
 def test_the_report_counts_the_nodes_that_were_too_large_to_try():
-    report = trtparity.check(lambda x, y: (x.flip(0), y.flip(0)), (X, torch.ones(512, 512)), min_block_size=1)
+    report = trtparity.check(
+        lambda x, y: (x.flip(0), y.flatten()), (X, torch.ones(512, 512)), min_block_size=1
+    )
     assert (report.ok, report.untested_nodes) == (True, 1)
     assert "1 node that a plain compile" in str(report)

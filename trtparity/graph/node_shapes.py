@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.bodies import COND
-from trtparity.graph.sizes import Point, formula, number_at, shape_at
+from trtparity.graph.sizes import Point, formula, number_at
 
 _META = torch.device("meta")
 
@@ -77,10 +77,14 @@ def _may_run(holder: Node, point: Point) -> bool:
     return False
 
 
-def mismatch_at(node: Any, point: Point) -> Mismatch | None:
+def mismatch_at(node: Any, point: Point, resizing: Mapping[int, int] | None = None) -> Mismatch | None:
+    """`resizing` replaces static sizes, in the shapes and in the arguments."""
+
     def on_meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return torch.empty(shape_at(value, point), dtype=value.dtype, device=_META)
+            return torch.empty(list(map(on_meta, value.shape)), dtype=value.dtype, device=_META)
+        if resizing and type(value) is int:
+            return resizing.get(value, value)
         return _META if isinstance(value, torch.device) else number_at(value, point)
 
     try:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
 
 from trtparity._host.engines.trial_network import TrialNetwork
 from trtparity.graph.node_shapes import mismatch_at
 from trtparity.graph.nodes import is_number, value_of
 from trtparity.graph.sizes import Point, number_at, shape_at
 from trtparity.lowering.placement.self_test.samples import NoSample, is_exact, sample
+from trtparity.lowering.placement.self_test.shrinking import Resizing
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.reference import EvaluationError
 
@@ -20,11 +24,20 @@ MOST_ELEMENTS = 2**17
 """Larger tensors are tried for their shapes alone, and larger constants become inputs."""
 
 
+def largest_tensor(node: Node, point: Point, resizing: Resizing | None = None) -> int:
+    """The most elements in any of the node's operands and results."""
+
+    def size_at(size: Any) -> Any:
+        return resizing.get(size, size) if resizing and isinstance(size, int) else number_at(size, point)
+
+    values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return max((math.prod(map(size_at, each.shape)) for each in values if torch.is_tensor(each)), default=0)
+
+
 class Trial:
     """The network also computes the node's sizes, from the tensors whose shapes the model reads them from."""
 
-    def __init__(self, graph: Lowering, node: Node) -> None:
-        self._node, self._inputs = node, list[Node]()
+    def __init__(self, graph: Lowering, node: Node, resizing: Resizing | None = None) -> None:
         self._constants: dict[Node, torch.Tensor] = {}
         alone, copies = Graph(), dict[Node, Node]()
 
@@ -34,10 +47,9 @@ class Trial:
                     copies[each] = alone.node_copy(each, copy)
                     return copies[each]
                 if each.op == "get_attr" and value_of(each).numel() <= MOST_ELEMENTS:
-                    self._constants[each] = graph.constants.value(each)
                     copies[each] = alone.get_attr(each.name)
+                    self._constants[copies[each]] = graph.constants.value(each)
                 else:
-                    self._inputs.append(each)
                     with alone.inserting_before(None):
                         copies[each] = alone.placeholder(each.name)
                 copies[each].meta = {
@@ -45,22 +57,36 @@ class Trial:
                 }
             return copies[each]
 
-        copy(node)
-        picks = [each for each in node.users if each.target is operator.getitem]
-        self._results = picks or [node]
-        alone.output(tuple(alone.node_copy(each, copy) for each in picks) or (copies[node],))
-        self._inputs.reverse()  # each went in front of the last
-        gm = GraphModule({each.name: value for each, value in self._constants.items()}, alone)
+        self._node = copy(node)
+        picks = [alone.node_copy(each, copy) for each in node.users if each.target is operator.getitem]
+        self._results = picks or [self._node]
+        alone.output(tuple(self._results))
+        self._inputs = [each for each in alone.nodes if each.op == "placeholder"]
+        if resizing:
+            self._resize(resizing)
+        gm = GraphModule({str(each.target): value for each, value in self._constants.items()}, alone)
         self._network = TrialNetwork(gm, graph.settings)
 
-    def fault_at(self, point: Point) -> str | None:
+    def _resize(self, resizing: Resizing) -> None:
+        def resized(value: Any) -> Any:
+            if torch.is_tensor(value):
+                return value.new_empty(list(map(resized, value.shape)))
+            return resizing.get(value, value) if type(value) is int else value
+
+        node = self._node
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), resized)
+        for each in {node, *node.all_input_nodes, *self._results}:
+            each.meta["val"] = pytree.tree_map(resized, each.meta["val"])
+            each.meta.pop("tensor_meta", None)
+        for each, value in self._constants.items():
+            self._constants[each] = value[tuple(map(slice, value_of(each).shape))].contiguous()
+
+    def fault_at(self, point: Point, most_elements: int = MOST_ELEMENTS) -> str | None:
         """What differs. Raises `NoSample` if nothing can be compared there."""
         node = self._node
         if not is_number(node) and mismatch_at(node, point):  # a size that the model does not take
             raise NoSample
-        tensors = [each for each in (*node.all_input_nodes, *self._results) if not is_number(each)]
-        is_small = all(torch.Size(self._shape(each, point)).numel() <= MOST_ELEMENTS for each in tensors)
-        has_data = not is_number(node) and is_exact(node) and is_small
+        has_data = not is_number(node) and is_exact(node) and largest_tensor(node, point) <= most_elements
         generator = torch.Generator().manual_seed(0)
         values = {each: self._value(each, point, generator if has_data else None) for each in self._inputs}
         wanted = self._eager(values, point) if has_data else self._by_formula(point)
