@@ -95,6 +95,7 @@ def test_more_writes_than_an_axis_has_places(dynamic_shapes):
         return (
             x.scatter(-1, ids.expand(2, -1), 1.5),
             x.index_fill(1, ids, -3),
+            (ids > 0).scatter(0, ids % 2, 0.5),
             (x > 0).sign().index_fill(0, ids % 2, True),
         )
 

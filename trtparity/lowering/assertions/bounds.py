@@ -35,7 +35,7 @@ class Interval(NamedTuple):
     high: Any = oo
 
 
-def formula(size: Any) -> Any:
+def as_expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
@@ -47,7 +47,7 @@ class Bounds:
 
     def fits(self, index: Any, size: Any, from_the_end: bool = False) -> bool:
         """Whether every index is sure to lie on an axis of that size."""
-        (low, high), size = self.of(index), formula(size)
+        (low, high), size = self.of(index), as_expression(size)
         return self.is_at_most(-size if from_the_end else 0, low) and self.is_at_most(high, size - 1)
 
     def is_at_most(self, a: Any, b: Any) -> bool:
@@ -66,7 +66,7 @@ class Bounds:
         """The interval of a node or a number."""
         value = x.meta.get("val") if isinstance(x, Node) else x
         if isinstance(value, int | torch.SymInt):
-            return Interval(formula(value), formula(value))
+            return Interval(as_expression(value), as_expression(value))
         if dtype_of(x) == torch.bool:
             return Interval(sympy.S.Zero, sympy.S.One)
         if dtype_of(x) not in (torch.int32, torch.int64) or depth > _MAX_DEPTH:
@@ -78,7 +78,9 @@ class Bounds:
 
     def _of_constant(self, node: Node) -> Interval:
         values = self._graph.constants.value(node)
-        return Interval(*(formula(int(end)) for end in values.aminmax())) if values.numel() else Interval()
+        return (
+            Interval(*(as_expression(int(end)) for end in values.aminmax())) if values.numel() else Interval()
+        )
 
     def _of_op(self, node: Any, depth: int) -> Interval:
         maker, of = maker_of(node), functools.partial(self.of, depth=depth)
@@ -87,7 +89,7 @@ class Bounds:
         if op in (aten.argmax, aten.argmin) or (is_picked and node.args[1] == 1):
             x, dim = value_of(args[0]), argument(maker, "dim")
             size = x.numel() if dim is None or not x.dim() else x.shape[dim]
-            return Interval(sympy.S.Zero, formula(size) - 1)
+            return Interval(sympy.S.Zero, as_expression(size) - 1)
         if is_picked or op in _KEEP_VALUES or node.target in (*VIEWS, aten._reshape_copy.default):
             return of(args[0])
         if op in _GATHERS:  # an engine reads zero for an index that is out of range

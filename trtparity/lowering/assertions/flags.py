@@ -17,7 +17,7 @@ from trtparity.graph.bodies import COND, ROLES, holders
 from trtparity.graph.constants import with_ancestors
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import SIGNATURE, TESTED_FOR
-from trtparity.graph.nodes import dtype_of, is_number, maker_of, value_of
+from trtparity.graph.nodes import dtype_of, is_number, maker_of, stored_value, value_of
 from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.sizes import size_range
 from trtparity.lowering.assertions.bounds import Bounds
@@ -92,11 +92,6 @@ def _natural_range(number: Any) -> tuple[float, float]:
     return 0, math.inf if most is None else most
 
 
-def _attribute(graph: Lowering, holder: Node) -> GraphModule:
-    body: GraphModule = operator.attrgetter(str(holder.target))(graph.gm)
-    return body
-
-
 def _take_flags(body: Lowering) -> list[tuple[Node, str]]:
     """Erases the body's assertions. Gives the flag of each as a 0-d bool, with its message."""
     state_assertions(body)
@@ -110,7 +105,7 @@ def _take_flags(body: Lowering) -> list[tuple[Node, str]]:
 
 def _raise_outside_of_bodies(graph: Lowering, node: Any) -> None:
     """The node gets copies of its bodies, which return their flags as further results."""
-    originals = [_attribute(graph, holder) for holder in holders(node)]
+    originals = [stored_value(holder) for holder in holders(node)]
     if not any(may_raise(each) for body in originals for each in body.graph.nodes):
         return
     copies = [GraphModule(each, copy_graph(each.graph)) for each in originals]
@@ -211,7 +206,7 @@ def _copy_out_of_body(
             copies[node] = graph.gm.graph.node_copy(node, copies.__getitem__)
         if node.op == "get_attr":
             copies[node].target = f"{before.name}_{copies[node].name}"
-            setattr(graph.gm, copies[node].target, _attribute(body, node))
+            setattr(graph.gm, copies[node].target, stored_value(node))
     repeated: Node = copies[root]
     return repeated
 

@@ -17,7 +17,7 @@ from trtparity.graph.nodes import dtype_of, number_of, packet, value_of
 from trtparity.graph.positions import from_the_start
 from trtparity.graph.range_op import IN_RANGE
 from trtparity.graph.views import REARRANGEMENTS
-from trtparity.lowering.assertions.bounds import Bounds, formula
+from trtparity.lowering.assertions.bounds import Bounds, as_expression
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.lowering.sizes.read_numbers import as_tensor
@@ -129,7 +129,7 @@ def assert_indices(graph: Lowering) -> None:
     for node in list(filter(takes_indices, graph.gm.graph.nodes)):
         for each in _possibly_out_of_range(node, bounds).values():
             index, size = _behind_rearrangements(each.indices), each.size
-            if (key := (index, formula(size), each.from_the_end)) not in tests:
+            if (key := (index, as_expression(size), each.from_the_end)) not in tests:
                 try:
                     tests[key] = _test(graph, node, each._replace(indices=as_tensor(graph, node, index)))
                 except Refusal:  # a number that only PyTorch can compute, so the op stays there and raises

@@ -124,11 +124,7 @@ def lengthen_scatter_destination(node: Node, x: Tensor, dim: int, index: Tensor,
 def _scatters_another_shape(node: Node) -> bool:
     index, source = node.args[2:4]
     if not dtype_of(source):
-        return (
-            isinstance(source, Node)
-            or not is_dynamic(*value_of(index).shape)
-            or dtype_of(node) == torch.int64
-        )
+        return True
     pairs = zip(value_of(index).shape, value_of(source).shape, strict=False)
     return any(statically_known_true(ours < theirs) for ours, theirs in pairs)
 
