@@ -15,7 +15,7 @@ GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
 GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call decoding conformance/test_witnesses.py)
 
-.PHONY: environment demo test test-rtx17 test-weekly lint conformance conformance-modules random-programs test-onnx test-gpu test-install bench matrix
+.PHONY: environment demo test test-rtx17 test-weekly lint conformance conformance-modules random-programs test-onnx test-large test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	PYTHONPATH=$(RTX17) $(BIN)/python -m examples.demo
@@ -51,6 +51,9 @@ random-programs: $(VENV)/installed
 
 test-onnx: $(VENV)/installed
 	TRTPARITY_ALL_ONNX=1 $(BIN)/python -m pytest -q tests/reference
+
+test-large: $(VENV)/installed
+	$(BIN)/python -m benchmarks.saving --large
 
 test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/installed)
 	$(or $(GPU_PYTHON),$(GPU_VENV)/bin/python) -m pytest -q --tb=short \

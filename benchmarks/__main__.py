@@ -17,6 +17,7 @@ BENCHMARKS = (
     "calibration",
     "sensitivity",
     "overhead",
+    "saving",
     "families",
     "pretrained",
 )
