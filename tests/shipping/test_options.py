@@ -22,6 +22,8 @@ def joined(x, y):
     ("options", "cause"),
     [
         ({"profiles": [{"x": ((3, 3), (4, 3), (10, 3))}]}, r"gives x the shape \(10, 3\), .* for 3 to 9"),
+        ({"profiles": [{"x": ((0, 3), (4, 3), (9, 3))}]}, r"gives x the shape \(0, 3\), .* start at 1"),
+        ({"profiles": [{"y": ((1, 3), (5, 3), (6, 3))}]}, r"gives y the shape \(1, 3\), .* for 4 to 10"),
         ({"profiles": [{"y": ((3, 3), (5, 3), (6, 3))}]}, r"gives y the shape \(3, 3\), .* for 4 to 10"),
         ({"profiles": [{"x": ((4, 3), (4, 3), (4, 4))}]}, "gives x .* axis 1 was exported as static"),
         ({"profiles": [{"x": [(4, 3)] * 3, "y": [(4, 3)] * 3}]}, "gives y .* follows from other sizes"),
@@ -40,6 +42,12 @@ def joined(x, y):
 def test_bad_options_name_their_cause(options, cause):
     with pytest.raises(ValueError, match=cause):
         trtparity.build(joined, (X, Y), dynamic_shapes=SHAPES, **options)
+
+
+def test_a_profile_between_the_steps_of_a_derived_size():
+    shapes, profiles = ({0: 2 * Dim("half", max=8)},), [{"input": ((4, 3), (5, 3), (8, 3))}]
+    with pytest.raises(ValueError, match=r"the shape \(5, 3\), .* for 2, 4 and so on"):
+        trtparity.build(torch.nn.ReLU(), (X,), dynamic_shapes=shapes, profiles=profiles)
 
 
 def test_a_profile_reaches_the_sizes_that_follow_from_it(tmp_path):

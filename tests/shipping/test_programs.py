@@ -205,17 +205,23 @@ def test_the_command_takes_targets_profiles_and_names(run, tmp_path):
     torch.export.save(program, model := tmp_path / "model.pt2")
     flags = [
         "--gpu",
-        "8.6",
-        "--gpu",
-        "12.0",
+        "8.6, 12.0",
         "--profile",
-        "x=2x3:4x3:9x3",
+        "x = 2X3 : 4x3 : 9x3,",
         "--profile",
         "x=1x3:1x3:1x3",
         "--json",
     ]
+    for wrong, cause in [
+        (["-o", f"{tmp_path}/new/"], "Is a directory"),
+        (["-o", ""], "-o is empty"),
+        (["-o", tmp_path / "model.engine", "--html", f"{tmp_path}/new/"], "Is a directory"),
+        (["-o", tmp_path / "model.engine", "--profile", "x=0x3:4x3:8x3"], "sizes start at 1"),
+    ]:
+        status, _, error = run("build", model, *wrong)
+        assert (status, cause in error, [*tmp_path.iterdir()]) == (2, True, [model]), error
     status, out, _ = run(
-        "build", model, "-o", tmp_path / "model.engine", *flags, "--output-names", "total", "running"
+        "build", model, "-o", tmp_path / "model.engine", *flags, "--output-names", "total,", " running"
     )
     report = trtparity.Report.from_json(out)
     assert (status, report.gpu, len(report.profiles)) == (0, "8.6, 12.0", 2)

@@ -31,8 +31,13 @@ OK, NOT_OK, UNUSABLE = range(3)
 INTERRUPTED = 130
 
 
+def _split(values: Sequence[str]) -> list[str]:
+    """The items of a flag that may be repeated, or list them with commas."""
+    return [item for value in values for item in map(str.strip, value.split(",")) if item]
+
+
 def _setting(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
+    name, equals, value = map(str.strip, text.partition("="))
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} has no value; write NAME=VALUE")
     try:
@@ -47,10 +52,14 @@ def _profile(text: str) -> dict[str, Any]:
     try:
         if text.lstrip().startswith("{"):
             return dict(json.loads(text))
-        pairs = (each.strip().split("=") for each in text.split(","))
-        return {
-            name: [[int(x) for x in shape.split("x")] for shape in ends.split(":")] for name, ends in pairs
-        }
+        profile = {}
+        for name, ends in (map(str.strip, each.split("=")) for each in _split([text]) or [""]):
+            if name in profile:
+                raise argparse.ArgumentTypeError(
+                    f"{text!r} names {name} twice; repeat the flag for another profile"
+                )
+            profile[name] = [[int(x) for x in shape.lower().split("x")] for shape in ends.split(":")]
+        return profile
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a profile; write it as in ids=1x2:1x64:1x512"
@@ -93,7 +102,6 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument(
         "-o",
         "--output",
-        type=Path,
         required=True,
         metavar="FILE",
         help="a .pt2 gives a program for trtparity.load; any other suffix gives the serialized engine",
@@ -123,7 +131,7 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
         metavar="FILE",
         help="from torch.save, or .npy or .npz; repeat it for more sizes; default: the saved examples",
     )
-    add("--html", type=Path, metavar="FILE", help="also write the report as one self-contained page")
+    add("--html", metavar="FILE", help="also write the report as one self-contained page")
     add(
         "--sizes",
         choices=("all", "given"),
@@ -204,7 +212,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
     names = ("min_block_size", "optimization_level", "truncate_double", "require_full_compilation")
     settings = {name: getattr(options, name) for name in (*names, "decompose_attention", "use_fp32_acc")}
     if options.torch_executed_ops:
-        ops = options.torch_executed_ops
+        ops = _split(options.torch_executed_ops)
         settings["torch_executed_ops"] = {f"torch.ops.{op.removeprefix('torch.ops.')}" for op in ops}
     given = {name: _with_dtypes(name, value) for name, value in options.set}
     return {name: value for name, value in settings.items() if value is not None} | given
@@ -213,7 +221,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 def _check(options: argparse.Namespace) -> tuple[str, int]:
     targets.refuse_unknown(options.gpu)
     sys.path.append("")  # the installed script does not look in the current folder
-    for module in options.imports:
+    for module in _split(options.imports):
         try:
             importlib.import_module(module)
         except Exception as error:
@@ -222,7 +230,7 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
     progress.stage("loading the program")
     program = files.load_program(options.model)
     (args, kwargs), *more = (files.load_inputs(program, each) for each in options.inputs or [None])
-    options.output_names = options.output_names and ",".join(options.output_names).split(",")
+    options.output_names = options.output_names and _split(options.output_names)
     flags = {
         name: getattr(options, name)
         for name in (
@@ -239,6 +247,8 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
     }
     arguments = {"kwargs": kwargs, "more_inputs": more, **flags, **settings}
     output = getattr(options, "output", None)
+    if output == "":
+        raise InputError("-o is empty; name a file, such as compiled.pt2")
     _refuse_overwriting({"--html": options.html, "-o": output}, [options.model, *(options.inputs or ())])
     # It is opened first, so that a bad path is refused before a long check.
     with replacing(options.html) if options.html else nullcontext() as page:
@@ -253,16 +263,16 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
             )
         if page:
             page.write(report.to_html().encode())
-    written = f"\nWrote {printable(str(output))}" if output and report.ok else ""
+    written = f"\nWrote {printable(output)}" if output and report.ok else ""
     return report.to_json() if options.json else f"{report}{written}", OK if report.ok else NOT_OK
 
 
-def _refuse_overwriting(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
-    given = {flag: path for flag, path in outputs.items() if path}
+def _refuse_overwriting(outputs: dict[str, str | None], inputs: list[Path]) -> None:
+    given = {flag: Path(path) for flag, path in outputs.items() if path}
     for flag, path in given.items():
         if path.exists() and any(map(path.samefile, inputs)):
             raise InputError(f"{flag} would overwrite {path}, which is an input; name another file")
-    if len({path.resolve() for path in given.values()}) < len(given):
+    if len(set(map(os.path.realpath, given.values()))) < len(given):
         raise InputError(f"{' and '.join(given)} name the same file; name two")
 
 
@@ -298,6 +308,7 @@ def _info(options: argparse.Namespace) -> tuple[str, int]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    options.gpu = options.gpu and _split(options.gpu)
     try:
         with ExitStack() as stack:
             stack.enter_context(
@@ -308,7 +319,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             stack.enter_context(diverted(STDOUT, to=STDERR))
             text, status = _info(options) if options.command == "info" else _check(options)
     except KeyboardInterrupt:
+        print("trtparity: interrupted", file=sys.stderr)
         return INTERRUPTED
+    except MemoryError:
+        print("trtparity: this machine ran out of memory", file=sys.stderr)
+        return UNUSABLE
     except (ImportError, OSError, TypeError, ValueError) as error:
         if options.verbose:
             sys.excepthook(type(error), error, error.__traceback__)

@@ -156,11 +156,16 @@ class Sizes:
             unknown: set[Any] = getattr(size, "free_symbols", set()) - point.keys()
             if len(unknown) == 1:
                 (symbol,) = unknown
-                point[symbol] = int(sympy.solve(size.subs(point) - wanted)[0])
                 low, high = self._range(symbol)
-                if not low <= point[symbol] <= high:
-                    ends = (_at(size, {**point, symbol: each}) for each in (low, high))
-                    return "its axis {} was exported for {} to {}; widen that Dim".format(axis, *ends)
+                first, last = sorted(_at(size, {**point, symbol: each}) for each in (low, high))
+                if wanted < 1:
+                    return f"a profile's sizes start at 1, and its axis {axis} at {first}"
+                if not first <= wanted <= last:
+                    return f"its axis {axis} was exported for {first} to {last}; widen that Dim"
+                if not (solutions := sympy.solve(size.subs(point) - wanted)):
+                    second = _at(size, {**point, symbol: low + 1})
+                    return f"its axis {axis} was exported for {first}, {second} and so on; pass one of those"
+                point[symbol] = int(solutions[0])
             if len(unknown) <= 1 and _at(size, point) != wanted:
                 cause = "was exported as static" if isinstance(size, int) else "follows from other sizes"
                 return f"its axis {axis} {cause}, and is {_at(size, point)} there"
