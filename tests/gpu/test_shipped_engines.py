@@ -1,6 +1,7 @@
 """What `build` and `save` give, in TensorRT's own runtime and through `load`."""
 
 import copy
+import lzma
 import subprocess
 import sys
 
@@ -12,10 +13,14 @@ from torch.utils._pytree import tree_map_only
 import trtparity
 from benchmarks import caches
 from examples.run_engine import Engine
-from tests.call.plain import Stateful, assert_called_alike
+from tests.call.plain import Stateful, assert_called_alike, assert_same
 from tests.call.test_call import CASES
 from tests.plugin.models import BEYOND_FLOAT32, MODELS, Positions, assert_equal
+from tests.shipping import format_1
+from tests.shipping.reading import engines_in, read_note
 from tests.support import export
+from trtparity._host import releases
+from trtparity._host.loading import host
 from trtparity.cli import main
 
 pytestmark = pytest.mark.gpu
@@ -100,3 +105,70 @@ def test_a_loaded_chat_model_reads_a_prompt_and_decodes(tmp_path):
         logits = chat(**{name: each.cuda() for name, each in given.items()})
         torch.testing.assert_close(logits.cpu(), model(**given), atol=1e-2, rtol=1e-2)
         given = {"input_ids": torch.tensor([[step]]), "cache_position": torch.tensor([step])}
+
+
+def saved_for_this_gpu(path):
+    trtparity.save(format_1.Model(), format_1.ARGS, path, **{**format_1.OPTIONS, "gpu": None})
+    return path
+
+
+def assert_runs_as_the_model(module, device="cuda"):
+    model = format_1.Model().to(device)
+    for rows, k in ((2, 5), (2, 5), (6, 2)):
+        assert_same(module(x := torch.randint(9, (rows, 3), device=device).float(), k), model(x, k))
+
+
+def test_a_file_of_format_1_runs(tmp_path):
+    (path := tmp_path / "old.pt2").write_bytes(lzma.decompress(format_1.STORED.read_bytes()))
+    note, present = read_note(path), "{}.{}".format(*torch.cuda.get_device_capability())
+    if present not in note["gpus"] or not releases.versions().items() <= note["versions"].items():
+        pytest.skip("the file was built for other GPUs or versions")
+    assert_runs_as_the_model(trtparity.load(path))
+
+
+@pytest.mark.skipif(not releases.is_rtx(), reason="only TensorRT-RTX compiles kernels at run time")
+def test_a_loaded_program_fills_the_runtime_cache(tmp_path):
+    module = trtparity.load(saved_for_this_gpu(tmp_path / "model.pt2"))
+    assert all(each.runtime_settings.runtime_cache is not None for each in engines_in(module).values())
+    with host().runtime.runtime_cache(module, cache := tmp_path / "kernels.bin"):
+        assert_runs_as_the_model(module)
+    assert cache.stat().st_size
+
+
+def test_a_loaded_program_runs_under_cuda_graphs(tmp_path):
+    step, args, _ = CASES["swap"]
+    trtparity.save(model := Stateful(step), args, tmp_path / "model.pt2")
+    module, strategy = (
+        trtparity.load(tmp_path / "model.pt2"),
+        "whole_graph_capture" if releases.is_rtx() else None,
+    )
+    with host().runtime.enable_cudagraphs(module, cuda_graph_strategy=strategy) as graphed:
+        assert host().runtime.get_cudagraphs_mode()
+        if strategy:
+            assert {x.runtime_settings.cuda_graph_strategy for x in engines_in(module).values()} == {strategy}
+        assert_called_alike(graphed, model.cuda(), tree_map_only(torch.Tensor, torch.Tensor.cuda, args))
+
+
+def test_a_loaded_program_takes_the_profile_that_is_chosen(tmp_path):
+    x, shapes = torch.arange(27.0).view(9, 3), ({0: Dim("rows", max=9)},)
+    profiles = [{"x": ((2, 3), (4, 3), (5, 3))}, {"x": ((4, 3), (9, 3), (9, 3))}]
+    path = tmp_path / "model.pt2"
+    trtparity.save(lambda x: x.cumsum(0), (x[:4],), path, dynamic_shapes=shapes, profiles=profiles)
+    (engine,) = engines_in(module := trtparity.load(path)).values()
+    for rows, profile in ((9, 1), (2, 0)):
+        assert_equal(module(x[:rows].cuda()), x[:rows].cumsum(0))
+        assert engine.get_optimization_profile_state() == (True, profile)
+    with host().runtime.optimization_profile(module, 1):
+        assert_equal(module(x[:4].cuda()), x[:4].cumsum(0))
+        assert engine.get_optimization_profile_state() == (False, 1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs a second GPU")
+def test_a_program_runs_on_the_gpu_that_it_was_loaded_on(tmp_path):
+    with torch.cuda.device(1):
+        path = saved_for_this_gpu(tmp_path / "model.pt2")
+    module = trtparity.load(path, device=1)
+    assert_runs_as_the_model(module, "cuda:1")
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(RuntimeError, match="loaded on cuda:1"):
+        module(torch.ones(2, 3, device="cuda:0"), 2)

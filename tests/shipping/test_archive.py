@@ -67,12 +67,29 @@ def test_torch_tensorrts_controls_find_the_engines_on_the_gpu_that_was_named(tmp
     trtparity.save(format_1.Model(), format_1.ARGS, path := tmp_path / "model.pt2", **format_1.OPTIONS)
     engines = list(engines_in(module := read_module(path, gpu=1)).values())
     assert len(engines) == 2
+    assert module.eval() is module
     assert host().runtime._optimization_profile._collect_trt_modules(module) == engines
     for engine in engines:
         assert (engine.target_device, engine.settings.device.gpu_id) == (torch.device("cuda", 1), 1)
         assert engine.runtime_settings == host().runtime.RuntimeSettings()  # which names a runtime cache
     with torch._subclasses.FakeTensorMode(), pytest.raises(RuntimeError, match="loaded on cuda:1"):
         engines[0](torch.empty(4, 3, device="cuda:0"), 3)
+
+
+def test_each_step_that_needs_a_gpu_enters_the_one_that_was_named(tmp_path, monkeypatch):
+    def enter(device):
+        raise LookupError(f"entered {device}")
+
+    trtparity.save(torch.sin, (X,), path := tmp_path / "model.pt2")
+    module = read_module(path, gpu=1)
+    monkeypatch.setattr(torch.cuda, "device", enter)
+    for step in (
+        lambda: programs.load_engines(module),
+        lambda: host().runtime.optimization_profile(module, 0).__enter__(),
+        lambda: module(X),
+    ):
+        with pytest.raises(LookupError, match="entered cuda:1"):
+            step()
 
 
 @pytest.mark.skipif(

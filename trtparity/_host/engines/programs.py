@@ -77,7 +77,8 @@ def engines_of(graph: Graph) -> list[Any]:
 
 def _place_of(field: str) -> int:
     """An engine's node takes the inputs, and then the runtime's record of the engine."""
-    return 1 + int(upstream(f"dynamo.runtime._serialized_engine_layout:{field}_IDX", since=(2, 14)))
+    places = upstream("dynamo.runtime._serialized_engine_layout:SerializedInfoIndex", since=(2, 14))
+    return 1 + int(places[f"{field}_IDX"])
 
 
 def _field(engine: Node, name: str) -> str:
@@ -91,7 +92,7 @@ def platform_of(program: ExportedProgram) -> str:
 
 def current_platform() -> str:
     name = upstream("_enums:Platform._to_serialized_platform", since=(2, 14))
-    return str(name(upstream("_enums:Platform").current_platform()))
+    return str(name(host().Platform.current_platform()))
 
 
 def as_module(
@@ -108,7 +109,8 @@ def as_module(
         module.add_submodule(engine.name, engine)  # the runtime's controls find engines by this name
         _call_module(node, engine)
     module.recompile()
-    return module.requires_grad_(False)
+    del module.train, module.eval  # export makes both raise, where a compiled module takes them
+    return module.eval().requires_grad_(False)
 
 
 def _add_guards(module: Any, note: Mapping[str, Any]) -> None:
