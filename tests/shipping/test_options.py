@@ -44,10 +44,12 @@ def test_bad_options_name_their_cause(options, cause):
         trtparity.build(joined, (X, Y), dynamic_shapes=SHAPES, **options)
 
 
-def test_a_profile_between_the_steps_of_a_derived_size():
+def test_a_profile_or_an_input_between_the_steps_of_a_derived_size():
     shapes, profiles = ({0: 2 * Dim("half", max=8)},), [{"input": ((4, 3), (5, 3), (8, 3))}]
     with pytest.raises(ValueError, match=r"the shape \(5, 3\), .* for 2, 4 and so on"):
         trtparity.build(torch.nn.ReLU(), (X,), dynamic_shapes=shapes, profiles=profiles)
+    with pytest.raises(ValueError, match=r"a size of 5 must be 2\*"):
+        trtparity.build(torch.nn.ReLU(), (X,), dynamic_shapes=shapes, more_inputs=[(Y,)])
 
 
 def test_a_profile_reaches_the_sizes_that_follow_from_it(tmp_path):

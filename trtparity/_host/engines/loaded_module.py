@@ -11,7 +11,7 @@ from trtparity._host.loading import upstream
 _HostModule: Any = upstream("dynamo.runtime._TorchTensorRTModule:TorchTensorRTModule")
 
 
-class LoadedEngine(_HostModule):
+class LoadedEngine(_HostModule):  # type: ignore[misc]
     """The runtime makes an engine's context when it first needs it, and runs it, on the current GPU."""
 
     def setup_engine(self) -> None:

@@ -138,7 +138,12 @@ class Sizes:
         for size, actual in self._dynamic_sizes(inputs):
             if len(unknown := size.free_symbols - point.keys()) == 1:
                 symbol = unknown.pop()
-                point[symbol] = actual if size == symbol else int(sympy.solve(size.subs(point) - actual)[0])
+                if not (solutions := [actual] if size == symbol else sympy.solve(size.subs(point) - actual)):
+                    raise ValueError(
+                        f"the shapes {text.shapes(shapes_of(inputs))} are outside the program's dynamic "
+                        f"shapes, where a size of {actual} must be {size}; pass other inputs"
+                    )
+                point[symbol] = int(solutions[0])
         return point
 
     def allows(self, inputs: Sequence[Any]) -> bool:
