@@ -10,6 +10,7 @@ from torch.export import Dim
 
 pytest.importorskip("compressed_tensors")
 
+from compressed_tensors import compressors
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationArgs as Args
 from compressed_tensors.quantization import QuantizationScheme, disable_quantization
@@ -125,6 +126,21 @@ def test_a_large_weight(name, outputs):
     x = varied(1, 2, 1024, dtype=BF16)
     model = compressed(OTHERS.get(name, name), x, nn.Linear(1024, outputs, dtype=BF16))
     assert torch.equal(trtparity.prepare(model)(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["W4A16", "W4A16_ASYM", "int4_channels"])
+def test_packed_int4_is_never_expanded_whole(name, monkeypatch):
+    x, heights, decompress = varied(3, 256, dtype=BF16), [], compressors.decompress_module
+    model = compressed(OTHERS.get(name, name), x, nn.Linear(256, 21, dtype=BF16))
+
+    def noting(module):
+        heights.append(len(module.weight_packed))
+        decompress(module)
+
+    monkeypatch.setattr(compressors, "decompress_module", noting)
+    prepared = trtparity.prepare(model)
+    assert heights == [8]
+    assert torch.equal(prepared(x), model(x))
 
 
 def test_an_embedding_keeps_its_own_forward():

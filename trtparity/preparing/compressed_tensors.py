@@ -2,10 +2,12 @@
 
 The library expands all weights on the first call, and swaps tensors' data in each forward, which does not
 export. Here it expands one weight at a time, whatever the packing, and the codes are read off the result.
+Of packed INT4, the usual format of large models, it expands only a few rows, to confirm the layout.
 """
 
 from __future__ import annotations
 
+import copy
 import weakref
 from typing import Any
 
@@ -18,6 +20,7 @@ from trtparity.quant import FORMATS, ROUND_TO_BLOCKS, Format, Rounding, dequanti
 
 _FLOAT_FORMATS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8"}
 _ELEMENTS_AT_ONCE = 2**17
+_CODES_IN_A_WORD = 8
 _PARAMETERS = ("scale", "zero_point", "global_scale", "shape", "g_idx")
 
 
@@ -40,7 +43,8 @@ def prepared(module: Any) -> torch.nn.Module:
     is_on = getattr(module, "quantization_enabled", True)
     if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
         vars(module).pop("forward", None)
-        if scheme.weights and (is_on or module.quantization_status in ("compressed", "decompressed")):
+        is_narrow = scheme.weights and (is_on or module.quantization_status in ("compressed", "decompressed"))
+        if is_narrow and not _take_packed_int4(module, scheme.weights):
             _narrow_weight(module, scheme.weights)
         if is_on:
             _quantize_around_layer(module, scheme)
@@ -80,6 +84,53 @@ def _zero_point(module: Any, tensor: str) -> Tensor | None:
     if zero_point is None or not zero_point.float().any():
         return None
     return zero_point.float() if zero_point.is_floating_point() else zero_point
+
+
+def _take_packed_int4(module: Any, args: Any) -> bool:
+    """False, with the module as it was, unless its words hold each code plus 8, the lowest nibble first."""
+    words = module._parameters.get("weight_packed")
+    is_int4 = (args.type, args.num_bits) == ("int", 4) and args.strategy in ("group", "channel")
+    if words is None or not is_int4 or words.dtype != torch.int32 or hasattr(module, "weight_g_idx"):
+        return False
+    scale, (rows, columns) = module.weight_scale.detach(), module.weight_shape.tolist()
+    is_whole = words.shape == (rows, columns / _CODES_IN_A_WORD) and columns % (args.group_size or 1) == 0
+    if not is_whole or len(scale) != rows or not scale.isfinite().all():
+        return False
+    zero_point = module._parameters.get("weight_zero_point")
+    if zero_point is not None:  # packed along the rows
+        if zero_point.shape != (-(-rows // _CODES_IN_A_WORD), scale.shape[1]):
+            return False
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)[:, None]
+        zero_point = ((zero_point[:, None] >> shifts & 15) - 8).flatten(0, 1)[:rows].to(torch.int8)
+        zero_point = zero_point if zero_point.any() else None
+    codes = words.detach().contiguous().view(torch.uint8) ^ 0x88
+
+    wanted = _first_rows(module, count := min(rows, _CODES_IN_A_WORD))
+    own_zero_point = None if zero_point is None else zero_point[:count]
+    if not torch.equal(
+        Dequantized("int4", wanted.dtype, scale[:count], own_zero_point)(codes[:count]), wanted
+    ):
+        return False
+    del module._parameters["weight_packed"]
+    store_weight(module, codes, Dequantized("int4", wanted.dtype, scale, zero_point))
+    return True
+
+
+def _first_rows(module: Any, count: int) -> Tensor:
+    """As the library expands them."""
+    from compressed_tensors.compressors import decompress_module
+
+    part = copy.copy(module)
+    part._buffers, part._parameters = {}, {}
+    tensors = {name: getattr(module, name)[:count] for name in ("weight_packed", "weight_scale")}
+    tensors["weight_shape"] = torch.tensor([count, int(module.weight_shape[1])])
+    if module._parameters.get("weight_zero_point") is not None:
+        tensors["weight_zero_point"] = module.weight_zero_point[:1]
+    for name, value in tensors.items():
+        part.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
+    decompress_module(part)
+    weight: Tensor = part.weight.detach()
+    return weight
 
 
 def _narrow_weight(module: Any, args: Any) -> None:

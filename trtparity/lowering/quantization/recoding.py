@@ -14,7 +14,7 @@ from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, uniform_value
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE, FORMATS, QUANTIZE, Format, dequantize
-from trtparity.quant.blocks import split, spread
+from trtparity.quant.blocks import in_blocks, split, spread
 from trtparity.quant.packing import pack, unpack
 
 INT8 = FORMATS["int8"]
@@ -128,14 +128,23 @@ def _signed(op: Dequantize) -> Dequantize:
         if op.zero_point is None
         else op.zero_point
     )
-    steps = op.codes.int() - spread(zero_point.int(), op.codes.shape)
-    if _fits(steps, signed):
-        return op._replace(codes=steps.to(torch.int8), zero_point=None, format=signed)
+    if all(_fits(end.int() - zero_point.int(), signed) for end in _ends_of_blocks(op.codes, zero_point)):
+        # The differences fit, so they come out right even where the casts wrap.
+        steps = in_blocks(torch.sub, op.codes.to(torch.int8), zero_point.to(torch.int8))
+        return op._replace(codes=steps, zero_point=None, format=signed)
     if op.codes.dtype == torch.uint8:
         return op._replace(
             codes=(op.codes ^ 128).view(torch.int8), zero_point=zero_point.int() - 128, format=INT8
         )
     return op._replace(format=signed)
+
+
+def _ends_of_blocks(codes: torch.Tensor, parameter: torch.Tensor) -> list[torch.Tensor]:
+    """The lowest and the highest code for each element of the parameter."""
+    blocks, within = split(codes if codes.itemsize == 1 else codes.int(), parameter.shape)
+    if not within:
+        return [blocks]
+    return [reduce(blocks, within).reshape(parameter.shape) for reduce in (torch.amin, torch.amax)]
 
 
 def _fits(codes: torch.Tensor, format: Format) -> bool:

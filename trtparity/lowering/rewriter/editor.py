@@ -41,6 +41,14 @@ class GraphEditor:
         self._modes.close()
         if failure is None:
             self.gm.graph.eliminate_dead_code()
+            self._free_unused_constants()
+
+    def _free_unused_constants(self) -> None:
+        """Those that folding or a pass has made, and a later pass has replaced. They may be whole weights."""
+        used = {node.target for node in self.gm.graph.find_nodes(op="get_attr")}
+        for name, _ in list(self.gm.named_parameters(recurse=False, remove_duplicate=False)):
+            if name.startswith("_frozen_param") and name not in used:
+                delattr(self.gm, name)
 
     def nodes(self, *targets: Any) -> list[Node]:
         return [node for node in self.gm.graph.nodes if node.target in targets]
