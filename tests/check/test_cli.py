@@ -33,7 +33,8 @@ def test_as_a_program_it_prints_only_json(saved):
     command = [sys.executable, "-m", "trtparity", "check", saved, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["engines"] == 1
-    stages = [line.removeprefix("[trtparity] ").split()[0] for line in done.stderr.splitlines()]
+    starts = (line for line in done.stderr.splitlines() if ": " not in line)  # the others are of long stages
+    stages = [line.removeprefix("[trtparity] ").split()[0] for line in starts]
     assert stages[:6] == ["loading", "loading", "running", "exporting", "compiling", "comparing"]
 
 

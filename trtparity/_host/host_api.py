@@ -139,6 +139,11 @@ def finish_cleanup(gm: GraphModule) -> None:
         flush(gm)
 
 
+def held_until_built(ctx: Any) -> list[torch.Tensor]:
+    """The weights that the network borrows."""
+    return [each for each in ctx.cpu_weights_reference_holder if isinstance(each, torch.Tensor)]
+
+
 def hold_until_built(ctx: Any, tensor: torch.Tensor, refit_name: str | None) -> None:
     """TensorRT borrows a constant's memory. With a name, the constant also enters the refit map."""
     if refit_name is not None:

@@ -13,9 +13,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
-from trtparity import plugin
-from trtparity._host.builder import targets
-from trtparity._host.builder.building import require_builder
+from trtparity import plugin, progress
+from trtparity._host.builder import host_memory, targets
+from trtparity._host.builder.building import require_builder, streaming_large_engines
 from trtparity._host.call import bindings
 from trtparity._host.call.signature import require_separate
 from trtparity._host.engines import compiling, running
@@ -30,7 +30,8 @@ from trtparity.checking.explain.kernels import describe_plan, plan_at
 from trtparity.checking.inputs.profiles import read_profiles
 from trtparity.checking.inputs.sizes import Sizes, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject
-from trtparity.checking.running import interrupts, progress
+from trtparity.checking.running import interrupts
+from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.trials import Trials
 from trtparity.graph.borrowing import keeping_dynamic_sizes
@@ -43,6 +44,10 @@ _TOO_WIDE = "TensorRT takes no size above 2**31 - 1; lower the max of that Dim"
 _FROZEN = (
     "a decomposition froze a dynamic size at the example's, so the engine takes no other size; look for "
     "an op that loops over that axis, such as scatter_add, or a write through unbind"
+)
+_NOT_COMPARED = (
+    "the check was off, so this is as tested as a plain compile, which tries single nodes and computes no "
+    "matmul or convolution; check a copy of the model with fewer layers"
 )
 
 _one_at_a_time = threading.RLock()
@@ -101,6 +106,7 @@ def check(
             bindings.for_tensorrts_own_runtime() if compiled.to_ship else nullcontext(),
             plugin.switched_to(None if stock else options),
             compiling.leaving_no_settings(),
+            streaming_large_engines(),
             keeping_dynamic_sizes(model) if isinstance(model, ExportedProgram) else nullcontext(),
             torch.random.fork_rng(devices=[]),
         ):
@@ -138,6 +144,7 @@ def _read_names(names: Any, program: ExportedProgram) -> list[str]:
 class _Check:
     def __init__(self, subject: Subject, settings: Mapping[str, Any], compiled: Compiled) -> None:
         self._subject, self._settings, self._target = subject, settings, targets.current()
+        self._compares = compiled.may_run
         self._report = report = Report(
             "reference", versions={"trtparity": __version__, **versions()}, gpu=str(self._target)
         )
@@ -150,7 +157,8 @@ class _Check:
 
     def _use_the_evaluator(self, obstacle: str) -> None:
         self._report.runner = "reference"
-        self._report.notes.append(f"the evaluator ran in place of the engines, since {obstacle}")
+        if self._compares:
+            self._report.notes.append(f"the evaluator ran in place of the engines, since {obstacle}")
 
     def run(
         self,
@@ -161,18 +169,19 @@ class _Check:
         against_float: bool,
     ) -> Report:
         subject, report = self._subject, self._report
-        progress.stage("running eager PyTorch")
-        (first,) = subject.eager(subject.inputs)
+        # Only the partitions tell for certain what the builder needs, so a model at risk gets there first.
+        is_at_risk = self._warn_if_too_large()
+        first = self._run_eager() if self._compares and not is_at_risk else None
+        progress.stage("exporting")
+        try:
+            program = subject.export(notes_changes=not self._compares)
+        except Exception as error:
+            report.failures.append(failures.of_export(error, first or Call([], [])))
+            return report
         if subject.cuda_is_cpu:
             report.notes.append(
                 "the model names a CUDA device, and this machine has none, so it ran on the CPU"
             )
-        progress.stage("exporting")
-        try:
-            program = subject.export()
-        except Exception as error:
-            report.failures.append(failures.of_export(error, first))
-            return report
         self._sizes = sizes = Sizes(program, subject.inputs)
         sizes.are_shipped = self._is_shipped
         self.compiled.profiles = sizes.profiles = read_profiles(profiles, sizes)
@@ -189,7 +198,10 @@ class _Check:
                 require_separate(subject.stored(), self.compiled.signature.state)
             except ValueError as error:
                 report.failures.append(Failure("export", str(error)))
-        if report.ok:
+        if report.ok and not self._compares:
+            self._without_comparing(program)
+        elif report.ok:
+            first = first or self._run_eager()
             trials = Trials(report, subject, program, self.compiled)
             trials.of_given_inputs(first, more)
             if makes_up_inputs:
@@ -202,6 +214,26 @@ class _Check:
             profile = sizes.profile_of(subject.inputs) or 0
             compare_with_float(report, lambda: self._compile_again(program), subject.inputs, profile)
         return report
+
+    def _warn_if_too_large(self) -> bool:
+        weights = host_memory.least_bytes_in_an_engine(self._subject.weights())
+        if shortage := host_memory.shortage(weights):
+            progress.warn(f"the model is too large for one engine here: {shortage}; {host_memory.WAY_OUT}")
+        return bool(shortage)
+
+    def _run_eager(self) -> Call:
+        progress.stage("running eager PyTorch")
+        (first,) = self._subject.eager(self._subject.inputs)
+        return first
+
+    def _without_comparing(self, program: ExportedProgram) -> None:
+        """Reports what is known with no run of the model."""
+        report, sizes = self._report, self._sizes
+        Trials(report, self._subject, program, self.compiled).of_merged_inputs()
+        if sizes.is_frozen():
+            report.failures.append(Failure("compile", _FROZEN))
+        report.notes.append(_NOT_COMPARED)
+        report.notes += [f"{each}; give its Dim a max" for each in sizes.assumed_limits()]
 
     def _compile(self, program: ExportedProgram) -> None:
         report, compiled, inputs = self._report, self.compiled, self._subject.inputs
@@ -223,7 +255,7 @@ class _Check:
 
     def _compile_again(self, program: ExportedProgram) -> Compiled:
         other, subject = Compiled(), self._subject
-        other.profiles = self.compiled.profiles
+        other.profiles, other.may_run = self.compiled.profiles, self.compiled.may_run
         other.compile(copy_program(program), subject.inputs, self._settings, subject.structure)
         return other
 

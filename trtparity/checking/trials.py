@@ -12,14 +12,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from trtparity import plugin
+from trtparity import plugin, progress
 from trtparity._host.assumptions.condition_source import first_failure, in_words
 from trtparity.checking.explain import failures, outcomes
 from trtparity.checking.explain.parts import wrong_part
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
 from trtparity.checking.inputs.subject import InputError, Subject, first_line
 from trtparity.checking.inputs.variations import variations
-from trtparity.checking.running import progress
 from trtparity.checking.running.calls import Call, is_from_the_call
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.verdict.compare import distance, repeats, widened, worst
@@ -68,16 +67,19 @@ class Trials:
             self._record(subject.inputs, self._judged(subject.inputs, wanted))
             if subject.changing and report.ok:
                 report.warnings.append(changing)
-        merged = " and ".join(user_inputs(self._program)[at].name for at in subject.merged())
-        if merged and plugin.current_options() is None:  # a stock module would ignore one without a word
-            report.failures.append(Failure("export", _MERGED.format(merged)))
-        elif merged:
-            report.warnings.append(_MERGED.format(merged))
+        self.of_merged_inputs()
         if report.ok:
             self._say_what_was_not_compared(first)
         for inputs in more:
             if report.ok:
                 self._record(inputs, self._judged(inputs, subject.eager(inputs, self._compiled.source.state)))
+
+    def of_merged_inputs(self) -> None:
+        merged = " and ".join(user_inputs(self._program)[at].name for at in self._subject.merged())
+        if merged and plugin.current_options() is None:  # a stock module would ignore one without a word
+            self._report.failures.append(Failure("export", _MERGED.format(merged)))
+        elif merged:
+            self._report.warnings.append(_MERGED.format(merged))
 
     def _say_what_was_not_compared(self, wanted: Call) -> None:
         is_blank = _is_all_nan(self._subject.inputs) or _is_all_nan(wanted.outputs) or not wanted.outputs

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from trtparity import progress
 from trtparity._host.builder import targets
 from trtparity._host.silence import STDERR, STDOUT, diverted
 from trtparity._version import __version__
 from trtparity.checking import check
 from trtparity.checking.inputs.subject import InputError, first_line
-from trtparity.checking.running import progress
 from trtparity.cli import files
 from trtparity.report.text import printable
 from trtparity.shipping import BuildError, save
@@ -105,6 +105,12 @@ def _parser() -> argparse.ArgumentParser:
         required=True,
         metavar="FILE",
         help="a .pt2 gives a program for trtparity.load; any other suffix gives the serialized engine",
+    )
+    build.add_argument(
+        "--no-check",
+        dest="check",
+        action="store_false",
+        help="compare nothing with eager, for a model that is too large to run here",
     )
     for command in (info, check, build):
         command.add_argument(
@@ -253,10 +259,13 @@ def _check(options: argparse.Namespace) -> tuple[str, int]:
     # It is opened first, so that a bad path is refused before a long check.
     with replacing(options.html) if options.html else nullcontext() as page:
         try:
-            report = save(program, args, output, **arguments) if output else check(program, args, **arguments)
+            if output:
+                report = save(program, args, output, check=options.check, **arguments)
+            else:
+                report = check(program, args, **arguments)
         except BuildError as error:
             report = error.report
-        if not options.inputs and files.has_blank_examples(program):
+        if report.runs and not options.inputs and files.has_blank_examples(program):
             report.notes.append(
                 "the program's example inputs are all zeros, so its float inputs were drawn from 0 to 1; "
                 "pass --inputs to check it on real data"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from trtparity import progress
 from trtparity._host import host_api
 from trtparity.graph.bodies import ROLES
 from trtparity.graph.marks import WEIGHT
@@ -222,10 +223,10 @@ PASSES = [
 
 def run(hook: Hook, options: Options, gm: GraphModule, settings: Any) -> GraphModule:
     changed = False
-    for each in PASSES:
+    for number, each in enumerate(PASSES, 1):
         is_due = each.hook is hook and (each.in_bodies or not host_api.is_body(gm))
         if is_due and any(map(each.needed_for, gm.graph.nodes)):
-            with Lowering(gm, options, settings) as graph:
+            with progress.part(f"pass {number} of {len(PASSES)}"), Lowering(gm, options, settings) as graph:
                 _run_pass(each, graph)
             changed = True
     if changed:

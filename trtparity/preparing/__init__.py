@@ -12,6 +12,7 @@ import functools
 import importlib
 import itertools
 import pkgutil
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trtparity import progress
 from trtparity.graph.memory import release_freed_memory
 from trtparity.preparing import fbgemm, unknown_layers
 
@@ -64,7 +66,9 @@ def prepare(model: Module) -> Module:
         for each in attributes
         if isinstance(each, torch.Tensor) and not each.is_leaf
     }
-    prepared = _prepared(copy.deepcopy(model, copies | lent), "", {})
+    with progress.shown_on(sys.stderr), progress.part("modules", len(list(model.modules()))) as part:
+        progress.stage("preparing")
+        prepared = _prepared(copy.deepcopy(model, copies | lent), "", {}, part)
     for module in prepared.modules():
         own: list[Any] = [module._parameters, module._buffers]
         for tensors in own:
@@ -77,7 +81,7 @@ def _own_tensors(module: Module) -> list[torch.Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
-def _prepared(module: Module, name: str, done: dict[Module, Module]) -> Module:
+def _prepared(module: Module, name: str, done: dict[Module, Module], part: progress.Part) -> Module:
     if module not in done:
         result = module
         for preparer in _preparers(module):
@@ -90,7 +94,8 @@ def _prepared(module: Module, name: str, done: dict[Module, Module]) -> Module:
             if is_large:
                 release_freed_memory()
         done[module] = result
+        part.done = min(len(done), part.total)  # a preparer may add modules
         for key, child in list(result._modules.items()):
             if child is not None:
-                result._modules[key] = _prepared(child, f"{name}.{key}".lstrip("."), done)
+                result._modules[key] = _prepared(child, f"{name}.{key}".lstrip("."), done, part)
     return done[module]

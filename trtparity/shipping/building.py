@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from trtparity import checking
 from trtparity._host.engines.programs import require_programs
-from trtparity.checking import check
 from trtparity.checking.running.compiled import Compiled
 from trtparity.report import Failure, Report, text
 from trtparity.shipping import bare_engines, programs
@@ -29,19 +29,22 @@ class BuildError(RuntimeError):
         self.report = report
 
 
-def build(model: Model, args: tuple[Any, ...], **options: Any) -> bytes:
+def build(model: Model, args: tuple[Any, ...], *, check: bool = True, **options: Any) -> bytes:
     """Checks `model`, and returns the engine that passed, serialized for TensorRT's own runtime.
 
     `options` are those of `check`, such as `gpu="8.6"` and `dynamic_shapes`; `min_block_size` defaults to 1.
     Raises `BuildError`, which holds the report, unless the model is one engine that matches eager.
+    With `check=False`, the model is compiled but not run, and nothing is compared.
     """
-    report, engine = checked_engine(model, args, **options)
+    report, engine = checked_engine(model, args, check=check, **options)
     _require_ok(report)
     assert engine is not None
-    return engine
+    return bytes(engine)
 
 
-def save(model: Model, args: tuple[Any, ...], path: str | os.PathLike[str], **options: Any) -> Report:
+def save(
+    model: Model, args: tuple[Any, ...], path: str | os.PathLike[str], *, check: bool = True, **options: Any
+) -> Report:
     """`build`, written to a file. After any error, an existing file is as it was.
 
     A `.pt2` is a program for `load`: the engines that passed, and the nodes that stay in PyTorch.
@@ -52,29 +55,37 @@ def save(model: Model, args: tuple[Any, ...], path: str | os.PathLike[str], **op
             require_programs()
             compiled = Compiled()
             compiled.keep_engines = True
-            report = _checked(model, args, compiled, options)
+            report = _checked(model, args, compiled, check, options)
             if report.ok and (obstacle := programs.write(file, compiled, report)):
                 report.failures.append(Failure("build", obstacle))
         else:
-            report, engine = checked_engine(model, args, **options)
+            report, engine = checked_engine(model, args, check=check, **options)
             file.write(engine or b"")
         _require_ok(report)
     return report
 
 
-def checked_engine(model: Model, args: tuple[Any, ...], **options: Any) -> tuple[Report, bytes | None]:
-    report = _checked(model, args, compiled := Compiled(to_ship=True), options)
+def checked_engine(
+    model: Model, args: tuple[Any, ...], *, check: bool = True, **options: Any
+) -> tuple[Report, memoryview | None]:
+    """The engine is in the builder's own buffer."""
+    report = _checked(model, args, compiled := Compiled(to_ship=True), check, options)
     if not (report.failures or report.differences) and (obstacle := bare_engines.obstacle(report, compiled)):
         report.failures.append(Failure("build", obstacle))
     if not report.ok:
         return report, None
     report.bindings = bare_engines.bindings(compiled)
     report.notes += bare_engines.notes(compiled)
-    return report, bytes(compiled.partitions[0].engine)
+    return report, memoryview(compiled.partitions[0].engine)
 
 
-def _checked(model: Model, args: tuple[Any, ...], compiled: Compiled, options: dict[str, Any]) -> Report:
-    return check(model, args, _compiled=compiled, **{"min_block_size": 1, **options})
+def _checked(
+    model: Model, args: tuple[Any, ...], compiled: Compiled, check: bool, options: dict[str, Any]
+) -> Report:
+    if not isinstance(check, bool):
+        raise TypeError(f"check is {check!r}; pass True, or False to build without comparing")
+    compiled.may_run = check
+    return checking.check(model, args, _compiled=compiled, **{"min_block_size": 1, **options})
 
 
 def _require_ok(report: Report) -> None:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import mmap
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
-from trtparity._host.builder import kernel_plan, targets
+from trtparity import progress
+from trtparity._host.builder import host_memory, kernel_plan, targets
 from trtparity._host.builder.kernel_plan import KernelPlan
 from trtparity._host.loading import HostError, tensorrt, upstream
 from trtparity._host.patching import replaced
 
 _ERRORS = ("critical", "error")
+_streams = ContextVar("streams", default=False)
 
 
 @contextmanager
@@ -43,7 +48,7 @@ def require_builder() -> None:
 
 class Built(NamedTuple):
     engine: Any
-    """Serialized, in TensorRT's own memory."""
+    """Serialized: a buffer in TensorRT's own memory, or over a temporary file."""
     plan: KernelPlan | None
 
     @property
@@ -51,8 +56,46 @@ class Built(NamedTuple):
         return int(self.engine.nbytes)
 
 
-def build(builder: Any, network: Any, config: Any) -> Built | None:
+@contextmanager
+def streaming_large_engines() -> Iterator[None]:
+    """The builder writes them to a temporary file. In memory they would lie beside its own copy."""
+    token = _streams.set(True)
+    try:
+        yield
+    finally:
+        _streams.reset(token)
+
+
+def _serialized(builder: Any, network: Any, config: Any, weight_bytes: int) -> Any:
+    can_stream = hasattr(builder, "build_serialized_network_to_stream")
+    if _streams.get() and can_stream and weight_bytes >= host_memory.LARGE:
+        with suppress(OSError):  # such as a full disk
+            return _through_a_file(builder, network, config)
+    return builder.build_serialized_network(network, config)
+
+
+def _through_a_file(builder: Any, network: Any, config: Any) -> memoryview | None:
+    errors: list[BaseException] = []
+
+    def write(_: Any, data: bytes) -> int:
+        try:
+            return file.write(data)
+        except BaseException as error:  # the bindings would swallow it
+            errors.append(error)
+            return -1
+
+    writer = type("Writer", (tensorrt().IStreamWriter,), {"write": write})()
+    with tempfile.TemporaryFile() as file:
+        is_built = builder.build_serialized_network_to_stream(network, config, writer)
+        if errors:
+            raise errors[0]
+        file.flush()
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) if is_built else None
+
+
+def build(builder: Any, network: Any, config: Any, weight_bytes: int = 0) -> Built | None:
     """Builds the engine for the current target. None if the builder refuses the network."""
+    host_memory.require_room(weight_bytes)
     trt, messages = tensorrt(), list[str]()
     targets.configure(config)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -63,8 +106,8 @@ def build(builder: Any, network: Any, config: Any) -> Built | None:
             messages.append(message)
 
     logger = upstream("logging:_LOGGER")
-    with replaced(logger, "debug", keep), replaced(logger, "info", keep):
-        engine = builder.build_serialized_network(network, config)
+    with replaced(logger, "debug", keep), replaced(logger, "info", keep), progress.part("TensorRT's builder"):
+        engine = _serialized(builder, network, config, weight_bytes)
     if engine is None:
         return None
     plan = kernel_plan.from_log(messages)

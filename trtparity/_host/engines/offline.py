@@ -12,7 +12,8 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtparity import reference
-from trtparity._host.builder import targets
+from trtparity._host import host_api
+from trtparity._host.builder import host_memory, targets
 from trtparity._host.builder.blaming import first_unbuildable, users_line
 from trtparity._host.builder.building import build, collected_errors, require_builder
 from trtparity._host.builder.kernel_plan import KernelPlan
@@ -98,7 +99,9 @@ class Partition(torch.nn.Module):
             self.aliased_io = dict(attribute_of(interpreter, "_aliased_io", since=(2, 14), otherwise={}))
             self._name_outputs(interpreter._output_names)
             with diverted(STDERR):  # the builder prints some errors, besides logging them
-                built = build(interpreter.builder, self.network, interpreter._populate_trt_builder_config())
+                config = interpreter._populate_trt_builder_config()
+                weight_bytes = host_memory.bytes_of(host_api.held_until_built(interpreter.ctx))
+                built = build(interpreter.builder, self.network, config, weight_bytes)
         if built is None:
             if not settings.immutable_weights and not torch.cuda.is_available():
                 errors.insert(

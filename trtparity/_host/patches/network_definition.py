@@ -8,10 +8,16 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from trtparity._host import host_api
 from trtparity._host.assumptions.bare_engines import AddAssertion, add_assertions
+from trtparity._host.builder import host_memory
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.memory import release_freed_memory
 from trtparity.quant import DEQUANTIZE
+
+_WORTH_RELEASING = 2**24
+"""Bytes of weights."""
 
 
 def patch(add_assertion: AddAssertion) -> AbstractContextManager[None]:
@@ -25,6 +31,8 @@ def patch(add_assertion: AddAssertion) -> AbstractContextManager[None]:
         with _broadcasting_in_the_layer() if _dequantizes(self.module) else nullcontext():
             stock_construct(self)
         add_assertions(self, add_assertion)
+        if host_memory.bytes_of(host_api.held_until_built(self.ctx)) >= _WORTH_RELEASING:
+            release_freed_memory()  # the temporaries of lowering, before the builder's peak
 
     return replaced(interpreter, "_construct_trt_network_def", construct)
 

@@ -91,7 +91,11 @@ def of_partitions(compiled: Compiled) -> Iterator[Failure]:
         node = partition.failed_node
         node = node if node is not None and node.op == "call_function" else None
         is_ours = plugin_on and any(map(outcomes.has_our_converter, [node] if node else partition.nodes))
-        blame = "" if is_ours else "Torch-TensorRT's own conversion is at fault: "
+        blame = (
+            ""
+            if is_ours or isinstance(partition.error, MemoryError)
+            else "Torch-TensorRT's own conversion is at fault: "
+        )
         failure = Failure(
             "build" if partition.converted else "convert", f"{blame}{partition.error}", "", partition.name
         )

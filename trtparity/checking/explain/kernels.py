@@ -41,7 +41,7 @@ def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any], pro
 def plan_at(compiled: Compiled, inputs: Sequence[Any], profile: int = 0) -> Profile:
     """The builder's plan at these inputs. It has no kernels if this TensorRT does not report them."""
     built = _planned(compiled)
-    if dynamic := list(filter(_has_dynamic_sizes, built)):
+    if compiled.may_run and (dynamic := list(filter(_has_dynamic_sizes, built))):
         for partition in dynamic:
             partition.shapes = {}
         with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed

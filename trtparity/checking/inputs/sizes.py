@@ -231,6 +231,13 @@ class Sizes:
                 yield from map(self.inputs_at, self._points(self._groups(accepts)))
             yield from self._with_other_numbers()
 
+    def assumed_limits(self) -> list[str]:
+        """`limits`, where no other size is tried."""
+        for symbol in self._given:
+            if not self.profiles and symbol in self._ranges and not self._ranges[symbol].upper.is_Integer:
+                self._at_the_assumed_maximum([symbol])
+        return self.limits
+
     def _with_other_numbers(self) -> Iterator[list[Any]]:
         """The inputs with one dynamic integer argument, which is not a size, changed by 1."""
         for at, symbol in self._numbers.items():

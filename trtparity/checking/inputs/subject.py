@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from trtparity._host.assumptions.hidden_state import Changes
 from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.assigned_buffers import with_old_values_apart
 from trtparity.checking.inputs.functions import Function, state_behind
@@ -201,6 +202,10 @@ class Subject:
         """The caller's own buffers and parameters. Their copies share no memory."""
         return self._stored or dict(self._module.named_buffers()) | dict(self._module.named_parameters())
 
+    def weights(self) -> Iterator[torch.Tensor]:
+        """Also those of the modules that a function calls."""
+        return (each for root in self._stateful for each in (*root.parameters(), *root.buffers()))
+
     def merged(self) -> list[int]:
         """The indices of inputs that are the same tensor as an earlier one. `torch.export` merges those."""
         examples = pytree.tree_leaves(self._program.example_inputs) if self._program else self.inputs
@@ -212,9 +217,19 @@ class Subject:
     def _device_mode(self) -> AbstractContextManager[Any]:
         return devices.CudaAsCpu() if self.cuda_is_cpu else nullcontext()
 
-    def export(self) -> ExportedProgram:
+    def export(self, *, notes_changes: bool = False) -> ExportedProgram:
+        """With `notes_changes`, the compile itself refuses state that export cannot see."""
         if self._program is not None:
             return copy_program(self._program)
+        try:
+            return self._traced(Changes() if notes_changes else None)
+        except Exception as error:
+            if self._has_run or self.cuda_is_cpu or not devices.is_for_lack_of_a_gpu(error):
+                raise
+        self.cuda_is_cpu = True
+        return self.export(notes_changes=notes_changes)
+
+    def _traced(self, changes: Changes | None) -> ExportedProgram:
         args, kwargs = pytree.tree_unflatten(copies(self.inputs, self.device), self.structure)
         # A failing export prints the graph that it has traced so far.
         with (
@@ -223,11 +238,12 @@ class Subject:
             self._device_mode(),
             torch.no_grad(),
             redirect_stderr(io.StringIO()),
+            changes.noted_in(self._module) if changes else nullcontext(),
         ):
             program = export_with_assignments(
                 self._module, args, kwargs, dynamic_shapes=self._dynamic_shapes, strict=False
             )
-        note_model(program, self, Subject._lent)
+        note_model(program, self, Subject._lent, changes)
         return program
 
     @contextmanager

@@ -41,6 +41,8 @@ class Compiled:
     def __init__(self, *, to_ship: bool = False) -> None:
         self.to_ship = self.keep_engines = to_ship
         """Engines to ship are made for TensorRT's own runtime."""
+        self.may_run = True
+        """False under `check=False`, where the model is too large to run."""
         self.runs_engines = False
         """Whether `calls` runs the engines, on a GPU. The nodes between them stay on the CPU."""
         self.lowered: list[Node] = []
