@@ -20,6 +20,7 @@ BENCHMARKS = (
     "saving",
     "families",
     "pretrained",
+    "real_size",
 )
 ALSO_ON_RTX17 = {
     "decoder": ["FP8"],
