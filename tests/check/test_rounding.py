@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from torch.fx import Graph
 
-from trtparity.checking.verdict.rounding import moved, summed_in_float32
+from trtparity.checking.verdict.rounding import moved
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -26,25 +25,3 @@ def test_moved_values_keep_their_form_and_stay_finite(shape):
     result = moved(values, 0.5, torch.Generator().manual_seed(0))
     assert (result.shape, result.dtype) == (values.shape, values.dtype)
     assert result.isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("op", "dtype", "computed_in"),
-    [
-        (torch.ops.aten.mm.default, torch.bfloat16, torch.float32),
-        (torch.ops.aten.mm.default, torch.float16, torch.float32),
-        (torch.ops.aten.mm.default, torch.float64, torch.float64),
-        (torch.ops.aten.mm.default, torch.int16, torch.int16),
-        (torch.ops.aten.mul.Tensor, torch.bfloat16, torch.bfloat16),
-    ],
-)
-def test_only_products_of_16_bit_floats_are_summed_in_float32(op, dtype, computed_in):
-    x, seen = torch.arange(16).reshape(4, 4).to(dtype), []
-
-    def compute(node, args, kwargs):
-        seen.extend(each.dtype for each in args)
-        return node.target(*args, **kwargs)
-
-    result = summed_in_float32(compute, Graph().call_function(op), (x, x), {})
-    torch.testing.assert_close(result, op(x, x), rtol=0, atol=0)
-    assert seen == [computed_in] * 2

@@ -23,8 +23,9 @@ from trtparity.checking.running.calls import Call, is_from_the_call
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.verdict.compare import distance, repeats, widened, worst
 from trtparity.checking.verdict.judging import Verdict, compare_memory, judge
+from trtparity.checking.verdict.nodes import NodeByNode
 from trtparity.graph.bodies import COND, ROLES
-from trtparity.reference import UnknownLayerError
+from trtparity.reference import UnknownLayerError, reusing_runs
 from trtparity.report import Failure, Report, Run, text
 from trtparity.report.findings import WIDEST_SPREAD
 
@@ -204,11 +205,13 @@ class Trials:
         compiled = self._compiled
         progress.stage(f"comparing at {text.shapes(shapes_of(inputs))}")
         try:
-            try:
-                got = compiled.calls(inputs, self._subject.structure, len(wanted))
-            except Exception as error:
-                return judge(compiled, inputs, error, wanted[0])
-            verdict = judge(compiled, inputs, got[0], wanted[0])
+            with reusing_runs():  # the module's own call need not evaluate its networks again
+                checked = NodeByNode(compiled, inputs, compiled.state()).run()
+                try:
+                    got = compiled.calls(inputs, self._subject.structure, len(wanted))
+                except Exception as error:
+                    return judge(compiled, inputs, error, wanted[0], checked)
+            verdict = judge(compiled, inputs, got[0], wanted[0], checked)
             if verdict.differences or len(got) == 1:
                 return verdict
             second = replace(verdict, differences=compare_memory(got[1], wanted[1]))

@@ -14,9 +14,14 @@ from torch.export import ExportedProgram
 from torch.nn import Parameter
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
+from torch.utils import _pytree as pytree
 
+from trtparity.graph.dispatch import EagerMode
 from trtparity.graph.reach import CONTAINERS, Reach, Variable
 from trtparity.graph.sizes import shape_env_of
+
+_SMALLEST_WEIGHT = 2**20
+"""In bytes. A copy is the safer loan, since it also takes a write through NumPy or a compiled kernel."""
 
 
 def _contents(container: Any) -> list[Any]:
@@ -43,8 +48,51 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def _is_weight(value: Any) -> bool:
+    """A large parameter, or large quantized codes. Other floats may well be state, such as a KV cache."""
+    if type(value) not in (torch.Tensor, Parameter) or value.layout != torch.strided or value.is_nested:
+        return False
+    is_constant = type(value) is Parameter or value.itemsize == 1 or not value.is_floating_point()
+    return is_constant and not value.is_meta and not value.is_quantized and value.nbytes >= _SMALLEST_WEIGHT
+
+
+class _CopyingOnWrite(EagerMode):
+    """Saves the bytes of a weight only when an op is about to write to them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unwritten: dict[int, torch.Tensor] = {}
+        self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def watch(self, weight: torch.Tensor) -> None:
+        self.unwritten[weight.untyped_storage()._cdata] = _bytes_of(weight)
+
+    def undo(self) -> None:
+        for memory, contents in reversed(self._saved):
+            memory.copy_(contents)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for each in pytree.tree_leaves(_written_arguments(op, args, kwargs)):
+            is_plain = type(each) in (torch.Tensor, Parameter) and each.layout == torch.strided
+            if is_plain and (memory := self.unwritten.pop(each.untyped_storage()._cdata, None)) is not None:
+                self._saved.append((memory, memory.clone()))
+        return op(*args, **kwargs)
+
+
+def _written_arguments(op: Any, args: Any, kwargs: Any) -> Any:
+    """The body of a `cond` may write to any, and a batch norm does not declare its running statistics."""
+    if not isinstance(op, torch._ops.OpOverload) or "batch_norm" in op._schema.name:
+        return args, kwargs
+    if not op._schema.is_mutable:
+        return ()
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False), **kwargs)
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
 @contextmanager
-def _undoing_writes(values: Iterable[Any]) -> Iterator[None]:
+def _undoing_writes(values: Iterable[Any], weights: _CopyingOnWrite) -> Iterator[None]:
     """For the tensors and arrays that cannot be swapped for a copy.
 
     It goes by their bytes, since a norm's kernel and a write to `.data` leave a tensor's version as it is.
@@ -53,7 +101,11 @@ def _undoing_writes(values: Iterable[Any]) -> Iterator[None]:
     arrays = [(each, each.copy()) for each in values if type(each) is np.ndarray and each.flags.writeable]
     plain = (each for each in values if type(each) in (torch.Tensor, Parameter))
     views = [(each, each.detach()) for each in plain if each.layout == torch.strided and not each.is_meta]
-    memories = {(x.device, x.untyped_storage().data_ptr()): _bytes_of(x) for _, x in views}
+    memories = {
+        (x.device, x.untyped_storage().data_ptr()): _bytes_of(x) for each, x in views if not _is_weight(each)
+    }
+    for weight in filter(_is_weight, values):
+        weights.watch(weight)
     saved = [(each, each.clone()) for each in memories.values()]
     try:
         yield
@@ -81,6 +133,8 @@ class _Loan:
     def __init__(self, stack: ExitStack, tracing: bool) -> None:
         self._stack, self._tracing, self._thread = stack, tracing, threading.get_ident()
         self._reach, self._stand_ins = Reach(), dict[int, Any]()
+        self.weights = _CopyingOnWrite()
+        stack.callback(self.weights.undo)
 
     def take(self, roots: Sequence[Any]) -> None:
         found, stack = self._reach.beyond(roots), self._stack
@@ -97,7 +151,7 @@ class _Loan:
                         container[key] = twin
             elif not isinstance(container, set):
                 _fill(container, [self._stand_in(each) for each in contents])
-        stack.enter_context(_undoing_writes(found.fixed))
+        stack.enter_context(_undoing_writes(found.fixed, self.weights))
 
     def take_when_called(self, called: list[torch.nn.Module], module: torch.nn.Module, _: Any) -> None:
         if torch.compiler.is_dynamo_compiling() or threading.get_ident() != self._thread:
@@ -114,31 +168,45 @@ class _Loan:
             lazy: Any = type(value)
             twin = lazy(value.requires_grad, dtype=value.dtype)
         elif type(value) is Parameter:
-            twin = Parameter(value.detach() if self._tracing else value.detach().clone(), value.requires_grad)
+            twin = Parameter(value.detach() if self._tracing else self._lent(value), value.requires_grad)
             vars(twin).update(vars(value))
         elif type(value) is torch.Tensor:
-            twin = value.detach().clone()
+            twin = self._lent(value)
             vars(twin).update(vars(value))
         else:  # a quantization library's own kind of tensor may not survive a copy
             return value
         return self._stand_ins.setdefault(id(value), twin)
 
+    def _lent(self, value: torch.Tensor) -> torch.Tensor:
+        if not _is_weight(value):
+            return value.detach().clone()
+        self.weights.watch(value)
+        return value.data  # with a version counter of its own
+
 
 @contextmanager
 def borrowed(
-    roots: Sequence[Any], *, tracing: bool = False, called: list[torch.nn.Module] | None = None
+    roots: Sequence[Any],
+    *,
+    tracing: bool = False,
+    exporting: bool = False,
+    called: list[torch.nn.Module] | None = None,
 ) -> Iterator[None]:
-    """Gives the modules copies of their tensors. A trace writes to no parameter, so it shares those.
+    """Gives the modules copies of their tensors. A large weight is copied only if an op writes to it.
+
+    `tracing` is for a call that writes to no parameter, and `exporting` for one whose ops get fake tensors.
 
     With `called`, a module that the roots do not lead to, such as one that a library hands out, is borrowed
     when it is called, and added to that list.
     """
     with ExitStack() as stack:
-        loan = _Loan(stack, tracing)
+        loan = _Loan(stack, tracing or exporting)
         loan.take(roots)
         if called is not None:
             hook = functools.partial(loan.take_when_called, called)
             stack.enter_context(register_module_forward_pre_hook(hook))
+        if not exporting and (loan.weights.unwritten or called is not None):
+            stack.enter_context(loan.weights)
         yield
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 import torch
 
-from trtparity.quant.blocks import blocked_axes, check_blocks, spread
+from trtparity.quant.blocks import blocked_axes, check_blocks, in_blocks, spread
 from trtparity.quant.formats import format_named, format_stored_as
 from trtparity.quant.packing import unpack
 from trtparity.quant.rounding import Rounding
+from trtparity.quant.slices import MOST_ELEMENTS, parameter_rows, row_slices
 
 Kernel = Callable[..., torch.Tensor]
 
@@ -131,9 +132,13 @@ def _quantize(
 ) -> torch.Tensor:
     codes = _empty_codes(x, scale, zero_point, format, qmin, qmax, rounding)
     rounding_rule = Rounding.parse(rounding)
-    steps = rounding_rule.scaled(x, spread(scale.to(x.device, product_dtype(scale.dtype)), x.shape))
-    zero_point = None if zero_point is None else spread(zero_point.to(x.device), x.shape)
-    return codes.copy_(rounding_rule.codes(steps, zero_point, format_named(format), qmin, qmax))
+
+    def compute(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None) -> torch.Tensor:
+        steps = rounding_rule.scaled(x, spread(scale.to(x.device, product_dtype(scale.dtype)), x.shape))
+        zero_point = None if zero_point is None else spread(zero_point.to(x.device), x.shape)
+        return rounding_rule.codes(steps, zero_point, format_named(format), qmin, qmax)
+
+    return _filled(codes, compute, x, scale, zero_point)
 
 
 def _empty_values(
@@ -168,16 +173,34 @@ def _dequantize(
 ) -> torch.Tensor:
     values = _empty_values(codes, scale, zero_point, format, dtype, divide)
     element_format, product = format_named(format), product_dtype(scale.dtype)
-    if element_format.is_packed(codes.dtype):
-        codes = unpack(codes, element_format)
-    if zero_point is not None:
-        all_integers = element_format.is_integer and not zero_point.is_floating_point()
-        exact = torch.promote_types(
-            product, torch.float64 if all_integers and element_format.bits > 16 else torch.float32
+
+    def compute(codes: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None) -> torch.Tensor:
+        if element_format.is_packed(codes.dtype):
+            codes = unpack(codes, element_format)
+        if zero_point is not None:
+            all_integers = element_format.is_integer and not zero_point.is_floating_point()
+            exact = torch.promote_types(
+                product, torch.float64 if all_integers and element_format.bits > 16 else torch.float32
+            )
+            codes = in_blocks(torch.sub, codes.to(exact), zero_point.to(codes.device, exact))
+        elif codes.is_cpu and codes.itemsize == 1:
+            codes = codes.float()  # exact, and the quickest way to 16 bits
+        return in_blocks(
+            torch.div if divide else torch.mul, codes.to(product), scale.to(codes.device, product)
         )
-        codes = codes.to(exact) - spread(zero_point.to(codes.device, exact), codes.shape)
-    steps, factor = codes.to(product), spread(scale.to(codes.device, product), codes.shape)
-    return values.copy_(steps / factor if divide else steps * factor)
+
+    return _filled(values, compute, codes, scale, zero_point)
+
+
+def _filled(
+    result: torch.Tensor, compute: Kernel, data: torch.Tensor, *parameters: torch.Tensor | None
+) -> torch.Tensor:
+    """On the CPU, a large matrix goes in slices of rows."""
+    if not data.is_cpu or data.dim() < 2 or result.numel() <= MOST_ELEMENTS:
+        return result.copy_(compute(data, *parameters))
+    for rows in row_slices(len(data), result.numel(), fewest=1):
+        result[rows] = compute(data[rows], *(parameter_rows(each, len(data), rows) for each in parameters))
+    return result
 
 
 def _implement(name: str, eager: Kernel, fake: Kernel) -> None:

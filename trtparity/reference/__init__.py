@@ -7,6 +7,7 @@ from . import layers as layers  # registers the built-in layers
 from .errors import EvaluationError, UnknownLayerError
 from .evaluator import Evaluator
 from .registry import layer
+from .reuse import reusing_runs
 from .shapes_only import ShapesOnly
 from .steps import TapInLoops
 from .weights import Notes, recording
@@ -20,4 +21,5 @@ __all__ = [
     "UnknownLayerError",
     "layer",
     "recording",
+    "reusing_runs",
 ]

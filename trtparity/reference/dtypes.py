@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .slices import in_slices
+
 # torch cannot compute on 4-bit types, so each is held in a byte type that has all of its values.
 TORCH_DTYPES = {
     "FLOAT": torch.float32,
@@ -53,9 +55,14 @@ def round_up_to_e8m0(x: Tensor) -> Tensor:
 
 def unpack_four_bit(packed: Tensor, count: int, type_name: str) -> Tensor:
     """Two elements from each byte, the low half first."""
-    codes = torch.stack((packed & 15, packed >> 4), dim=-1).flatten()[:count]
-    if type_name == "INT4":
-        return (codes.view(torch.int8) ^ 8) - 8
     values = torch.tensor([*FP4_MAGNITUDES, *(-value for value in FP4_MAGNITUDES)], dtype=torch.float32)
-    as_fp8 = values.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-    return torch.from_numpy(as_fp8[codes.numpy()]).view(torch.float8_e4m3fn)
+    as_fp8 = values.to(torch.float8_e4m3fn).view(torch.int8)
+
+    def pairs(rows: slice) -> Tensor:
+        words = packed[rows].to(torch.int16)
+        codes = words.bitwise_or_(words << 4).bitwise_and_(0x0F0F).view(torch.int8)
+        codes = codes.bitwise_xor_(8).sub_(8) if type_name == "INT4" else as_fp8.index_select(0, codes.int())
+        return codes.view(torch.int16)
+
+    both = in_slices(torch.empty_like(packed, dtype=torch.int16), 0, 2 * len(packed), pairs)
+    return both.view(TORCH_DTYPES[type_name])[:count]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .dtypes import TORCH_DTYPES
 from .graph import Graph
+from .reuse import LAST_RUNS, copies
 from .schedule import schedule
-from .steps import Tap
+from .steps import Tap, TapInLoops
 from .weights import ACTIVE_NOTES, Notes
 
 
@@ -41,17 +42,20 @@ class Evaluator:
         if inputs.keys() != self._inputs.keys():
             raise ValueError(f"the network's inputs are {list(self._inputs)}, but got {list(inputs)}")
         values = {name: self._checked(name, value) for name, value in inputs.items()}
+        last_runs = LAST_RUNS.get()
+        if last_runs and not tap and (known := last_runs.outputs(self, values)) is not None:
+            return copies(known)
+        replaced: list[str] = []
         token = ACTIVE_NOTES.set(self._notes)
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                results = self._block.run(values, tap)
+                results = self._block.run(dict(values), tap and _noting_replacements(tap, replaced))
         finally:
             ACTIVE_NOTES.reset(token)
-        # A result may be a view of an input, or of weights that the caller is about to free.
-        return {
-            name: value.clone(memory_format=torch.contiguous_format)
-            for name, value in zip(self._block.targets, results, strict=True)
-        }
+        outputs = dict(zip(self._block.targets, results, strict=True))
+        if last_runs and not replaced:
+            last_runs.add(self, values, outputs)
+        return copies(outputs)  # a result may be a view of an input, or of weights that are about to be freed
 
     def _checked(self, name: str, value: Tensor) -> Tensor:
         type_name, shape = self._inputs[name]
@@ -66,3 +70,12 @@ class Evaluator:
         ):
             raise ValueError(f'input "{name}" must have shape {shape}, not {tuple(value.shape)}')
         return value if value.is_meta else value.detach().cpu()
+
+
+def _noting_replacements(tap: Tap, replaced: list[str]) -> Tap:
+    def noting(name: str, value: Tensor) -> Tensor:
+        if (replacement := tap(name, value)) is not value:
+            replaced.append(name)
+        return replacement
+
+    return TapInLoops(noting) if isinstance(tap, TapInLoops) else noting

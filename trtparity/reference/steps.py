@@ -56,8 +56,9 @@ class LayerStep:
             raise unknown(node, "the data type of its output is not implemented")
         try:
             inputs = [None if name is None else values[name] for name in node.inputs]
-            if node.sums_exactly:
-                inputs = [None if each is None else each.double() for each in inputs]
+            if node.sums_exactly:  # the layer widens the larger factor to match
+                smaller = min(node.operands[:2], key=lambda name: values[name].numel())
+                inputs[node.inputs.index(smaller)] = values[smaller].double()
             result = function(node.layer, *inputs)
             results = (result,) if isinstance(result, Tensor) else result
             if len(results) != len(node.dtypes):

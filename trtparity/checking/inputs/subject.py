@@ -233,7 +233,7 @@ class Subject:
         args, kwargs = pytree.tree_unflatten(copies(self.inputs, self.device), self.structure)
         # A failing export prints the graph that it has traced so far.
         with (
-            borrowed(self._roots, tracing=True),
+            borrowed(self._roots, exporting=True),
             self._export_mode(),
             self._device_mode(),
             torch.no_grad(),

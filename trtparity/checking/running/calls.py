@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from trtparity.checking.running.cuda_kernels import CudaKernels
+
 
 class Call(NamedTuple):
     outputs: list[Any]
@@ -82,7 +84,7 @@ def calls(
         if are_views:
             given = copy.deepcopy([each.detach() if isinstance(each, Tensor) else each for each in inputs])
         args, kwargs = pytree.tree_unflatten(given, structure)
-        with torch.no_grad():
+        with torch.no_grad(), CudaKernels():
             outputs, nesting = pytree.tree_flatten(_call(function, args, kwargs))
         owners = {_memory(each): "an output of the call before" for each in earlier}
         owners |= {_memory(each): f"input {index}" for index, each in enumerate(given)}

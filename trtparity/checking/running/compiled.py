@@ -118,25 +118,26 @@ class Compiled:
         spellings = ((name, each) for name in self.source.state for each in compiling.names_of_state(name))
         return {name: each for name, each in spellings if each in held}
 
-    def _state(self) -> dict[str, torch.Tensor]:
+    def state(self) -> dict[str, torch.Tensor]:
+        """The tensors that the model writes, as the module holds them now."""
         held = {name: operator.attrgetter(each)(self.module) for name, each in self._targets().items()}
         return self.source.state | held
 
     def calls(self, inputs: Sequence[Any], structure: Any, count: int) -> list[Call]:
         """Calls the module's own `forward` several times in a row. Its state is put back afterwards."""
         with ExitStack() as stack, OnTheCpu() if self._was_on_gpu else nullcontext():
-            for each in map(self._state().__getitem__, self._targets()):
+            for each in map(self.state().__getitem__, self._targets()):
                 stack.callback(each.detach().copy_, cpu_copy(each))
             if self.runs_engines:
                 for part in self.partitions:
                     stack.enter_context(replaced(part, "forward", lambda *xs, part=part: part.on_gpu(xs)))
-            return list(itertools.islice(calls(self.module, inputs, structure, CPU, self._state), count))
+            return list(itertools.islice(calls(self.module, inputs, structure, CPU, self.state), count))
 
     def run(
         self, inputs: Sequence[Any], tap: Tap | None = None, before: Mapping[str, Any] | None = None
     ) -> Call:
         """Runs node by node, on the evaluator, and on copies of the inputs and the state."""
-        state = {name: cpu_copy(each) for name, each in {**self._state(), **(before or {})}.items()}
+        state = {name: cpu_copy(each) for name, each in {**self.state(), **(before or {})}.items()}
         held, given = (
             {each: state[name] for name, each in self._targets().items()},
             list(map(cpu_copy, inputs)),
@@ -155,10 +156,12 @@ def _copy_written_state(program: ExportedProgram) -> None:
     """A stock compile may fold a write into the tensor itself, which is the caller's."""
     signature = program.graph_signature
     names = signature.inputs_to_parameters | signature.inputs_to_buffers
+    names = {**names, **signature.inputs_to_lifted_tensor_constants}
     written = {names.get(node.name) for node in written_nodes(program.graph.nodes)}
     written |= {spec.target for spec in signature.output_specs}
-    for name in written & program.state_dict.keys():
-        program.state_dict[name] = copy.deepcopy(program.state_dict[name])
+    for tensors in (program.state_dict, program.constants):
+        for name in written & tensors.keys():
+            tensors[name] = copy.deepcopy(tensors[name])
 
 
 class NodeError(RuntimeError):

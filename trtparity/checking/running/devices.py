@@ -11,12 +11,21 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from trtparity.checking.running.cuda_kernels import CudaKernels, is_half
 from trtparity.graph.nodes import bind_arguments
 
 _CUDA_ATTENTIONS = {f"aten::_scaled_dot_product_{each}_attention" for each in ("cudnn", "efficient", "flash")}
 
 
 def call_on_the_cpu(op: Any, args: Any, kwargs: Any) -> Any:
+    """What eager gives for one op, with CUDA's sums."""
+    if not any(map(is_half, args)):
+        return _call_anywhere(op, args, kwargs)
+    with CudaKernels():
+        return _call_anywhere(op, args, kwargs)
+
+
+def _call_anywhere(op: Any, args: Any, kwargs: Any) -> Any:
     """A graph that was decomposed for CUDA holds ops that have no kernel for CPU tensors."""
     if isinstance(op, torch._ops.OpOverload) and op._schema.name in _CUDA_ATTENTIONS:
         given = bind_arguments(op, args, kwargs)
@@ -77,7 +86,7 @@ def is_for_lack_of_a_gpu(error: BaseException) -> bool:
 
 class OnTheCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_on_the_cpu(func, args, kwargs or {})
+        return _call_anywhere(func, args, kwargs or {})
 
 
 class CudaAsCpu(TorchFunctionMode):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,10 +55,20 @@ class Verdict:
     branches: set[tuple[Node, int]] = field(default_factory=set)
 
 
-def judge(compiled: Compiled, inputs: Sequence[Any], got: Call | Exception, wanted: Call) -> Verdict:
-    """`got` may be what the module raised. It is raised again, unless a node is found that caused it."""
-    checked = NodeByNode(compiled, inputs, got.before if isinstance(got, Call) else {})
-    evaluated = checked.run()
+def judge(
+    compiled: Compiled,
+    inputs: Sequence[Any],
+    got: Call | Exception,
+    wanted: Call,
+    checked: NodeByNode | None = None,
+) -> Verdict:
+    """`got` may be what the module raised. It is raised again, unless a node is found that caused it.
+
+    `checked` is the comparison of this call's nodes, if it has been run.
+    """
+    if checked is None:
+        checked = NodeByNode(compiled, inputs, got.before if isinstance(got, Call) else {}).run()
+    evaluated = checked.evaluated
     if isinstance(got, Exception):
         if evaluated:
             raise got
@@ -157,13 +167,17 @@ class _WholeCall:
             on_evaluator._replace(state={n: on_evaluator.state[n] for n in wanted.state}), wanted
         )
         if not is_settled:
-            eager = Eager(compiled.source, self.inputs, wanted.before, self._returned_indices(wanted))
-            exported = eager.compare(eagers, _underflow(compiled))
+            indices = self._returned_indices(wanted)
+            eager = Eager(compiled.source, self.inputs, wanted.before, indices)
+            are_same_runs = not indices and not choices.values and _is_same_state(got.before, wanted.before)
+            exported = eager.compare(eagers, _underflow(compiled), keep=are_same_runs)
             if exported.differences:
                 self.verdict.export_differs = True
                 return [replace(each, got=each.wanted, wanted=each.got) for each in exported.differences]
             if not all(_is_close(name, mine[name], eagers[name]) for name in eagers):
-                comparison = Eager(compiled.source, self.inputs, got.before, choices.values).compare(mine)
+                if not are_same_runs:
+                    eager = Eager(compiled.source, self.inputs, got.before, choices.values)
+                comparison = eager.compare(mine)
                 # What the exported graph rounds otherwise, as under autocast, shows in the outputs too.
                 spread = exported.spread if comparison.spread is None else comparison.spread
                 comparison = comparison._replace(
@@ -204,6 +218,10 @@ class _WholeCall:
         return found
 
 
+def _is_same_state(state: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> bool:
+    return state.keys() == other.keys() and all(identical(state[name], other[name]) for name in state)
+
+
 def _nesting(call: Call) -> str:
     kind = getattr(call.structure, "type", None)
     return f"a {kind.__name__} of {len(call.outputs)}" if kind else "a single value"
@@ -230,6 +248,8 @@ def _is_cast_to_integers(node: Node) -> bool:
 
 def _is_close(name: str, got: Tensor, wanted: Tensor) -> bool:
     """The nodes were compared value by value, so here an output's mean relative error will do."""
+    if identical(got, wanted):
+        return True
     precision = precision_of(wanted)
     if precision is None or not name.startswith("output"):
         return not beyond_tolerance(got, wanted).any()

@@ -20,6 +20,7 @@ from trtparity.checking.verdict.compare import (
     compare_values,
     distance,
     gap,
+    have_same_bits,
     identical,
     locate,
     precision_of,
@@ -52,6 +53,8 @@ class NodeByNode:
     def __init__(
         self, compiled: Compiled, inputs: Sequence[Any], before: Mapping[str, Any], body: Source | None = None
     ) -> None:
+        self.evaluated: Call | None = None
+        """The run's results, unless a node diverged."""
         self.divergence: Node | None = None
         self.difference: Difference | None = None
         self.errors: dict[str, float] = {}
@@ -79,13 +82,13 @@ class NodeByNode:
         losses = filter(None, (own.meta.get(LOSSY) for own in self._source.steps))
         self._read_by_bounds: dict[str, Any] = dict.fromkeys(name for each in losses for name in each.reads)
 
-    def run(self) -> Call | None:
-        """Runs the compiled model and judges each node. Returns None after a divergence."""
+    def run(self) -> NodeByNode:
+        """Runs the compiled model and judges each node."""
         try:
-            return self._compiled.run(self._inputs, self._dispatch, self._before)
+            self.evaluated = self._compiled.run(self._inputs, self._dispatch, self._before)
         except _Diverged as diverged:
             self.divergence, self.difference = diverged.node, diverged.difference
-            return None
+        return self
 
     def compare_output(self, where: str, own: Any, got: Any) -> Difference | None:
         """Finds an output that is not its node's value, or whose node the compiled model does not have."""
@@ -151,7 +154,9 @@ class NodeByNode:
         if op.format.is_integer and is_nan.any():
             self.choices.note(node, is_nan, "the integer code of a NaN is unspecified")
             self._nan_codes[node], codes = is_nan, codes.nan_to_num(op.qmin)
-        self.replayed |= bool(flipped.any()) or node in self._nan_codes
+        if not flipped.any() and node not in self._nan_codes:
+            return got
+        self.replayed = True
         return codes.to(got.dtype)
 
     def _check(self, node: Node, value: Tensor, operands: Any) -> None:
@@ -173,7 +178,9 @@ class NodeByNode:
         if self.overflow is None and got.shape == wanted.shape:
             self.overflow = find_overflow(node, segment, got)
         self.errors[node.name] = 0.0
-        if not identical(got, wanted):
+        if self._source.constants.is_known(own) and _can_stand_for(got, wanted):
+            wanted = got  # or a weight that the compile has folded would be held twice
+        elif not identical(got, wanted):
             self._judge(node, segment, got, wanted, operands)
             wanted = torch.empty_like(wanted).copy_(got)  # with eager's strides, which its views rely on
         self._follow(own, wanted)
@@ -304,6 +311,11 @@ class NodeByNode:
 
 def _where(node: Node) -> str:
     return f'node "{node.name}"'
+
+
+def _can_stand_for(got: Tensor, wanted: Tensor) -> bool:
+    layouts = [(x.stride(), x.storage_offset(), x.untyped_storage().nbytes()) for x in (got, wanted)]
+    return layouts[0] == layouts[1] and have_same_bits(got, wanted)
 
 
 def _can_represent(dtype: torch.dtype, values: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.checking.verdict.compare import precision_of, widened
+from trtparity.checking.verdict.compare import is_finite, precision_of, widened
 from trtparity.checking.verdict.shadow import Segment
 
 
@@ -20,7 +20,7 @@ class Overflow(NamedTuple):
 
 def find_overflow(node: Node, segment: Segment, got: Tensor) -> Overflow | None:
     precision = precision_of(got)
-    if precision is None or got.sum().isfinite() or not got.isinf().any():
+    if precision is None or is_finite(got) or not got.isinf().any():
         return None
     # A mask holds its type's lowest number for -inf, and is meant to saturate.
     given = {each: x for each, x in segment.given.items() if precision_of(x) and not x.is_complex()}

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.checking.verdict.compare import TOLERANCES, precision_of
-from trtparity.graph.layers import layer_kind
+from trtparity.checking.running.cuda_kernels import is_large_matmul, matmul_in
+from trtparity.checking.verdict.compare import TOLERANCES, is_finite, precision_of
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.running import Compute
 from trtparity.lowering.rewriter.driver import has_frontend
-from trtparity.quant import HALVES
 
 FP32_NOISE = 8 * torch.finfo(torch.float32).eps
 
@@ -40,14 +39,7 @@ def moved(value: Any, share: float, generator: torch.Generator, noise: Any = Non
     sizes = value if noise is None else value.abs().float() + noise / share
     steps = _random_steps(value.shape, generator)
     result = torch.addcmul(value, steps, sizes, value=share / 127, out=torch.empty_like(value))
-    return result if result.sum().isfinite() else result.where(result.isfinite(), value)
-
-
-def summed_in_float32(compute: Compute, node: Node, args: Any, kwargs: Any) -> Any:
-    """Eager's 16-bit product up to the order of its sums. That is ten times as quick on many CPUs."""
-    if layer_kind(node) not in ("matmul", "convolution") or args[0].dtype not in HALVES:
-        return compute(node, args, kwargs)
-    return compute(node, *pytree.tree_map_only(Tensor, Tensor.float, (args, kwargs))).to(args[0].dtype)
+    return result if is_finite(result) else result.where(result.isfinite(), value)
 
 
 def in_float64(compute: Compute, node: Node, args: Any, kwargs: Any, *, casts: bool = True) -> Any:
@@ -56,6 +48,8 @@ def in_float64(compute: Compute, node: Node, args: Any, kwargs: Any, *, casts: b
     def wide(x: Tensor) -> Tensor:
         return x.to(torch.promote_types(x.dtype, torch.float64)) if precision_of(x) else x
 
+    if is_large_matmul(node.target, args) and all(x.is_floating_point() for x in args[:2]):
+        return matmul_in(torch.float64, node.target, args, kwargs, torch.float64)
     if not is_quantization(node) and not any(isinstance(each, torch.dtype) for each in args):
         given, named = list(args), dict(kwargs)
         if named.get("dtype") in TOLERANCES:

@@ -19,6 +19,8 @@ from trtparity.checking.verdict.compare import (
     compare_values,
     distance,
     gap,
+    identical,
+    is_finite,
     precision_of,
     same,
     tolerated,
@@ -69,6 +71,14 @@ class Eager:
         """Eager's own values at the steps that the sizes decide, which every run takes."""
         self._preferred: Results = {}
         """What eager's own indices select, where the chosen ones are others."""
+        self._kept: dict[int | None, Results] = {}
+        """Runs by their seed, for the next comparison."""
+
+    def _results(self, seed: int | None, keep: bool) -> Results:
+        results = self._kept.pop(seed) if seed in self._kept else self._run(seed)
+        if keep:
+            self._kept[seed] = results
+        return results
 
     def _run(self, seed: int | None = None) -> Results:
         """With a seed, every float moves by up to its last bit."""
@@ -83,11 +93,9 @@ class Eager:
             return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), generator, noise)
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
-            if seed is None:
-                value = self._source.compute(node, args, kwargs)
-            else:
-                args = _with_rounded_numbers(node, args) if seed % 2 else args
-                value = rounding.summed_in_float32(self._source.compute, node, args, kwargs)
+            if seed is not None and seed % 2:
+                args = _with_rounded_numbers(node, args)
+            value = self._source.compute(node, args, kwargs)
             if node in selects_from:
                 selects_from[node] = args[0]
             if (chosen := self._choices.get(node)) is not None and chosen.numel() == value.numel():
@@ -108,10 +116,10 @@ class Eager:
         call = self._source.run([moved(each) for each in self._inputs], before, compute)
         return call.results() | selected
 
-    def _reruns(self, count: int) -> Iterator[Results]:
+    def _reruns(self, count: int, keep: bool = False) -> Iterator[Results]:
         for seed in range(count):
             with suppress(RuntimeError, IndexError):  # moved values may index or assert differently
-                yield self._run(seed)
+                yield self._results(seed, keep)
 
     def spread(self, wanted: Results) -> float:
         """The worst result's RMS move in two reruns."""
@@ -120,18 +128,23 @@ class Eager:
             _finite_distance(widened(got), widened(own)) for got, own in pairs if got.shape == own.shape
         )
 
-    def compare(self, got: Results, underflow: float = 0.0) -> Comparison:
-        """A value may also be off by `underflow`, if that is within the tolerance of its result's mean."""
-        wanted = self._run()
+    def compare(self, got: Results, underflow: float = 0.0, *, keep: bool = False) -> Comparison:
+        """A value may also be off by `underflow`, if that is within the tolerance of its result's mean.
+
+        With `keep`, the next comparison takes over eager's runs.
+        """
+        wanted = self._results(None, keep)
         got = got | self._preferred
         waiting = {
             name: _Result(name, got[name], wanted[name], underflow)
             for name in got
-            if name in wanted and got[name].shape == wanted[name].shape
+            if name in wanted
+            and got[name].shape == wanted[name].shape
+            and not identical(got[name], wanted[name])
         }
         doubtful = waiting = {name: each for name, each in waiting.items() if each.wrong.any()}
         rounded = {name: each.wrong for name, each in doubtful.items()}
-        for rerun in self._reruns(_MOST_RERUNS if waiting else 0):
+        for rerun in self._reruns(_MOST_RERUNS if waiting else 0, keep):
             for name, each in waiting.items():
                 each.allow_for(rerun.get(name))
             waiting = {name: each for name, each in waiting.items() if each.difference()}
@@ -201,5 +214,7 @@ def _with_rounded_numbers(node: Node, args: Any) -> Any:
 
 
 def _finite_distance(got: Tensor, wanted: Tensor) -> float:
+    if is_finite(got) and is_finite(wanted):
+        return distance(got, wanted)
     finite = got.isfinite() & wanted.isfinite()
     return distance(got.where(finite, 0), wanted.where(finite, 0))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dtypes import saturate, widen
 from ..registry import known, layer
+from ..slices import in_slices
 
 
 @layer("ATTENTION_INPUT")
@@ -26,31 +27,39 @@ def attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, *extras: Te
     query, key, value = widen(query), widen(key), widen(value)
     if key.shape[1] != query.shape[1]:  # several query heads share one key head
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT
-    hidden = hidden_keys(settings, scores, lengths := optional("key_value_lengths"))
+    mask, lengths = optional("mask"), optional("key_value_lengths")
     if lengths is not None:  # a sequence ends at its length, whatever lies in the memory behind it
         value = value.where(torch.arange(value.shape[2])[:, None] < lengths.reshape(-1, 1, 1, 1), 0)
-    if (mask := optional("mask")) is not None:
-        if mask.dtype == torch.bool:
-            hidden.append(~mask)
-        else:
-            scores += mask
-
     is_softmax = known(settings.norm_op, "SOFTMAX", "NONE") == "SOFTMAX"
-    if hidden and not is_softmax:
-        raise NotImplementedError("hiding keys without a softmax is not implemented")
-    for places in hidden:
-        scores.masked_fill_(places, -math.inf)
-    weights = scores.softmax(-1) if is_softmax else scores
-    if (scale := optional("normalization_quantize_scale")) is not None:
-        codes = saturate(weights / scale.float(), settings.normalization_quantize_to_type.name)
-        weights = codes.float() * scale.float()
-    return weights @ value
+    queries, keys = query.shape[2], key.shape[2]
+
+    def attended(rows: slice) -> Tensor:
+        scores = query[:, :, rows] @ key.mT
+        hidden = hidden_keys(settings, rows, queries, keys, lengths)
+        if mask is not None:
+            own = mask[..., rows, :] if mask.ndim > 1 and mask.shape[-2] == queries else mask
+            if mask.dtype == torch.bool:
+                hidden.append(~own)
+            else:
+                scores += own
+        if hidden and not is_softmax:
+            raise NotImplementedError("hiding keys without a softmax is not implemented")
+        for places in hidden:
+            scores.masked_fill_(places, -math.inf)
+        weights = scores.softmax(-1) if is_softmax else scores
+        if (scale := optional("normalization_quantize_scale")) is not None:
+            codes = saturate(weights / scale.float(), settings.normalization_quantize_to_type.name)
+            weights = codes.float() * scale.float()
+        return weights @ value
+
+    # In slices of queries, so that memory is linear in the length.
+    batch = torch.broadcast_shapes(query.shape[:2], key.shape[:2])
+    result = query.new_empty((*batch, queries, value.shape[3]))
+    return in_slices(result, 2, math.prod(batch) * queries * keys, attended)
 
 
-def hidden_keys(settings: Any, scores: Tensor, lengths: Tensor | None) -> list[Tensor]:
-    """Masks of the keys that a query may not see, because they are padding or lie in its future."""
-    queries, keys = scores.shape[-2:]
+def hidden_keys(settings: Any, rows: slice, queries: int, keys: int, lengths: Tensor | None) -> list[Tensor]:
+    """Masks of the keys that these queries may not see, because they are padding or lie in their future."""
     if hasattr(settings, "causal_kind"):
         causal = known(settings.causal_kind, "NONE", "UPPER_LEFT", "LOWER_RIGHT")
     else:
@@ -59,7 +68,7 @@ def hidden_keys(settings: Any, scores: Tensor, lengths: Tensor | None) -> list[T
     hidden = [] if lengths is None else [torch.arange(keys) >= valid]
     if causal != "NONE":
         offset = valid - queries if causal == "LOWER_RIGHT" else 0
-        hidden.append(torch.arange(keys) > torch.arange(queries)[:, None] + offset)
+        hidden.append(torch.arange(keys) > torch.arange(rows.start, rows.stop)[:, None] + offset)
     return hidden
 
 

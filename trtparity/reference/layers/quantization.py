@@ -1,37 +1,55 @@
 """Quantize, dequantize and dynamic quantize."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..bindings import optional_dims
-from ..dtypes import LARGEST, round_up_to_e8m0, saturate
+from ..dtypes import LARGEST, TORCH_DTYPES, round_up_to_e8m0, saturate
 from ..registry import choose, known, layer
+from ..slices import MOST_ELEMENTS, in_slices
 
 
-def spread(layer: Any, parameter: Tensor, shape: torch.Size) -> Tensor:
-    """A scale or zero point in fp32, laid out to broadcast against data of this shape."""
-    parameter = parameter.float()
+def spread(layer: Any, parameter: Tensor, shape: torch.Size, rows: Any = ...) -> Tensor:
+    """A scale or zero point in fp32, laid out to broadcast against these rows of data of this shape."""
     if parameter.numel() == 1:
-        return parameter.reshape(())
+        return parameter.float().reshape(())
     if parameter.ndim == 1 and len(shape) > 1:
         axis = range(len(shape))[layer.axis]
         if len(parameter) != shape[axis]:
             raise ValueError(f"{len(parameter)} scales do not fit axis {axis} of shape {tuple(shape)}")
-        return parameter.reshape(-1, *[1] * (len(shape) - axis - 1))
+        return parameter[rows if axis == 0 else ...].float().reshape(-1, *[1] * (len(shape) - axis - 1))
     mismatch = f"scales of shape {tuple(parameter.shape)} do not fit data of shape {tuple(shape)}"
     if parameter.ndim != len(shape):
         raise ValueError(mismatch)
     declared = optional_dims(layer, "block_shape") or [-1] * len(shape)
+    blocks = {}
     for axis, (size, count, block) in enumerate(zip(shape, parameter.shape, declared, strict=True)):
-        if count in (1, size):
-            continue
-        block = block if block > 0 else blocks_in(size, count)
-        if blocks_in(size, block) != count:
-            raise ValueError(mismatch)
-        parameter = parameter.repeat_interleave(block, axis).narrow(axis, 0, size)
+        if count not in (1, size):
+            blocks[axis] = block if block > 0 else blocks_in(size, count)
+            if blocks_in(size, blocks[axis]) != count:
+                raise ValueError(mismatch)
+    if 0 in blocks:
+        parameter = parameter.index_select(0, torch.arange(shape[0])[rows] // blocks.pop(0))
+    elif len(parameter) != 1:
+        parameter = parameter[rows]
+    parameter = parameter.float()
+    for axis, block in blocks.items():
+        repeated = parameter.unsqueeze(axis + 1).expand(
+            *parameter.shape[: axis + 1], block, *parameter.shape[axis + 1 :]
+        )
+        parameter = repeated.flatten(axis, axis + 1).narrow(axis, 0, shape[axis])
     return parameter
+
+
+def by_rows(layer: Any, x: Tensor, compute: Callable[[Any], Tensor]) -> Tensor:
+    """A large weight is never whole in fp32."""
+    if x.numel() <= MOST_ELEMENTS:
+        return compute(...)
+    result = x.new_empty(x.shape, dtype=TORCH_DTYPES[layer.get_output(0).dtype.name])
+    return in_slices(result, 0, x.numel(), compute)
 
 
 def blocks_in(size: int, block: int) -> int:
@@ -41,18 +59,26 @@ def blocks_in(size: int, block: int) -> int:
 @layer("QUANTIZE")
 def quantize(layer: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     target = layer.get_output(0).dtype.name
-    steps = x.float() / spread(layer, scale, x.shape)
-    if zero_point is not None:
-        steps = (steps if target in ("FP8", "FP4") else steps.round()) + spread(layer, zero_point, x.shape)
-    return saturate(steps, target)
+
+    def codes(rows: Any) -> Tensor:
+        steps = x[rows].float() / spread(layer, scale, x.shape, rows)
+        if zero_point is not None:
+            steps = steps if target in ("FP8", "FP4") else steps.round()
+            steps = steps + spread(layer, zero_point, x.shape, rows)
+        return saturate(steps, target)
+
+    return by_rows(layer, x, codes)
 
 
 @layer("DEQUANTIZE")
 def dequantize(layer: Any, codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    steps = codes.to(torch.float32, copy=True)
-    if zero_point is not None:
-        steps -= spread(layer, zero_point, codes.shape)
-    return steps.mul_(spread(layer, scale, codes.shape))
+    def values(rows: Any) -> Tensor:
+        steps = codes[rows].to(torch.float32, copy=True)
+        if zero_point is not None:
+            steps -= spread(layer, zero_point, codes.shape, rows)
+        return steps.mul_(spread(layer, scale, codes.shape, rows))
+
+    return by_rows(layer, codes, values)
 
 
 @layer("DYNAMIC_QUANTIZE")

@@ -62,6 +62,8 @@ def convolution(layer: Any, x: Tensor, kernel: Tensor | None = None, bias: Tenso
     before, after, overhang = window_padding(layer, x, spans_of(layer))
     after = [end + extra for end, extra in zip(after, overhang, strict=True)]
     batch = as_batch(x, rank)
+    if torch.float64 in (batch.dtype, kernel.dtype):
+        batch, kernel = batch.double(), kernel.double()
     if before != after or min(before) < 0:
         batch, before = pad(batch, before, after), [0] * rank
     result: Tensor = getattr(F, f"conv{rank}d")(
