@@ -6,7 +6,7 @@ from torch.export import Dim
 
 import trtparity
 from tests.call.plain import ENTRY_POINTS, Stateful, assert_same, compiled
-from trtparity._host.loading import upstream
+from trtparity._host.loading import tensorrt, upstream
 
 X = torch.arange(24.0).reshape(4, 6)
 ROWS = ({0: Dim("rows", min=2, max=9)},)
@@ -81,6 +81,35 @@ def test_a_node_that_is_wrong_only_once_it_is_shrunk_stays_in_the_engine():
     x = torch.randn(400, 500)  # Torch-TensorRT ignores a negative shift that is longer than its axis
     module = compiled(model := Stateful(lambda self, x: x.roll(-12, 0)), (x,), require_full_compilation=True)
     assert_same(module(x), model(x))
+
+
+def through(type_name):
+    def spoil(ctx, target, source_ir, name, x, other):
+        narrow = ctx.net.add_cast(x, getattr(tensorrt().DataType, type_name)).get_output(0)
+        return ctx, target, source_ir, name, ctx.net.add_cast(narrow, x.dtype).get_output(0), other
+
+    return spoil
+
+
+def test_faults_that_only_some_values_show_fall_back(monkeypatch, caplog):
+    plant(monkeypatch, "elementwise:add", through("FLOAT"))
+    plant(monkeypatch, "elementwise:mul", through("INT32"))
+    plant(monkeypatch, "elementwise:eq", lambda *args: (*args[:-1], -args[-1]))
+    ids = torch.tensor([-100, 2**24 + 1, 2**33])
+    module = compiled(model := Stateful(lambda self, x: (x + 2, x * 3, x == -100)), (ids,))
+    assert_same(module(ids), model(ids))
+    assert "3 node(s) wrongly" in caplog.text
+
+
+def test_a_size_that_is_wrong_only_where_it_is_odd_falls_back(monkeypatch):
+    def rounding_up(ctx, target, source_ir, name, size, other):
+        add = upstream("dynamo.conversion.impl.elementwise:add")
+        return ctx, target, source_ir, name, add(ctx, target, source_ir, f"{name}_up", size, 1), other
+
+    plant(monkeypatch, "elementwise:floor_divide", rounding_up)
+    model, shapes = Stateful(lambda self, x: x * (x.shape[0] // 8)), ({0: Dim("n", min=2, max=64)},)
+    module = compiled(model, (torch.ones(16),), dynamic_shapes=shapes)
+    assert_same(module(torch.ones(15)), model(torch.ones(15)))
 
 
 def test_the_report_counts_the_nodes_that_were_too_large_to_try():

@@ -26,6 +26,7 @@ _MOVES = {
 }
 _ON_INTEGERS = {aten.arange, aten.sum, aten.amax, aten.amin, aten.any}
 _WRITES = {aten.index_copy, aten.index_put, aten.scatter}
+_TELLING, _MOST_DRAWS = 12, 4
 
 
 class NoSample(Exception):
@@ -43,7 +44,15 @@ def is_exact(node: Node) -> bool:
     return is_whole and packet(node) is not aten.pow and (is_pointwise(node) or packet(node) in _ON_INTEGERS)
 
 
-def sample(node: Node, operand: Node, point: Point, generator: torch.Generator) -> torch.Tensor:
+def draws(node: Node, point: Point) -> int:
+    """How many samples it takes for a tiny pointwise op to meet the values that matter."""
+    if not _computes(node):
+        return 1
+    count = math.prod(shape_at(value_of(node), point))
+    return min(_MOST_DRAWS, -(-_TELLING // max(count, 1)))
+
+
+def sample(node: Node, operand: Node, point: Point, generator: torch.Generator, draw: int) -> torch.Tensor:
     shape, dtype = shape_at(value_of(operand), point), value_of(operand).dtype
     if dtype == torch.bool:
         return torch.rand(shape, generator=generator) < 0.5
@@ -51,21 +60,43 @@ def sample(node: Node, operand: Node, point: Point, generator: torch.Generator) 
         table, axis = indexed
         length = shape_at(value_of(table), point)[axis]
         return _indices(node, shape, axis, length, generator).to(dtype)
-    if packet(node) not in _MOVES and is_pointwise(node):
-        return _with_ties(shape, dtype, REWRITTEN not in node.meta, generator)
+    if _computes(node):
+        return _with_ties(node, operand, shape, draw)
     if dtype.is_floating_point:
         return (8 * torch.randn(shape, generator=generator)).to(dtype)
     distinct = torch.randperm(math.prod(shape), generator=generator).reshape(shape) - 2
-    is_moved = packet(node) not in (aten._to_copy, aten.copy, *_ON_INTEGERS)
-    return (distinct + 2**24 * is_moved).to(dtype)  # past the whole numbers that fp32 holds
+    is_large = distinct % 2 if packet(node) in (aten._to_copy, aten.copy, *_ON_INTEGERS) else 1
+    return (distinct + 2**24 * is_large).to(dtype)  # past the whole numbers that fp32 holds
 
 
-def _with_ties(shape: Sequence[int], dtype: torch.dtype, is_signed: bool, generator: torch.Generator) -> Any:
-    """Integers are not 0, and positive in a node of our own, which may count on that."""
+def _computes(node: Node) -> bool:
+    return packet(node) not in _MOVES and is_pointwise(node)
+
+
+def _with_ties(node: Node, operand: Node, shape: Sequence[int], draw: int) -> torch.Tensor:
+    """The operands are equal in every other place, and meet each other's values in the rest."""
+    values, count = _telling_values(node, value_of(operand).dtype), math.prod(shape)
+    places = torch.arange(count) + draw * count
+    tensors = [each for each in node.all_input_nodes if torch.is_tensor(each.meta["val"])]
+    if len(tensors) > 1:
+        places = places // 2 + tensors.index(operand) * (places % 2) * (1 + places // (2 * len(values)))
+    return values[places % len(values)].reshape(shape)
+
+
+def _telling_values(node: Node, dtype: torch.dtype) -> torch.Tensor:
+    """The node's own numbers first. A node of ours may count on small positive integers, or on no NaN."""
+    is_open = REWRITTEN not in node.meta and "shift" not in str(node.target)
+    numbers = [x for x in node.args if type(x) in (int, float) and abs(x) < torch.iinfo(torch.int32).max]
     if dtype.is_floating_point:
-        return (torch.randint(-4, 5, shape, generator=generator) / 2).to(dtype)
-    signs = 1 - 2 * torch.randint(2 if is_signed else 1, shape, generator=generator)
-    return (signs * torch.randint(1, 8, shape, generator=generator)).to(dtype)
+        odd = [math.nan, *(-x for x in numbers), math.inf, 2049.0] if is_open else []
+        return torch.tensor([*numbers, -1.5, *odd, 0, 2, 0.5, -2, 1, -0.5, 1.5, -1], dtype=dtype)
+    if not is_open:
+        return torch.tensor([3, 1, 7, 4, 2, 6, 5], dtype=dtype)
+    own = [int(x) + step for x in numbers for step in (0, 1, -1)]
+    wide = [2**24 + 1, 2**24, *([2**31 + 5, -(2**40) - 3] if dtype == torch.int64 else [])]
+    values = [*own, *wide, -3, *(-x for x in own[:1]), 40001, 1, 7, -4, 2, -6, 5, -1]
+    may_divide = len(node.all_input_nodes) > 1
+    return torch.tensor([x for x in values if x or not may_divide], dtype=dtype)
 
 
 def _indexed_axis(node: Node, operand: Node) -> tuple[Node, int] | None:
@@ -81,7 +112,11 @@ def _indices(node: Node, shape: Sequence[int], axis: int, length: int, generator
     if not length:
         raise NoSample
     if packet(node) not in _WRITES:
-        return torch.randint(length, shape, generator=generator)
+        indices = torch.randint(length, shape, generator=generator)
+        indices.view(-1)[:1] = length - 1
+        if packet(node) is aten.index and REWRITTEN not in node.meta:
+            indices.view(-1)[1::2] -= length
+        return indices
     # Two writes to one place have no order.
     if packet(node) is aten.scatter and shape and shape[axis] <= length:
         every = [*shape]

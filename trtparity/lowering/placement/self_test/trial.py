@@ -15,7 +15,7 @@ from trtparity._host.engines.trial_network import TrialNetwork
 from trtparity.graph.node_shapes import mismatch_at
 from trtparity.graph.nodes import is_number, value_of
 from trtparity.graph.sizes import Point, number_at, shape_at
-from trtparity.lowering.placement.self_test.samples import NoSample, is_exact, sample
+from trtparity.lowering.placement.self_test.samples import NoSample, draws, is_exact, sample
 from trtparity.lowering.placement.self_test.shrinking import Resizing
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.reference import EvaluationError
@@ -87,9 +87,17 @@ class Trial:
         if not is_number(node) and mismatch_at(node, point):  # a size that the model does not take
             raise NoSample
         has_data = not is_number(node) and is_exact(node) and largest_tensor(node, point) <= most_elements
+        if not has_data:
+            values = {each: self._without_data(each, point) for each in self._inputs}
+            return self._compared(values, [self._without_data(x, point) for x in self._results], point)
         generator = torch.Generator().manual_seed(0)
-        values = {each: self._value(each, point, generator if has_data else None) for each in self._inputs}
-        wanted = self._eager(values, point) if has_data else self._by_formula(point)
+        for draw in range(draws(node, point)):
+            values = {each: self._with_data(each, point, generator, draw) for each in self._inputs}
+            if fault := self._compared(values, self._eager(values, point), point):
+                return fault
+        return None
+
+    def _compared(self, values: dict[Node, Any], wanted: list[Any], point: Point) -> str | None:
         try:
             got = self._network.run([x.clone() if torch.is_tensor(x) else x for x in values.values()])
         except EvaluationError as error:
@@ -97,18 +105,15 @@ class Trial:
         faults = (self._fault(*each, point) for each in zip(got, wanted, strict=True))
         return next(filter(None, faults), None)
 
-    def _shape(self, node: Node, point: Point) -> list[int]:
-        return shape_at(value_of(node), point)
-
-    def _value(self, node: Node, point: Point, generator: torch.Generator | None) -> Any:
+    def _without_data(self, node: Node, point: Point) -> Any:
         if is_number(node):
             return number_at(node.meta["val"], point)
-        if generator and node in self._node.all_input_nodes:
-            return sample(self._node, node, point, generator)
-        return torch.empty(self._shape(node, point), dtype=value_of(node).dtype, device="meta")
+        return torch.empty(shape_at(value_of(node), point), dtype=value_of(node).dtype, device="meta")
 
-    def _by_formula(self, point: Point) -> list[Any]:
-        return [self._value(each, point, None) for each in self._results]
+    def _with_data(self, node: Node, point: Point, generator: torch.Generator, draw: int) -> Any:
+        if is_number(node) or node not in self._node.all_input_nodes:
+            return self._without_data(node, point)
+        return sample(self._node, node, point, generator, draw)
 
     def _eager(self, values: dict[Node, Any], point: Point) -> list[Any]:
         def operand(each: Node) -> Any:
