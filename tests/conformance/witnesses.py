@@ -88,6 +88,7 @@ WITNESSES = {
         lambda x: torch.addmm(x, x, x, alpha=0.125), torch.full((2, 2), 200.0).half()
     ),
     "addmm_without_addend": Witness(lambda x: torch.addmm(x / 0, x, x, beta=0), SQUARE.float()),
+    "addmm_without_product": Witness(lambda x: torch.addmm(x, x / 0, x, alpha=0), SQUARE.float()),
     "integer_matmul_as_sum": Witness(lambda x: (x + 2**40) @ x, SQUARE),
     "bilinear_as_matmul": Witness(
         lambda x: functional.bilinear(x, x, HEAD[0]), SQUARE.float(), falls_back=True

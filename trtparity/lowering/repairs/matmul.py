@@ -85,6 +85,17 @@ def addmm_without_addend(node: Node, _: Tensor, a: Tensor, b: Tensor, *, beta: A
 
 
 @node_repair(
+    aten.addmm,
+    when=lambda node: node.kwargs.get("alpha", 1) == 0 and dtype_of(node) in (torch.float32, torch.float64),
+)
+def addmm_without_product(
+    node: Node, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any
+) -> Tensor:
+    """Torch-TensorRT multiplies by an `alpha` of 0, which makes NaN of an infinity that BLAS ignores."""
+    return (x * beta).expand(a.shape[0], b.shape[1])
+
+
+@node_repair(
     aten._trilinear.default,
     when=lambda node: list(node.args[3:7]) == [[1, 3], [0], [1, 2], [2, 3]],
     scope="unconverted",
