@@ -34,3 +34,21 @@ def test_a_model_that_needs_even_sides():
         torch.testing.assert_close(module(x), model(x))
     with pytest.raises(ValueError, match="has the shape"):
         module(randn(1, 2, 7, 8))
+
+
+@pytest.mark.parametrize(
+    ("function", "ends"),
+    [
+        (
+            lambda self, past, mask: torch.cat([past, past[:1]]) * mask,
+            [[(1,), (1,), (8,)], [(2,), (2,), (9,)]],
+        ),
+        (lambda self, x: x.reshape(x.shape[0], -1, 16).sum(2), [[(1, 16), (1, 16), (4, 64)]]),
+        (lambda self, x, y: torch.cat([x, y]) * 2, [[(0,), (0,), (8,)], [(1,), (4,), (16,)]]),
+    ],
+    ids=["a mask one longer", "one patch", "an empty cache"],
+)
+def test_usual_sizes_that_export_would_freeze(function, ends):
+    module, _ = compile_ranged(model := Stateful(function), *(ranged(*each) for each in ends))
+    for shapes in list(zip(*ends, strict=True))[1:]:
+        torch.testing.assert_close(module(*(args := list(map(randn, shapes)))), model(*args))

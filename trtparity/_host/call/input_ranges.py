@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import sympy
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.utils._sympy.functions import FloorDiv
 
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.model import model_of
 from trtparity._host.loading import attribute_of
-from trtparity.graph.sizes import formula, is_dynamic, least_size, size_range
+from trtparity.graph.sizes import formula, is_dynamic, least_size, shape_env_of, size_range
 
 logger = logging.getLogger("trtparity")
 
@@ -34,6 +37,30 @@ def traceable(example: torch.Tensor, dims: dict[int, Any]) -> torch.Tensor:
     """Export freezes an axis whose example has size 1."""
     repeats = [2 if axis in dims and size == 1 else 1 for axis, size in enumerate(example.shape)]
     return example.repeat(repeats) if 2 in repeats else example
+
+
+def least_frozen(
+    at_the_usual_sizes: Callable[[], ExportedProgram], at_the_largest_sizes: Callable[[], ExportedProgram]
+) -> ExportedProgram:
+    """Export also freezes a size that the model derives, if it is 0 or 1.
+
+    And `traceable` may break a relation between two axes. The largest sizes have neither fault.
+    """
+    try:
+        program = at_the_usual_sizes()
+    except Exception:
+        with suppress(Exception):
+            return at_the_largest_sizes()
+        raise
+    shape_env = shape_env_of(program.graph.nodes)
+    if shape_env and any(_freezes_a_quotient(each.expr) for each in shape_env.guards):
+        with suppress(Exception):
+            return at_the_largest_sizes()
+    return program
+
+
+def _freezes_a_quotient(guard: Any) -> bool:
+    return isinstance(guard, sympy.Eq) and isinstance(guard.lhs, FloorDiv) and guard.rhs == 1
 
 
 def note_ranges(program: ExportedProgram, specs: Sequence[Any]) -> None:

@@ -52,9 +52,27 @@ def patch() -> Iterator[None]:
 
         def export(mod: Any, _: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> ExportedProgram:
             """Gets the flat examples, on their device and with their dynamic axes."""
+            ranged = {key: specs[key] for key in filter(dynamic_shapes.get, specs)}
+            usual = {key: input_ranges.traceable(kwargs[key], dynamic_shapes[key]) for key in ranged}
+
+            def at_the_usual_sizes() -> ExportedProgram:
+                return traced(mod, kwargs | usual, dynamic_shapes, options)
+
+            def at_the_largest_sizes() -> ExportedProgram:
+                largest = {
+                    key: x.example_tensor("max_shape").to(kwargs[key].device) for key, x in ranged.items()
+                }
+                return traced(mod, kwargs | largest, dynamic_shapes, options)
+
+            if not ranged:
+                return at_the_usual_sizes()
+            program = input_ranges.least_frozen(at_the_usual_sizes, at_the_largest_sizes)
+            input_ranges.note_ranges(program, leaves)
+            return program
+
+        def traced(mod: Any, kwargs: Any, dynamic_shapes: Any, options: Any) -> ExportedProgram:
             shapes = ShapesCollection()
             for key in filter(dynamic_shapes.get, specs):
-                kwargs[key] = input_ranges.traceable(kwargs[key], dynamic_shapes[key])
                 shapes[kwargs[key]] = input_ranges.dims_for(dynamic_shapes[key], specs[key])
             examples = [kwargs.get(str(index), each) for index, each in enumerate(leaves)]
             numbers = {
@@ -72,7 +90,6 @@ def patch() -> Iterator[None]:
             with torch.no_grad(), (changes := Changes()).noted_in(mod):
                 program = _with_variable_numbers(with_values, numbers, examples, may_split)
             note_model(program, mod, changes=changes)
-            input_ranges.note_ranges(program, leaves)
             return program
 
         with replaced(upstream("dynamo._tracer"), "export", export):
