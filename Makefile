@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RTX17 := $(VENV)/rtx17
+DIFFUSERS := $(VENV)/diffusers
 RTX17_PACKAGES := $(foreach part,rtx rtx-cu13 rtx-cu13-libs rtx-cu13-bindings,tensorrt-$(part)==1.7.1.116)
 # Each build frees its memory and the next one faults it in again, which took an eighth of the tests' time.
 KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=2000000000
@@ -65,8 +66,8 @@ test-install: $(VENV)/installed
 matrix: $(VENV)/installed
 	$(BIN)/python -m matrix $(ONLY)
 
-bench: $(VENV)/installed $(RTX17)/installed
-	$(BIN)/python -m benchmarks --rtx17 $(RTX17) $(ONLY)
+bench: $(VENV)/installed $(RTX17)/installed $(DIFFUSERS)/installed
+	$(BIN)/python -m benchmarks --rtx17 $(RTX17) --diffusers $(DIFFUSERS) $(ONLY)
 
 $(VENV)/installed: requirements-dev.txt pyproject.toml
 	@echo "Installing into $(VENV); the first time takes a few minutes."
@@ -79,6 +80,11 @@ $(STANDARD)/installed: requirements-dev.txt pyproject.toml
 	test -x $(STANDARD)/bin/python || $(PYTHON) -m venv $(STANDARD)
 	sed 's/^torch-tensorrt-rtx/torch-tensorrt/' requirements-dev.txt > $(STANDARD)/requirements.txt
 	$(STANDARD)/bin/python -m pip install --quiet -r $(STANDARD)/requirements.txt -e '.[tensorrt]'
+	touch $@
+
+# For one benchmark. In the venv itself, ModelOpt would import it in every compile.
+$(DIFFUSERS)/installed: | $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(DIFFUSERS) 'diffusers==0.44.*'
 	touch $@
 
 # TensorRT-RTX 1.7 is outside Torch-TensorRT 2.14's pin, so it lies beside the venv's own.
