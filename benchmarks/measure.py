@@ -73,7 +73,7 @@ def step(label: str) -> Iterator[None]:
     print(f" {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
@@ -90,8 +90,8 @@ def _meter() -> Callable[[], Cost]:
     gc.collect()
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    resident, start = _status_bytes("VmRSS"), time.perf_counter()
-    return lambda: Cost(time.perf_counter() - start, _status_bytes("VmHWM") - resident)
+    resident, start = status_bytes("VmRSS"), time.perf_counter()
+    return lambda: Cost(time.perf_counter() - start, status_bytes("VmHWM") - resident)
 
 
 @contextmanager

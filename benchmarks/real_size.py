@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -185,16 +184,16 @@ def _weight_bytes(program: ExportedProgram) -> int:
 
 
 def _measure(model: str, work: str, changes: dict[str, int]) -> list[str]:
-    """The time is that of the work alone. The peak is the whole process's, with the model and PyTorch."""
+    """Of the work alone, after the export. The peak is the whole process's, with the model and PyTorch."""
     measure.quiet()
     case = case_of(model, work, changes)
     weights, start = _weight_bytes(case.program), time.process_time()
-    if work.startswith("save"):
-        engines, result = _save(case, check=work == "save")
-    else:
-        engines, result = _compile(case, with_plugin=work == "compile")
-    seconds = time.process_time() - start
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with measure.cost():  # which resets the peak
+        if work.startswith("save"):
+            engines, result = _save(case, check=work == "save")
+        else:
+            engines, result = _compile(case, with_plugin=work == "compile")
+    seconds, peak = time.process_time() - start, measure.status_bytes("VmHWM")
     return [*(f"{each / 1e9:.2f}" for each in (weights, engines, peak)), f"{seconds:.0f}", result]
 
 

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from trtparity import progress
 from trtparity._host.assumptions.hidden_state import Changes
 from trtparity._host.assumptions.model import note_model
 from trtparity._host.call.assigned_buffers import with_old_values_apart
@@ -168,8 +169,9 @@ class Subject:
         try:
             with borrowed(self._roots, called=called), devices.exact_on(device), self._device_mode():
                 sequence = calls(self._module, inputs, self.structure, self.device, state)
-                made = [next(sequence)]
-                return made if count == 1 else [*made, self._second(sequence, made[0])]
+                with progress.part("eager PyTorch"):
+                    made = [next(sequence)]
+                    return made if count == 1 else [*made, self._second(sequence, made[0])]
         except Exception as error:
             if devices.is_for_lack_of_a_gpu(error) and not self.cuda_is_cpu:
                 self.cuda_is_cpu = True

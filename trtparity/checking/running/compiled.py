@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from trtparity import progress
 from trtparity._host import host_api, releases
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines import compiling
@@ -28,6 +29,7 @@ from trtparity.graph.constants import written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.devices import CPU, gpu_of, move_to_cpu
 from trtparity.graph.marks import OUTPUT_NAME, SIGNATURE
+from trtparity.graph.nodes import dtype_of
 from trtparity.graph.running import evaluate, run_module
 
 
@@ -126,6 +128,7 @@ class Compiled:
     def calls(self, inputs: Sequence[Any], structure: Any, count: int) -> list[Call]:
         """Calls the module's own `forward` several times in a row. Its state is put back afterwards."""
         with ExitStack() as stack, OnTheCpu() if self._was_on_gpu else nullcontext():
+            stack.enter_context(progress.part("the compiled module"))
             for each in map(self.state().__getitem__, self._targets()):
                 stack.callback(each.detach().copy_, cpu_copy(each))
             if self.runs_engines:
@@ -142,7 +145,7 @@ class Compiled:
             {each: state[name] for name, each in self._targets().items()},
             list(map(cpu_copy, inputs)),
         )
-        with torch.no_grad():
+        with torch.no_grad(), self._counting(tap) as tap:
             if isinstance(self.module, GraphModule):
                 outputs = _run_tapped(self.module, given, tap, held)
             else:  # under require_full_compilation, newer releases return the engine itself
@@ -150,6 +153,20 @@ class Compiled:
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
         outputs = outputs[: len(outputs) - len(compiling.dropped_writes(self.module))]
         return Call(list(map(cpu_copy, outputs)), given, state)
+
+    @contextmanager
+    def _counting(self, tap: Tap | None) -> Iterator[Tap | None]:
+        """Shows how many nodes `tap` has seen."""
+        waiting = {node.name for node in self.lowered if node.op == "call_function" and dtype_of(node)}
+        with progress.part("nodes", len(waiting)) if tap else progress.part("the evaluator") as part:
+
+            def counting(node: Node, value: torch.Tensor) -> torch.Tensor:
+                assert tap is not None
+                waiting.discard(node.name)
+                part.done = part.total - len(waiting)
+                return tap(node, value)
+
+            yield counting if tap else None
 
 
 def _copy_written_state(program: ExportedProgram) -> None:

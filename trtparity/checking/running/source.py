@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
+from trtparity import progress
 from trtparity.checking.running.calls import Call, cpu_copy
 from trtparity.checking.running.devices import call_on_the_cpu
 from trtparity.graph.bodies import ROLES, holders
@@ -145,5 +146,6 @@ class Source:
             [values[node] for node in self.inputs],
             {name: values[node] for node, name in self._written.items()},
         )
-        run_steps(self.steps, values, compute or self.compute, keep=self.outputs)
+        with progress.part("eager PyTorch, for the outputs"):
+            run_steps(self.steps, values, compute or self.compute, keep=self.outputs)
         return Call(list(map_arg(self.outputs, values.__getitem__)), given, state)

@@ -174,13 +174,17 @@ def _with_offsets(weight: NarrowWeight) -> tuple[Tensor, Tensor] | None:
     if inputs // groups < _SMALLEST_BLOCK:
         return None
     offsets = spread(offset, (outputs, groups)).expand(outputs, groups)
-    is_unused = ~weight.values().any(1, keepdim=True)
+    is_unused = torch.cat([~part.values().any(1, keepdim=True) for _, part in weight.in_slices()])
     codes = weight.codes.view(torch.uint8).masked_fill(is_unused, 0).view(weight.codes.dtype)
     return codes, offsets.masked_fill(is_unused, 0)
 
 
 def adds_up_to(weight: NarrowWeight, eager: Tensor) -> bool:
     """Where eager rounds a product before it adds the offset, a small weight is mostly that rounding."""
+    return all(_rows_add_up_to(part, eager[rows]) for rows, part in weight.in_slices())
+
+
+def _rows_add_up_to(weight: NarrowWeight, eager: Tensor) -> bool:
     values, limits = weight.values(), torch.finfo(eager.dtype)
     values = values if weight.order is None else values.take_along_dim(weight.order.argsort(-1), -1)
     errors = values.sub_(eager).abs_().sub_(eager.abs().add_(limits.tiny), alpha=2 * limits.eps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from trtparity.quant import DEQUANTIZE, Format
 from trtparity.quant.blocks import in_blocks, spread, varying_axes
 from trtparity.quant.ops import product_dtype
 from trtparity.quant.packing import pack, unpack
+from trtparity.quant.slices import parameter_rows, row_slices
 
 aten = torch.ops.aten
 
@@ -70,6 +71,13 @@ class NarrowWeight(NamedTuple):
         codes = self.codes.contiguous()
         codes = pack(codes, self.format) if self.format.bits == 4 and codes.shape[-1] % 2 == 0 else codes
         return Dequantize(codes, scale.contiguous(), zero_point.contiguous(), self.format, dtype, False)
+
+    def in_slices(self) -> Iterator[tuple[slice, NarrowWeight]]:
+        """A few rows at a time, so that it is never whole in fp32. Its `order` must be of the columns."""
+        height = len(self.codes)
+        for rows in row_slices(height, self.codes.numel(), fewest=1):
+            scale, offset = (parameter_rows(each, height, rows) for each in (self.scale, self.offset))
+            yield rows, self._replace(codes=self.codes[rows], scale=scale, offset=offset)
 
     def values(self) -> Tensor:
         """In fp32, and in the order of the codes."""
