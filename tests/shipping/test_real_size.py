@@ -180,3 +180,15 @@ def test_the_builder_starts_beside_no_copy_but_repacked_codes(layout, bytes_per_
         host().dynamo.compile(program, arg_inputs=[x], min_block_size=1)
     assert len(added) == 1
     assert added[0] <= bytes_per_weight * 2 * 512**2
+
+
+def test_a_caches_position_moves_by_a_size_in_the_engine():
+    class Moving(torch.nn.Module):
+        def forward(self, x, position):
+            return x * 2, position + x.shape[0], x.shape[0] - position, position > x.shape[0]
+
+    args = X, torch.tensor(2**31 + 5)
+    program = torch.export.export(Moving(), args, dynamic_shapes=({0: Dim("rows", max=9)}, None))
+    with without_gpu(), trtparity.enabled():
+        compiled = host().dynamo.compile(program, arg_inputs=list(args), require_full_compilation=True)
+    torch.testing.assert_close(compiled(*args), Moving()(*args), rtol=0, atol=0)

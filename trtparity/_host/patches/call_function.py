@@ -44,6 +44,8 @@ def patch() -> AbstractContextManager[None]:
         maxima = _largest_sizes(self)
         if is_size_arithmetic and _needs_int64(node, maxima):
             args = [_in_int64(self.ctx, x, f"{node.name}_int64_{at}") for at, x in enumerate(args)]
+        elif _is_a_size_beside_a_0d_int64(node):
+            args = [_cast(network, x, "INT64") if isinstance(x, trt.ITensor) else x for x in args]
         result = stock_call(self, target, tuple(args), kwargs)
         if is_size_arithmetic and isinstance(result, trt.ITensor) and fits_int32(wanted, maxima):
             result = _cast(network, result, "INT32")  # as the converters that take a size expect it
@@ -86,6 +88,15 @@ def _needs_int64(node: Node, maxima: Point) -> bool:
     shapes = (getattr(user.meta.get("val"), "shape", ()) for user in node.users)
     is_only_an_axis = all(formula(number) in map(formula, shape) for shape in shapes)
     return not is_only_an_axis and not fits_int32(number, maxima)
+
+
+def _is_a_size_beside_a_0d_int64(node: Node) -> bool:
+    """Torch-TensorRT holds a size as an int32 vector, whose type then wins over a 0-d tensor's."""
+    values = [each.meta.get("val") for each in node.all_input_nodes]
+    others = [each for each in values if not isinstance(each, torch.SymInt)]
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    are_0d_int64 = all(torch.is_tensor(x) and (x.dtype, x.dim()) == (torch.int64, 0) for x in others)
+    return is_pointwise and 0 < len(others) < len(values) and are_0d_int64
 
 
 def _in_int64(ctx: Any, number: Any, name: str) -> Any:
