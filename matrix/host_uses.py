@@ -98,16 +98,18 @@ class _Module:
         self._functions = {node.name: node for node in self._nodes if isinstance(node, ast.FunctionDef)}
 
     def _text(self, node):
+        """None for a text that is known only at run time."""
         if isinstance(node, ast.JoinedStr):
-            return "".join(map(self._text, node.values))
+            parts = list(map(self._text, node.values))
+            return None if None in parts else "".join(parts)
         if isinstance(node, ast.FormattedValue):
-            return self._text(self._values[node.value.id])
-        return node.value
+            return self._text(self._values.get(getattr(node.value, "id", None)))
+        return node.value if isinstance(node, ast.Constant) else None
 
     def _upstream(self, node):
         """The path that an expression evaluates to, if any."""
         if _callee(node) == "upstream":
-            return None if isinstance(node.args[0], ast.Name) else self._text(node.args[0])
+            return self._text(node.args[0])
         if isinstance(node, ast.Name) and _callee(self._values.get(node.id)) == "upstream":
             return self._upstream(self._values[node.id])
         if isinstance(node, ast.Attribute):

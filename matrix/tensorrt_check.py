@@ -14,8 +14,10 @@ BINDINGS = "tensorrt-cu12-bindings==10.3.0"
 PROBED = {
     *("add_cumulative", "CumulativeOperation", "add_dynamic_quantize", "AttentionNormalizationOp"),
     *("add_attention_v2", "CausalMaskKind"),
-    *("ComputeCapability", "set_compute_capability", "num_compute_capabilities"),
+    *("ComputeCapability", "set_compute_capability", "num_compute_capabilities", "CURRENT"),
 }
+_IN_PYTHON = {"__version__"}
+"""Of the package around the binary."""
 _OBJECTS = {"trt", "tensorrt()", "network", "layer", "loop", "builder", "config", "probe.net"}
 
 
@@ -48,6 +50,6 @@ def problems():
             if path.parts[1] in ("_host", "converters")
             for node in ast.walk(tree)
             for name in _names(node)
-            if name not in PROBED and f"{name}\0".encode() not in binary
+            if name not in PROBED | _IN_PYTHON and f"{name}\0".encode() not in binary
         }
     )

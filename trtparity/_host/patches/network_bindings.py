@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity._host.call.bindings import CARRIER, NARROW
-from trtparity._host.loading import host, upstream
+from trtparity._host.loading import attribute_of, host, upstream
 from trtparity._host.patching import replaced
 from trtparity.graph.marks import CARRIED
 from trtparity.graph.nodes import dtype_of
@@ -42,21 +42,33 @@ def patch(cast_input: Cast, cast_output: Cast) -> Iterator[None]:
                 if dtype in self.module.meta.get(CARRIED, ()):
                     dtype, self.output_dtypes[index] = CARRIER, host().dtype._from(CARRIER)
                 results[index] = _apply(cast_output, self.ctx, node, results[index], dtype)
-        _avoid_the_names_of_inputs(self, len(results))
-        return stock_output(self, target, (tuple(results),), kwargs)
+        with _avoiding_the_names_of_inputs(self):
+            return stock_output(self, target, (tuple(results),), kwargs)
 
     with replaced(interpreter, "placeholder", placeholder), replaced(interpreter, "output", output):
         yield
 
 
-def _avoid_the_names_of_inputs(interpreter: Any, results: int) -> None:
+@contextmanager
+def _avoiding_the_names_of_inputs(interpreter: Any) -> Iterator[None]:
     """The outputs are called `output0` and so on, which the model may call an argument."""
-    taken = set(interpreter._input_names)
-    names = [f"output{index}" for index in range(results + len(taken))]  # an updated input is an output too
-    if taken.intersection(names) and interpreter._user_output_binding_names is None:
-        while taken.intersection(names):
-            names = [f"{name}_" for name in names]
-        interpreter._user_output_binding_names = names
+    network, names = interpreter.ctx.net, interpreter._output_names
+    inputs = map(network.get_input, range(network.num_inputs))
+    hidden = {each.name: each for each in inputs if each.name.startswith("output")}
+    for name, tensor in hidden.items():  # no two tensors may share a name at any time
+        tensor.name = f"input {name}"
+    yield
+    aliased_io = attribute_of(interpreter, "_aliased_io", since=(2, 14), otherwise={})
+    for tensor in map(network.get_output, range(network.num_outputs)):
+        if (old := tensor.name) in hidden:
+            new = old
+            while new in hidden:
+                new += "_"
+            tensor.name = names[names.index(old)] = new
+            if old in aliased_io:
+                aliased_io[new] = aliased_io.pop(old)
+    for name, tensor in hidden.items():
+        tensor.name = name
 
 
 def _apply(cast: Cast, ctx: Any, node: Node, x: Any, dtype: Any) -> Any:

@@ -14,11 +14,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from trtparity import progress
-from trtparity._host import host_api, releases
+from trtparity._host import host_api
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines import compiling
 from trtparity._host.engines.offline import Partition, Tap, building_partitions
 from trtparity._host.engines.profiles import Profile
+from trtparity._host.loading import attribute_of
 from trtparity._host.patches.devices import keeping_tensors_on_the_cpu
 from trtparity._host.patching import replaced
 from trtparity.checking.running.calls import Call, calls, cpu_copy
@@ -108,7 +109,7 @@ class Compiled:
 
     @property
     def is_autocast(self) -> bool:
-        return not releases.is_before(2, 10) and bool(self.settings.enable_autocast)
+        return bool(attribute_of(self.settings, "enable_autocast", since=(2, 10)))
 
     def takes_empty_axes(self) -> bool:
         shapes = (spec.shape for each in self.partitions for spec in each.inputs if not spec.is_shape_tensor)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from trtparity._host.loading import attribute_of
 from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
 from trtparity.checking.verdict.compare import (
@@ -238,7 +239,8 @@ def _autocast(eager: Any, own: Any) -> Any:
 
 def _underflow(compiled: Compiled) -> float:
     """Below this, autocast to fp16 loses digits that the model itself keeps."""
-    is_fp16 = compiled.is_autocast and compiled.settings.autocast_low_precision_type == torch.float16
+    low_type = attribute_of(compiled.settings, "autocast_low_precision_type", since=(2, 10))
+    is_fp16 = compiled.is_autocast and low_type == torch.float16
     return torch.finfo(torch.float16).tiny if is_fp16 else 0.0
 
 
