@@ -9,6 +9,7 @@ from tests.conformance.witnesses import BYTES, HALVES, ODD, PIXELS, SQUARE, WITN
 from tests.support import Function, export
 from trtparity import plugin, registry
 from trtparity._host import releases
+from trtparity._host.call import bindings
 from trtparity._host.engines import compiling
 from trtparity.testing import assert_parity, without_gpu
 
@@ -99,7 +100,9 @@ RIGHT_ON_STOCK = {
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases get less right")
 @pytest.mark.parametrize(("model", "x"), RIGHT_ON_STOCK.values(), ids=list(RIGHT_ON_STOCK))
-def test_nothing_changes_where_stock_is_right(model, x):
+def test_nothing_changes_where_stock_is_right(model, x, monkeypatch):
+    if x.dtype == torch.uint8 and not torch.cuda.is_available():  # only the Python runtime binds it
+        monkeypatch.setattr(bindings, "_has_cpp_runtime", lambda settings: False)
     stock, ours = (assert_parity(model, (x,), stock=each) for each in (True, False))
     assert ours.nodes == stock.nodes
 

@@ -66,6 +66,15 @@ def has_stock_converter(node: Node, settings: Any) -> bool:
     return str(getattr(first, "__module__", "")).partition(".")[0] == "torch_tensorrt"
 
 
+def needs_output_allocator(node: Node, settings: Any) -> bool:
+    """Whether the first converter that takes `node` asks for one."""
+    converters = stock_converters().get(node.target, ())
+    if not any(each.requires_output_allocator for each in converters):
+        return False
+    taking = (x for x in converters if validates(x, node, settings) and takes_shapes(x, node, settings))
+    return bool(next((each.requires_output_allocator for each in taking), False))
+
+
 def takes_shapes(converter: Any, node: Node, settings: Any) -> bool:
     takes_any = converter.supports_dynamic_shapes or settings.assume_dynamic_shape_support
     return takes_any or not upstream(f"{_REGISTRY}:node_has_dynamic_shapes")(node)

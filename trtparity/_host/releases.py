@@ -23,6 +23,12 @@ def is_rtx() -> bool:
     return bool(attribute_of(host().ENABLED_FEATURES, "tensorrt_rtx", since=(2, 9)))
 
 
+def has_tensorrt(*, standard: Release, rtx: Release | None = None) -> bool:
+    """That version or a later one. Only for faults that no probe can find: wrong values, or a crash."""
+    least = rtx if is_rtx() else standard
+    return least is not None and tuple(map(int, tensorrt().__version__.split(".")[:2])) >= least
+
+
 def versions() -> dict[str, str]:
     return {
         "torch": str(torch.__version__),

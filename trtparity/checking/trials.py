@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.fx import Node
 
 from trtparity import plugin, progress
 from trtparity._host.assumptions.condition_source import first_failure, in_words
+from trtparity._host.engines.runtime_rules import taking_empty_inputs
 from trtparity.checking.explain import failures, outcomes
 from trtparity.checking.explain.parts import wrong_part
 from trtparity.checking.inputs.sizes import Sizes, shapes_of, user_inputs
@@ -159,7 +161,8 @@ class Trials:
         )
         if is_outside and self._compiled.runs_engines:
             return _NO_EMPTY_INPUTS
-        verdict = self._judged(inputs, wanted)
+        with taking_empty_inputs() if is_outside else nullcontext():
+            verdict = self._judged(inputs, wanted)
         is_wrong = isinstance(verdict, Exception) or verdict.differences
         if (
             is_wrong

@@ -57,6 +57,14 @@ def _store_on(gm: torch.nn.Module, path: str, device: torch.device) -> None:
         setattr(module, name, torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved)
 
 
+def store_where_traced(gm: GraphModule) -> None:
+    """Moves back the tensors that the graph itself reads, after `offload_module_to_cpu` has taken them."""
+    for node in gm.graph.find_nodes(op="get_attr"):
+        device = getattr(node.meta.get("val"), "device", CPU)
+        if device != CPU and (device.type != "cuda" or torch.cuda.is_available()):
+            _store_on(gm, str(node.target), device)
+
+
 def move_to_cpu(gm: GraphModule) -> None:
     """For good, with its tensors and the bodies of its branches and loops."""
     for each in [module for module in gm.modules() if isinstance(module, GraphModule)]:

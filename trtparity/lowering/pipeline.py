@@ -16,11 +16,13 @@ from torch.fx import GraphModule, Node
 from trtparity import progress
 from trtparity._host import host_api
 from trtparity.graph.bodies import ROLES
+from trtparity.graph.cache_ops import WRITE_CACHE
 from trtparity.graph.marks import WEIGHT
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.unsupported_dtypes import has_unsupported_dtype
 from trtparity.lowering.assertions.flags import may_raise, returns_flags, state_assertions, trim_flags
 from trtparity.lowering.assertions.indices import clamp_write_indices, writes_to_indices
+from trtparity.lowering.gpu_workarounds.head_splits import may_be_fused_wrongly, split_heads_before_the_swap
 from trtparity.lowering.gpu_workarounds.twin_scans import mark_twin_scans
 from trtparity.lowering.normalize.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.normalize.control_flow import lower_bodies
@@ -41,6 +43,7 @@ from trtparity.lowering.placement.dtypes import (
     hold_back_unsupported_dtypes,
     touches_bf16,
 )
+from trtparity.lowering.placement.output_allocators import hold_back_output_allocators
 from trtparity.lowering.placement.self_test.holding_back import hold_back_wrong_conversions, needs_a_trial
 from trtparity.lowering.placement.sizes import (
     compute_sizes_beside_their_users,
@@ -184,6 +187,8 @@ PASSES = [
     Pass(Hook.LAST, join_matmuls, is_built_for_several_profiles),
     # A repair needs the node's shape and dtype.
     Pass(Hook.LAST, infer_values, lacks_value),
+    # Before the repairs, which put casts between the steps of an attention.
+    Pass(Hook.LAST, split_heads_before_the_swap, may_be_fused_wrongly),
     # Before the repairs, which make tensors of such numbers.
     Pass(Hook.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.
@@ -207,9 +212,10 @@ PASSES = [
     Pass(Hook.LAST, warn_of_expanded_weights, _has_narrow_weight),
     Pass(Hook.LAST, warn_of_int8_convolutions, _is_quantized),
     Pass(Hook.LAST, mark_twin_scans, _calls(aten.cumsum.default)),
-    # After the last pass that adds nodes. These five ask the converters, whose checks read the recipes.
+    # After the last pass that adds nodes. These six ask the converters, whose checks read the recipes.
     Pass(Hook.LAST, hold_back_bf16_on_old_gpus, touches_bf16),
     Pass(Hook.LAST, hold_back_what_turing_cannot_run, multiplies),
+    Pass(Hook.LAST, hold_back_output_allocators, _calls(WRITE_CACHE)),
     Pass(Hook.LAST, hold_back_data_dependent_sizes, has_a_data_dependent_size),
     Pass(Hook.LAST, hold_back_unsupported_dtypes, has_unsupported_dtype),
     Pass(Hook.LAST, hold_back_readers_of_size_comparisons, takes_a_computed_number),

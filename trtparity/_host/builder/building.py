@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trtparity import progress
-from trtparity._host.builder import host_memory, kernel_plan, targets
+from trtparity._host.builder import binding_table, host_memory, kernel_plan, targets
 from trtparity._host.builder.kernel_plan import KernelPlan
 from trtparity._host.loading import HostError, tensorrt, upstream
 from trtparity._host.patching import replaced
@@ -50,6 +50,7 @@ class Built(NamedTuple):
     engine: Any
     """Serialized: a buffer in TensorRT's own memory, or over a temporary file."""
     plan: KernelPlan | None
+    bindings: dict[str, binding_table.Binding]
 
     @property
     def engine_bytes(self) -> int:
@@ -102,7 +103,7 @@ def build(builder: Any, network: Any, config: Any, weight_bytes: int = 0) -> Bui
     kernel_plan.label_layers(network)
 
     def keep(message: str, *_: Any) -> None:
-        if message.startswith(("Layers:", "Total Activation Memory")):
+        if message.startswith(("Layers:", "Total Activation Memory")) or binding_table.HEADING in message:
             messages.append(message)
 
     logger = upstream("logging:_LOGGER")
@@ -110,8 +111,8 @@ def build(builder: Any, network: Any, config: Any, weight_bytes: int = 0) -> Bui
         engine = _serialized(builder, network, config, weight_bytes)
     if engine is None:
         return None
-    plan = kernel_plan.from_log(messages)
-    return Built(engine, plan or (_inspected(engine) if torch.cuda.is_available() else None))
+    plan = kernel_plan.from_log(messages) or (_inspected(engine) if torch.cuda.is_available() else None)
+    return Built(engine, plan, binding_table.read(messages, network))
 
 
 def deserialized(serialized: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
 import sys
@@ -59,7 +60,7 @@ def _named(bindings: Any = None) -> dict[Capability, Any]:
 
 
 def _checked(name: str, present: Capability | None, bindings: Any = None) -> Capability:
-    known = sorted(_named(bindings)) or list(filter(None, [present]))
+    known = sorted({*_named(bindings), *filter(None, [present])})
     if found := next((each for each in known if _names([each]) == name), None):
         return found
     if _named(bindings):
@@ -83,7 +84,7 @@ def _listed(gpu: Gpu) -> list[str]:
 
 def refuse_unknown(gpu: Gpu) -> None:
     """Asks TensorRT-RTX alone, where that is the only TensorRT: Torch-TensorRT takes long to load."""
-    if gpu is not None and "torch_tensorrt" not in sys.modules:
+    if gpu is not None and "torch_tensorrt" not in sys.modules and not torch.cuda.is_available():
         installed = {
             each.name.replace("_", "-") for name in _HOSTS for each in metadata.distributions(name=name)
         }
@@ -104,6 +105,11 @@ def choose(gpu: Gpu, device: Any = None, declared: Sequence[Capability] | None =
     wanted = tuple(_checked(_names([each]), present) for each in declared or ())
     if asked and wanted and set(asked) != set(wanted):
         raise ValueError(f"gpu is {gpu}, but target_compute_capabilities is {_names(wanted)}; pass only one")
+    if len(asked or wanted) > 1 and present not in _named() and present in (asked or wanted):
+        raise ValueError(
+            f"TensorRT-RTX has no name for compute capability {_names([present])}, so an engine for this GPU "
+            "serves no other; pass it alone"
+        )
     return Target(asked or wanted or (present or DEFAULT_CAPABILITY,), index if present else None)
 
 
@@ -130,8 +136,28 @@ def current() -> Target:
 
 def configure(config: Any) -> None:
     """Left without a target, TensorRT-RTX accepts every type, whichever GPU is present."""
-    if named := _named():
-        values = [named[each] for each in current().capabilities if each in named]
-        config.num_compute_capabilities = len(values)
-        for index, value in enumerate(values):
-            config.set_compute_capability(value, index)
+    if not (named := _named()):
+        return
+    values = [named[each] for each in current().capabilities if each in named]
+    if not values and _builds_for_the_gpu_present(current()):
+        values = [tensorrt().ComputeCapability.CURRENT]
+    _set_targets(config, values)
+
+
+def _set_targets(config: Any, values: Sequence[Any]) -> None:
+    config.num_compute_capabilities = len(values)
+    for index, value in enumerate(values):
+        config.set_compute_capability(value, index)
+
+
+@functools.cache
+def _builds_for_the_gpu_present(target: Target) -> bool:
+    """For a GPU without a name. Where this fails, the default targets still let `check` use the evaluator."""
+    trt = tensorrt()
+    with target.on_its_device():
+        builder = trt.Builder(upstream("logging:TRT_LOGGER"))
+        network, config = builder.create_network(0), builder.create_builder_config()
+        x = network.add_input("x", trt.DataType.FLOAT, (1,))
+        network.mark_output(network.add_unary(x, trt.UnaryOperation.NEG).get_output(0))
+        _set_targets(config, [trt.ComputeCapability.CURRENT])
+        return builder.build_serialized_network(network, config) is not None

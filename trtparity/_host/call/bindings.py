@@ -1,14 +1,16 @@
 """What crosses an engine's edge in another form: uint8, FP8, complex numbers, sizes, and updated caches.
 
-Torch-TensorRT's C++ runtime binds no UINT8 or FP8 tensor, and fails on the engine's first call.
+Torch-TensorRT's C++ runtime binds no UINT8 or FP8 tensor, and its module gives a number another rank than
+the engine wants. Both fail on the engine's first call.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,17 +18,19 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.model import model_of
 from trtparity._host.builder import capabilities
-from trtparity._host.loading import attribute_of, host
+from trtparity._host.loading import attribute_of, host, upstream
 from trtparity._host.patching import replaced
+from trtparity._host.releases import is_before
 from trtparity.graph.marks import CARRIED, WRITTEN_BACK
 from trtparity.graph.nodes import dtype_of, is_number, maker_of
-from trtparity.graph.sizes import formula, number_range
+from trtparity.graph.sizes import example_of, fake_mode_of, formula, is_dynamic, least_size, number_range
 
 aten = torch.ops.aten
 
 CARRIER = torch.float16
 """The type in which a `NARROW` tensor enters or leaves an engine. It holds each of their values."""
 NARROW = (torch.uint8, torch.float8_e4m3fn)
+_DTYPES_OF_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 
 _state = SimpleNamespace(own_runtime=False)
 
@@ -52,6 +56,29 @@ def binds(network: Any, settings: Any) -> bool:
     return not _has_cpp_runtime(settings) or all(each.dtype.name not in ("UINT8", "FP8") for each in tensors)
 
 
+def leaves_shapes_untested(settings: Any) -> bool:
+    """Whether the runtime would go on after TensorRT has refused an input's shape."""
+    return is_before(2, 15) and not _has_cpp_runtime(settings)
+
+
+def may_be_empty(node: Any) -> bool:
+    """At the sizes that an engine's profile starts from. A size that depends on data is not asked about."""
+
+    def may_be_zero(size: Any) -> bool:
+        if not is_dynamic(size):
+            return bool(size == 0)
+        at_least_two = model_of(size.node.shape_env).at_least_two
+        return example_of(size) is not None and least_size(size, 1, at_least_two) == 0
+
+    return bool(dtype_of(node)) and any(map(may_be_zero, node.meta["val"].shape))
+
+
+def would_lose_outputs(gm: GraphModule) -> bool:
+    """The runtime gives an empty output no address. TensorRT then runs nothing, and the runtime goes on."""
+    outputs = _inputs_and_outputs(gm)[1]
+    return len(outputs) > 1 and any(map(may_be_empty, outputs)) and not _state.own_runtime
+
+
 def _inputs_and_outputs(gm: GraphModule) -> tuple[list[Node], list[Any]]:
     return gm.graph.find_nodes(op="placeholder"), pytree.tree_leaves(gm.graph.output_node().args)
 
@@ -63,34 +90,62 @@ def _carried(gm: GraphModule, settings: Any) -> set[torch.dtype]:
     return {each for each in dtypes if each.is_floating_point and not capabilities.has("fp8")}
 
 
+class _Changes(NamedTuple):
+    """For one engine. Each list has a fake value for a binding that needs the change, and else None."""
+
+    order: list[int]
+    carried_inputs: list[Any]
+    carried_outputs: list[Any]
+    tensors_of_numbers: list[Any]
+    numbers_returned: list[Any]
+
+
 class EngineBindings:
     """Gives the engines of one compile the inputs and outputs that the runtime takes."""
 
     def __init__(self) -> None:
-        self._changes: dict[str, tuple[list[int], list[Any], list[Any]]] = {}
+        self._changes: dict[str, _Changes] = {}
 
     def prepare(self, name: str, source: GraphModule, specs: Sequence[Any], settings: Any) -> list[Any]:
         """Before `source` becomes the engine `name`. Returns the `Input`s to build that engine with."""
         order = _put_caches_first(source)
+        inputs, outputs = _inputs_and_outputs(source)
         source.meta[CARRIED] = carried = _carried(source, settings)
         ins, outs = (
             [node.meta["val"] if dtype_of(node) in carried else None for node in nodes]
-            for nodes in _inputs_and_outputs(source)
+            for nodes in (inputs, outputs)
         )
-        self._changes[name] = order, ins, outs
-        specs = list(map(_with_its_whole_range, specs, _inputs_and_outputs(source)[0]))
+        device = upstream("dynamo.utils:to_torch_device")(settings.device)
+        with fake_mode_of(source.graph.nodes) or nullcontext():
+            tensors = [
+                _binding_like(spec, device) if is_number(node) else None
+                for node, spec in zip(inputs, specs, strict=True)
+            ]
+            numbers = [_number_and_its_tensor(node, device) if is_number(node) else None for node in outputs]
+        self._changes[name] = _Changes(order, ins, outs, tensors, numbers)
+        specs = list(map(_with_its_whole_range, specs, inputs))
         return [spec if own is None else _widened(spec) for spec, own in zip(specs, ins, strict=True)]
 
     def adapt_calls(self, module: GraphModule) -> None:
         """After the compile: casts and reorders around the call of each engine."""
-        for name, (order, ins, outs) in self._changes.items():
+        for name, changes in self._changes.items():
             (node,) = module.graph.find_nodes(op="call_module", target=name)
-            if order != sorted(order):
+            if changes.order != sorted(changes.order):
                 for result in list(node.users):
-                    result.update_arg(1, order.index(result.args[1]))
-                node.meta["val"] = [node.meta["val"][index] for index in order]
-            if any(each is not None for each in (*ins, *outs)):
-                _add_casts(node, ins, outs)
+                    result.update_arg(1, changes.order.index(result.args[1]))
+                node.meta["val"] = [node.meta["val"][index] for index in changes.order]
+            _adapt_inputs(node, changes)
+            _adapt_outputs(node, changes)
+
+
+def _binding_like(spec: Any, device: torch.device) -> torch.Tensor:
+    shape = [len(spec.shape["opt_shape"])] if spec.is_shape_tensor else spec.shape
+    return torch.empty(shape, dtype=spec.dtype.to(torch.dtype), device=device)
+
+
+def _number_and_its_tensor(node: Node, device: torch.device) -> tuple[Any, torch.Tensor]:
+    number = node.meta["val"]
+    return number, torch.empty((), dtype=_DTYPES_OF_NUMBERS[type(number)], device=device)
 
 
 def _put_caches_first(source: GraphModule) -> list[int]:
@@ -136,11 +191,9 @@ def adapt_input(given: Node, value: Any) -> Node:
     return pairs
 
 
-def adapt_output(output: Node, lowered: Node, is_pairs: bool, is_from_an_engine: bool) -> Node:
-    """Turns an output back into what the model returns: a Python number, or a complex tensor."""
+def adapt_output(output: Node, lowered: Node, is_pairs: bool) -> Node:
+    """Turns real pairs back into the complex tensor that the model returns."""
     value: Any = lowered.meta.get("val")
-    if is_from_an_engine and is_number(lowered):
-        return insert_call(aten._local_scalar_dense.default, output, value)
     if is_pairs:
         pairs = insert_call(aten.contiguous.default, output, value)
         return insert_call(
@@ -171,37 +224,40 @@ def _with_its_whole_range(spec: Any, placeholder: Node) -> Any:
     return spec
 
 
-def note_carriers(engine: Any, source: GraphModule) -> None:
-    """Updates the dtypes that Torch-TensorRT traces the engine with when it is saved."""
-    if not (carried := source.meta.get(CARRIED)):
+def _adapt_inputs(engine: Node, changes: _Changes) -> None:
+    for index, (own, tensor) in enumerate(
+        zip(changes.carried_inputs, changes.tensors_of_numbers, strict=True)
+    ):
+        with engine.graph.inserting_before(engine):
+            given: Any = engine.args[index]
+            if own is not None:
+                given = insert_call(aten._to_copy.default, given, own.to(CARRIER), dtype=CARRIER)
+            elif tensor is not None:
+                form = {"dtype": tensor.dtype, "device": tensor.device}
+                given = engine.graph.call_function(aten.full.default, (list(tensor.shape), given), form)
+                given.meta["val"] = tensor
+        engine.update_arg(index, given)
+
+
+def _adapt_outputs(engine: Node, changes: _Changes) -> None:
+    carried, numbers = changes.carried_outputs, changes.numbers_returned
+    if all(each is None for each in (*carried, *numbers)):
         return
-    for facts in (attribute_of(engine, "symbolic_shape_expressions", since=(2, 11)) or {}).values():
-        for each in facts:
-            if isinstance(each, dict) and each["dtype"] in carried:
-                each["dtype"] = CARRIER
-
-
-def _add_casts(engine: Node, ins: list[Any], outs: list[Any]) -> None:
-    """The lists hold the fake value of each binding that is carried, and None for the others."""
-    graph, cast = engine.graph, aten._to_copy.default
-    for index, own in enumerate(ins):
-        if own is not None:
-            with graph.inserting_before(engine):
-                wide = graph.call_function(cast, (engine.args[index],), {"dtype": CARRIER})
-            wide.meta["val"] = own.to(CARRIER)
-            engine.update_arg(index, wide)
-    results: dict[Node, Any] = {user: user.args[1] for user in engine.users} if len(outs) > 1 else {engine: 0}
+    results: dict[Node, Any] = {x: x.args[1] for x in engine.users} if len(carried) > 1 else {engine: 0}
+    values, structure = pytree.tree_flatten(engine.meta["val"])
     for result, place in results.items():
-        if (own := outs[place]) is not None:
-            users = list(result.users)
-            with graph.inserting_after(result):
-                narrow = graph.call_function(cast, (result,), {"dtype": own.dtype})
-            for user in users:
-                user.replace_input_with(result, narrow)
-            narrow.meta["val"] = own
-            if result is not engine:
-                result.meta = {"val": own.to(CARRIER)}
-    if "val" in engine.meta:
-        values, structure = pytree.tree_flatten(engine.meta["val"])
-        values = [each if own is None else own.to(CARRIER) for each, own in zip(values, outs, strict=True)]
-        engine.meta["val"] = pytree.tree_unflatten(values, structure)
+        users = list(result.users)
+        with engine.graph.inserting_after(result):
+            if (own := carried[place]) is not None:
+                values[place] = own.to(CARRIER)
+                adapted = insert_call(aten._to_copy.default, result, own, dtype=own.dtype)
+            elif numbers[place] is not None:
+                number, values[place] = numbers[place]
+                adapted = insert_call(aten._local_scalar_dense.default, result, number)
+            else:
+                continue
+        for user in users:
+            user.replace_input_with(result, adapted)
+        if result is not engine:
+            result.meta = {"val": values[place]}
+    engine.meta["val"] = pytree.tree_unflatten(values, structure)

@@ -8,6 +8,7 @@ from trtparity._host.call import bindings
 from trtparity._host.call.forward import forward_of
 from trtparity._host.call.results import Results, attribute
 from trtparity._host.call.signature import Signature, after_the_inputs
+from trtparity.graph.devices import store_where_traced
 
 
 def restore_call(module: GraphModule, signature: Signature, results: Results) -> None:
@@ -23,6 +24,7 @@ def restore_call(module: GraphModule, signature: Signature, results: Results) ->
             value = signature.state[place] if isinstance(place, str) else signature.arguments[place]
             bound[place] = bindings.adapt_input(targets[place], value)
     results.finish(module, targets, bound)
+    store_where_traced(module)
     if signature.layout:
         graph.set_codegen(forward_of(signature, targets))
     module.recompile()

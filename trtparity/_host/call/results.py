@@ -131,9 +131,7 @@ class Results:
                 )
                 values[node].meta["val"] = node.meta["val"]
         for node in self._bases:
-            values[node] = bindings.adapt_output(
-                values[node], node, node in self._pairs, node in self._from_engines
-            )
+            values[node] = bindings.adapt_output(values[node], node, node in self._pairs)
 
     def _read_results(self, targets: Mapping[Place, Node]) -> list[Any]:
         """A result shares memory with a constant, an argument or state only where it does in eager."""

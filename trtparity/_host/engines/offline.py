@@ -18,8 +18,9 @@ from trtparity._host.builder.blaming import first_unbuildable, users_line
 from trtparity._host.builder.building import build, collected_errors, require_builder
 from trtparity._host.builder.kernel_plan import KernelPlan
 from trtparity._host.builder.layers import layers_of
-from trtparity._host.engines.profiles import Profile, require_a_profile, using, with_profiles
+from trtparity._host.engines.profiles import Profile, using, with_profiles
 from trtparity._host.engines.running import Engine, runtime_module
+from trtparity._host.engines.runtime_rules import RuntimeRules
 from trtparity._host.loading import answering_cuda_queries, attribute_of, tensorrt, upstream
 from trtparity._host.patches.convert_module import Fault, building_with
 from trtparity._host.patches.devices import keeping_tensors_on_the_cpu, showing_the_target
@@ -112,6 +113,7 @@ class Partition(torch.nn.Module):
             raise RuntimeError(f"the builder refused the network: {' '.join(dict.fromkeys(errors))}")
         self.engine = built.engine if keep else None
         self.engine_bytes, self.plan = built.engine_bytes, built.plan
+        self._rules = RuntimeRules(interpreter, built.bindings)
         self._evaluator = reference.Evaluator(self.network, notes)
 
     def _name_outputs(self, names: list[str]) -> None:
@@ -185,17 +187,21 @@ class Partition(torch.nn.Module):
         return max(named, key=lambda each: each[0])[1] if named else None
 
     def forward(self, *inputs: Any, tap: Tap | None = None) -> Any:
+        """Stands for Torch-TensorRT's module around the engine."""
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise RuntimeError(_NOT_AN_ENGINE)
         if self.error is not None:
             raise RuntimeError(f"{self.name} has no engine: {self.error}")
-        fed = {}
-        for index, value in enumerate(inputs):
-            tensor = self.network.get_input(index)
-            fed[tensor.name] = (
-                value if isinstance(value, torch.Tensor) else torch.tensor(value).reshape(tuple(tensor.shape))
-            )
-        require_a_profile(self.inputs, fed)
+        outputs = self.execute_engine(self._rules.as_tensors(inputs), tap)
+        if self.aliased_io:  # the module hides the caches that only the network had to return
+            count = upstream("dynamo.runtime._TorchTensorRTModule:user_output_count", since=(2, 14))
+            outputs = outputs[: count(self._interpreter._output_names, self.aliased_io)]
+        results = self._rules.as_results(outputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def execute_engine(self, inputs: Sequence[torch.Tensor], tap: Tap | None = None) -> list[torch.Tensor]:
+        """Stands for the runtime's op, which a saved program calls."""
+        fed = self._rules.bind(inputs)
         if tap:
             placeholders = [node for node in self.nodes if node.op == "placeholder"]
             for node, value in zip(placeholders, fed.values(), strict=True):
@@ -214,14 +220,10 @@ class Partition(torch.nn.Module):
             outputs = self._evaluator.run(fed, functools.partial(_note_shape, self.shapes))
         else:
             outputs = self._evaluator.run(fed, self._by_tensor_name(tap) if tap else None)
-        names = self._interpreter._output_names
+        self._rules.require_outputs(outputs)
         for name, (input_name, _) in self.aliased_io.items():
             outputs[name] = fed[input_name].contiguous().copy_(outputs[name])  # as the runtime does
-        if self.aliased_io:  # an engine's module hides the caches that only the network had to return
-            count = upstream("dynamo.runtime._TorchTensorRTModule:user_output_count", since=(2, 14))
-            names = names[: count(names, self.aliased_io)]
-        ordered = tuple(outputs[name] for name in names)
-        return ordered[0] if len(ordered) == 1 else ordered
+        return [outputs[name] for name in self._interpreter._output_names]
 
     def _by_tensor_name(self, tap: Tap) -> Callable[[str, torch.Tensor], torch.Tensor]:
         nodes: dict[str, list[Node]] = {}

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from trtparity._host.assumptions.model import model_of
-from trtparity._host.loading import attribute_of, host
+from trtparity._host.loading import host
 from trtparity.graph.sizes import formula, is_dynamic, number_at
 
 Profile = Sequence[Mapping[Any, int]]
@@ -31,8 +31,10 @@ def using(profiles: Sequence[Profile]) -> Iterator[None]:
 
 
 def with_profiles(source: GraphModule, specs: Sequence[Any]) -> Sequence[Any]:
-    profiles = CURRENT.get()
-    values = (node.meta.get("val") for node in source.graph.find_nodes(op="placeholder"))
+    values = [node.meta.get("val") for node in source.graph.find_nodes(op="placeholder")]
+    sizes = (size for each in values for size in getattr(each, "shape", ()) if is_dynamic(size))
+    in_shapes = {symbol for size in sizes for symbol in formula(size).free_symbols}
+    profiles = [_widened(each, in_shapes) for each in CURRENT.get()]
     return [
         _profiled(spec, getattr(value, "shape", [value]), profiles)
         if profiles and isinstance(spec.shape, dict)
@@ -41,27 +43,13 @@ def with_profiles(source: GraphModule, specs: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
-def require_a_profile(specs: Sequence[Any], inputs: Mapping[str, torch.Tensor]) -> None:
-    """Raises outside every optimization profile, as an engine does. `check` judges an empty input itself."""
-    if not all(x.numel() for x in inputs.values()):
-        return
-    refusals: dict[int, str] = {}
-    count = max((len(_profiles_of(spec) or ()) for spec in specs), default=0)
-    for spec, (name, x) in zip(specs, inputs.items(), strict=True):
-        verb, sizes = ("is", x.flatten().tolist()) if spec.is_shape_tensor else ("has the shape", [*x.shape])
-        for at, ends in enumerate(_profiles_of(spec) or [spec.shape] * max(count, 1)):
-            if isinstance(ends, dict):
-                low, high = list(ends["min_shape"]), list(ends["max_shape"])
-                if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=False)):
-                    refusals[at] = f"{name} {verb} {sizes}, but its engine takes {low} to {high}"
-    if len(refusals) == max(count, 1):
-        raise RuntimeError(
-            f"{'; '.join(refusals.values())}; export the model with a Dim whose range includes these sizes"
-        )
-
-
-def _profiles_of(spec: Any) -> Any:
-    return attribute_of(spec, "profiles", since=(2, 14))
+def _widened(profile: Profile, in_shapes: set[Any]) -> Profile:
+    """The runtime chooses a profile by the inputs' shapes, so each must take every value of other sizes."""
+    smallest, usual, largest = map(dict, profile)
+    for symbol in usual.keys() - in_shapes:
+        smallest[symbol] = min(each[0][symbol] for each in CURRENT.get())
+        largest[symbol] = max(each[2][symbol] for each in CURRENT.get())
+    return smallest, usual, largest
 
 
 def _profiled(spec: Any, shape: Sequence[Any], profiles: Sequence[Profile]) -> Any:

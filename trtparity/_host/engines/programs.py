@@ -21,8 +21,6 @@ from trtparity._host.loading import HostError, host, upstream
 from trtparity._host.patches.devices import showing_a_gpu
 from trtparity._host.patching import replaced
 from trtparity._host.releases import is_before
-from trtparity.graph.nodes import is_number
-from trtparity.graph.sizes import fake_mode_of
 
 aten = torch.ops.aten
 
@@ -55,20 +53,8 @@ def without_engines(
         program: ExportedProgram = export(module, cross_compile_module=True, use_legacy_exporter=True)
     for engine in engines_of(program.graph):
         engine.update_arg(_place_of("ENGINE"), base64.b64decode(_field(engine, "ENGINE")).decode())
-        with program.graph.inserting_before(engine):
-            engine.update_arg(0, list(map(_as_tensor, engine.args[0])))
     program.graph_module.recompile()
     return program
-
-
-def _as_tensor(given: Node) -> Node:
-    """The runtime's op takes only tensors. Its module, which is not saved, would have made one of a size."""
-    if not is_number(given):
-        return given
-    dtype = torch.int64 if isinstance(given.meta["val"], torch.SymInt) else torch.float32
-    with fake_mode_of(given.graph.nodes):
-        value = torch.empty((), dtype=dtype)
-    return insert_call(aten.scalar_tensor.default, given, value, dtype=dtype, device=torch.device("cpu"))
 
 
 def engines_of(graph: Graph) -> list[Any]:
@@ -173,7 +159,7 @@ def _call_module(node: Any, engine: Any) -> None:
 
 
 def _with_its_bindings_rank(given: Any, facts: Mapping[str, Any]) -> Any:
-    """A number is saved as a 0-d tensor, but its binding has the shape [1]. 2.15's exporter knows that."""
+    """Format 1 holds a number as a 0-d tensor, but its binding has the shape [1], unless 2.15 saved it."""
     if is_before(2, 15) and facts.get("is_scalar") and given.meta["val"].dim() == 0:
         return insert_call(aten.unsqueeze.default, given, given.meta["val"].unsqueeze(0), 0)
     return given

@@ -12,7 +12,6 @@ import torch
 from trtparity._host.builder import targets
 from trtparity._host.builder.building import collected_errors, deserialized
 from trtparity._host.builder.probing import Probe, built
-from trtparity._host.call.bindings import note_carriers
 from trtparity._host.loading import attribute_of, upstream
 from trtparity._host.patches import interpret_module
 from trtparity._host.silence import STDERR, diverted
@@ -57,11 +56,9 @@ def runtime_module(interpreter: Any, engine: bytes, aliased_io: Mapping[str, Any
         pytorch_plugin_ops=sorted(attribute_of(ctx, "pytorch_plugin_ops", since=(2, 15), otherwise=())),
     )
     with interpret_module.returning(result):
-        module = upstream("dynamo.conversion._conversion:convert_module")(
+        return upstream("dynamo.conversion._conversion:convert_module")(
             source, interpreter.input_specs, settings=interpreter.compilation_settings, name=name
         )
-    note_carriers(module, source)
-    return module
 
 
 class Engine:

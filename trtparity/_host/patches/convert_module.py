@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.fx import GraphModule, Node
 
-from trtparity._host.call.bindings import EngineBindings, note_carriers
+from trtparity._host.call.bindings import EngineBindings, leaves_shapes_untested
+from trtparity._host.call.input_shapes import RequireShapes
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 
@@ -85,7 +86,8 @@ def patch(bindings: EngineBindings, recovery: Recovery) -> Iterator[None]:
             raise
         if may_start_over and len(partitions) > count:  # under `check`, a failed partition does not raise
             start_over_without(engine.fault, settings)
-        note_carriers(engine, source)
+        if leaves_shapes_untested(settings) and len(partitions) == count:
+            engine.register_forward_pre_hook(RequireShapes(inputs))
         return engine
 
     def start_over_without(fault: Fault | None, settings: Any) -> None:

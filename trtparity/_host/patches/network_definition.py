@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from trtparity._host import host_api
 from trtparity._host.assumptions.bare_engines import AddAssertion, add_assertions
 from trtparity._host.builder import host_memory
+from trtparity._host.call.bindings import would_lose_outputs
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
 from trtparity.graph.memory import release_freed_memory
@@ -33,6 +34,8 @@ def patch(add_assertion: AddAssertion) -> AbstractContextManager[None]:
         add_assertions(self, add_assertion)
         if host_memory.bytes_of(host_api.held_until_built(self.ctx)) >= _WORTH_RELEASING:
             release_freed_memory()  # the temporaries of lowering, before the builder's peak
+        if would_lose_outputs(self.module):  # an allocator gives an empty output an address too
+            self.ctx.requires_output_allocator = True
 
     return replaced(interpreter, "_construct_trt_network_def", construct)
 

@@ -226,7 +226,9 @@ def trim_flags(graph: Lowering) -> None:
         key = message if may_join else flag
         if key in kept and kept[key][0] is not flag:
             pair = kept[key][0], flag
-            flag = graph.call(max(pair).next, aten.logical_and.default, *pair)
+            flag = graph.emit(
+                max(pair).next, lambda a, b: a.int() + b.int() > 1, *pair
+            )  # see `misbuilt_forms`
         kept[key] = flag, message
     others = outputs[: len(outputs) - len(signature.assertions)]
     nodes.output_node().args = ((*others, *(flag for flag, _ in kept.values())),)

@@ -25,6 +25,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity._host.builder import capabilities
+from trtparity._host.call.bindings import may_be_empty
 from trtparity.graph.cache_ops import WRITE_CACHE
 from trtparity.graph.constants import base_of
 from trtparity.graph.marks import SIGNATURE, WRITTEN_BACK, warn
@@ -122,6 +123,8 @@ def _write_in_place(graph: Lowering, cache: Node, write: Node) -> None:
         raise Refusal("the model also reads its old values; read it after the write")
     if dtype_of(cache) not in _FLOATS:
         raise Refusal(f"TensorRT updates no {dtype_name(dtype_of(cache))} cache; keep it in float16")
+    if any(map(may_be_empty, graph.gm.graph.output_node().all_input_nodes)):
+        raise Refusal("the runtime cannot do that in an engine with a result that may be empty")
     if not capabilities.has("cache_update"):
         raise Refusal("that needs Torch-TensorRT 2.14 or later, and a TensorRT with a KV cache layer")
 

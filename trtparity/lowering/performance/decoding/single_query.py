@@ -221,6 +221,8 @@ def _attend_for_matmuls(graph: Lowering, node: Any) -> Node | None:
     key, value, end = _unsliced(*(grouped if all(grouped) else given))
     is_copied = all(grouped) or end is not None or base_of(key).target is WRITE_CACHE
     is_alike = has_shape(query, value_of(node).shape) and {*map(dtype_of, (query, key, value))} == {dtype}
+    if graph.constants.is_known(key):  # the kernel is reported to be wrong for a constant key
+        return None
     if not is_copied or not is_alike or not _fits(query, key, value, scores.scale):
         return None
 
