@@ -67,10 +67,10 @@ def shown_on(stream: TextIO | None, *, always: bool = False) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        line = None
-        if stream.isatty():
-            with suppress(OSError):  # a descriptor of its own, since a build diverts that of stderr
-                stream = stack.enter_context(open(os.dup(stream.fileno()), "w"))
+        line, is_terminal = None, stream.isatty()
+        with suppress(OSError, AttributeError):  # a descriptor of its own, since a build diverts stderr's
+            stream = stack.enter_context(open(os.dup(stream.fileno()), "w"))
+        if is_terminal:
             layout = "trtparity [{elapsed}] {desc}"
             line = stack.enter_context(
                 tqdm(desc="starting", file=stream, leave=False, bar_format=layout, dynamic_ncols=True)
@@ -91,16 +91,16 @@ def stage(text: str) -> None:
 
 @contextmanager
 def part(name: str, total: int = 0) -> Iterator[Part]:
-    """Add to the result's `done`. A part inside another is not shown."""
+    """Add to the result's `done`. A part inside one that has a total is not shown."""
     own, display = Part(name, total), _display.get()
-    if display is None or display.part is not None:
+    if display is None or (display.part is not None and display.part.total):
         yield own
         return
-    display.part = own
+    outer, display.part = display.part, own
     try:
         yield own
     finally:
-        display.part = None
+        display.part = outer
 
 
 def warn(text: str) -> None:

@@ -239,7 +239,7 @@ class _Check:
         report, compiled, inputs = self._report, self.compiled, self._subject.inputs
         progress.stage("compiling")
         try:
-            with interrupts.never_lost():
+            with interrupts.never_lost(), progress.part("Torch-TensorRT"):
                 compiled.compile(copy_program(program), inputs, self._settings, self._subject.structure)
             networks = (each.network for each in compiled.partitions if each.error is None)
             if report.runner == "engine" and not all(bindings.binds(n, compiled.settings) for n in networks):
