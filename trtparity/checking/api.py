@@ -202,6 +202,7 @@ class _Check:
             self._without_comparing(program)
         elif report.ok:
             first = first or self._run_eager()
+            progress.stage("comparing")
             trials = Trials(report, subject, program, self.compiled)
             trials.of_given_inputs(first, more)
             if makes_up_inputs:

@@ -169,7 +169,7 @@ class Subject:
         try:
             with borrowed(self._roots, called=called), devices.exact_on(device), self._device_mode():
                 sequence = calls(self._module, inputs, self.structure, self.device, state)
-                with progress.part("eager PyTorch"):
+                with progress.part("the model"):
                     made = [next(sequence)]
                     return made if count == 1 else [*made, self._second(sequence, made[0])]
         except Exception as error:
