@@ -17,6 +17,7 @@ BENCHMARKS = (
     "calibration",
     "sensitivity",
     "overhead",
+    "check_cost",
     "saving",
     "families",
     "pretrained",

@@ -1,5 +1,9 @@
 """What keeps a check of a large model cheap, and that it still finds faults and leaves the model alone."""
 
+import copy
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +12,12 @@ from torch import nn
 import trtparity
 from tests.allocations import largest_tensors
 from tests.check.faults import aten, check, linear_then
+from trtparity.checking.running.convolutions import SharedConvolutions
 from trtparity.checking.running.cuda_kernels import CudaKernels
-from trtparity.checking.verdict.compare import identical
+from trtparity.checking.running.source import Source
+from trtparity.checking.verdict.compare import distance, identical
+from trtparity.checking.verdict.shadow import Segment
+from trtparity.checking.verdict.spread import Eager
 from trtparity.graph.borrowing import borrowed
 from trtparity.quant import dequantize, quantize
 
@@ -98,7 +106,7 @@ def test_a_fault_in_the_last_slice_of_a_weight_is_found(register):
 
 
 def test_one_changed_bit_shows_in_any_layout():
-    x = torch.randn(3, 5, 701).half()
+    x = torch.randn(3, 5, 9001).half()
     for view in (lambda x: x, lambda x: x.permute(2, 0, 1), lambda x: x[1:], lambda x: x[:2, :4, 1:]):
         other = x.clone()
         assert identical(view(x), view(other))
@@ -145,3 +153,101 @@ def test_a_check_leaves_large_integer_state_as_it_was():
     model = Counts()
     assert check(model, torch.ones(4))
     assert not model.counts.any()
+
+
+def test_the_error_of_a_large_result_is_that_of_all_its_slices():
+    wanted = torch.randn(1, ROWS, COLUMNS).half()
+    got = wanted.clone()
+    got[0, -1] *= 2
+    got[0, 0] += 1
+    exact = (got.double() - wanted.double()).norm() / wanted.double().norm()
+    assert distance(got, wanted) == pytest.approx(float(exact), rel=1e-3)
+
+
+def one_value(y, net, size):
+    """In the last slice. It is small beside the tensor, and large beside the value's own terms."""
+    return net.binary(
+        "SUM", y, net.tensor(torch.zeros(tuple(y.shape)).to(size.dtype).put_(torch.tensor(-1), size))
+    )
+
+
+def one_channel(y, net, size):
+    return net.binary(
+        "PROD", y, net.tensor(torch.ones(1, 8, 1, 1).to(size.dtype).put_(torch.tensor(5), 1 + size))
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fault", "size"),
+    [
+        (torch.float32, one_channel, 2e-4),
+        (torch.float32, one_value, 1e-3),
+        (torch.float16, one_channel, 8e-3),
+        (torch.float16, one_value, 5e-2),
+    ],
+)
+def test_a_large_norm_passes_without_float64_and_a_small_fault_in_it_does_not(register, dtype, fault, size):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    nn.init.normal_(model[1].running_mean, 0, 0.3), nn.init.normal_(model[1].bias, 0, 0.3)
+    model, x = model.to(dtype).eval(), torch.randn(1, 2, 190, 190).to(dtype)
+    norm, planted = copy.deepcopy(model[1]).float(), [torch.tensor(0, dtype=dtype)]
+    scale = (norm.weight / (norm.running_var + norm.eps).sqrt()).detach()
+    shift = norm.bias.detach() - norm.running_mean * scale
+
+    def convert(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        y = net.binary("PROD", args[0], net.tensor(scale.to(dtype).view(1, 8, 1, 1)))
+        y = net.binary("SUM", y, net.tensor(shift.to(dtype).view(1, 8, 1, 1)))
+        return fault(y, net, planted[0]), None, None
+
+    register(trtparity.converter(aten._native_batch_norm_legit_no_training.default), convert)
+    with mock.patch.object(Segment, "exact", autospec=True, side_effect=Segment.exact) as exact:
+        assert check(model, x)
+    assert not any("batch_norm" in str(call.args[0].steps) for call in exact.call_args_list)
+    planted[0] += size
+    assert "batch_norm" in check(model, x).first_divergence.op
+
+
+@pytest.mark.parametrize("fault", ["none", "input", "weight", "bias", "padding"])
+def test_eager_takes_over_the_evaluators_convolution_only_for_equal_arguments(fault):
+    x, weight, bias = torch.randn(1, 4, 130, 130), torch.randn(4, 4, 3, 3), torch.randn(4)
+    convolutions = SharedConvolutions(torch.export.export(nn.Conv2d(4, 4, 3), (x,)).graph.nodes)
+    given = {"input": x, "weight": weight, "bias": bias, "padding": 1}
+    other = copy.deepcopy(given)
+    if fault == "padding":
+        other["padding"] = 0
+    elif fault != "none":
+        other[fault].view(-1)[-1] += 1
+    with convolutions.on():
+        first, second = F.conv2d(**given), F.conv2d(**other)
+    assert torch.equal(second, F.conv2d(**other))
+    assert (first.data_ptr() == second.data_ptr()) == (fault == "none")
+
+
+def test_a_model_that_draws_its_values_once_is_called_random():
+    class Draws(nn.Module):
+        noise = None
+
+        def forward(self, x):
+            if self.noise is None:
+                self.noise = torch.from_numpy(np.random.default_rng().random(4, np.float32))
+            return x + self.noise
+
+    assert "two eager runs" in check(Draws(), torch.randn(4)).failures[0].message
+
+
+def test_reruns_that_start_from_a_large_chosen_value_give_the_spread_after_it():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64, bias=False)).half()
+    x = torch.randn(1024, 64).half()
+    source = Source(torch.export.export(model, (x,)).module(), {}.__getitem__)
+    with torch.no_grad():
+        chosen = torch.randn(1024, 64).half()
+        right = model[2]((chosen.float() * (1 + 2**-11 * torch.randn(1024, 64).sign())).half())
+    eager = Eager(source, [x], {}, {source.nodes["tanh"]: chosen})
+    with mock.patch.object(source, "compute", side_effect=source.compute) as compute:
+        comparison = eager.compare({"output 0": right})
+    names = [call.args[0].name for call in compute.call_args_list]
+    assert (comparison.differences, names.count("linear"), names.count("linear_1") > 1) == ([], 1, True)
+    right[-1, -1] += 0.05
+    assert eager.compare({"output 0": right}).differences[0].index == [1023, 63]

@@ -60,14 +60,21 @@ class Trials:
 
     def of_given_inputs(self, first: Call, more: list[list[Any]]) -> None:
         report, subject = self._report, self._subject
-        wanted = subject.eager(subject.inputs, self._compiled.source.state, count=2)
+        state = self._compiled.source.state
+        wanted = (not state and subject.repeated) or subject.eager(subject.inputs, state, count=2)
         changing = _HIDDEN_STATE.format(", ".join(subject.changing[:3]) or "its state")
         if not repeats(wanted[0]._replace(state={}), first):
             report.failures.append(Failure("run", _RANDOM))
-        elif not self._compiled.source.state and not repeats(*wanted):
+        elif not state and not repeats(*wanted):
             report.failures.append(Failure("run", f"a later call differs from the first: {changing}"))
         else:
-            self._record(subject.inputs, self._judged(subject.inputs, wanted))
+            verdict = self._judged(subject.inputs, wanted)
+            is_wrong = isinstance(verdict, Exception) or verdict.differences
+            # A model that draws its values once, as a lazy one does, differs only once borrowed anew.
+            if is_wrong and wanted is subject.repeated and not repeats(*subject.eager(subject.inputs), first):
+                report.failures.append(Failure("run", _RANDOM))
+            else:
+                self._record(subject.inputs, verdict)
             if subject.changing and report.ok:
                 report.warnings.append(changing)
         self.of_merged_inputs()

@@ -6,7 +6,7 @@ import io
 import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, suppress
 from typing import Any
 
 import torch
@@ -84,6 +84,8 @@ class Subject:
         """Where the model is. None if it holds no tensor that says so; then its inputs do."""
         self.changing: list[str] = []
         """The Python attributes that the model changes on every call."""
+        self.repeated: list[Call] = []
+        """Eager's first two calls on `inputs`, if the second was like the first."""
         self.cuda_is_cpu = False
         """Whether the model names CUDA, on a machine that has none."""
         self._stored: dict[str, Any] = {}
@@ -171,6 +173,8 @@ class Subject:
                 sequence = calls(self._module, inputs, self.structure, self.device, state)
                 with progress.part("the model"):
                     made = [next(sequence)]
+                    if called is not None and inputs is self.inputs and count == 1:
+                        self._try_a_second_call(sequence, made[0])
                     return made if count == 1 else [*made, self._second(sequence, made[0])]
         except Exception as error:
             if devices.is_for_lack_of_a_gpu(error) and not self.cuda_is_cpu:
@@ -179,6 +183,14 @@ class Subject:
             raise InputError(
                 f"the model does not run in eager PyTorch on these inputs: {first_line(error)}"
             ) from error
+
+    def _try_a_second_call(self, sequence: Iterator[Call], first: Call) -> None:
+        """For most models, this spares the check a new pair of calls. Any doubt is left for that pair."""
+        with suppress(Exception):
+            if not any(each._version for root in self._stateful for each in root.buffers()):
+                before, second = self._attributes(), next(sequence)
+                if self._attributes() == before and repeats(second, first):
+                    self.repeated = [first, second]
 
     def _second(self, sequence: Iterator[Call], first: Call) -> Call:
         """The second call or, while Python attributes keep changing, the first whose outputs differ."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from trtparity.graph.constants import Constants, written_nodes
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import BODY, EQUALS, OPERAND, ORIGIN
 from trtparity.graph.nodes import dtype_of, packet
-from trtparity.graph.running import Compute, call_target, run_steps
+from trtparity.graph.running import Arguments, Compute, call_target, run_steps
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|torchao|modelopt|trtparity)[/\\](?!tests|examples|benchmarks)")
@@ -139,13 +139,29 @@ class Source:
 
     @torch.no_grad()
     def run(
-        self, inputs: Sequence[Any], before: Mapping[str, torch.Tensor], compute: Compute | None = None
+        self,
+        inputs: Sequence[Any],
+        before: Mapping[str, torch.Tensor],
+        compute: Compute | None = None,
+        known: Collection[Node] = (),
+        needed: Collection[Node] = (),
     ) -> Call:
+        """`compute` gets no arguments for a `known` node. Steps that only those read run if `needed`."""
         values = self.start(inputs, before)
         given, state = (
             [values[node] for node in self.inputs],
             {name: values[node] for node, name in self._written.items()},
         )
+        steps = self._steps_without_reading(known, needed) if known else self.steps
+        arguments = dict.fromkeys(known, Arguments((), {}, []))
         with progress.part("eager PyTorch, for the outputs"):
-            run_steps(self.steps, values, compute or self.compute, keep=self.outputs)
+            run_steps(steps, values, compute or self.compute, keep=self.outputs, arguments=arguments)
         return Call(list(map_arg(self.outputs, values.__getitem__)), given, state)
+
+    def _steps_without_reading(self, known: Collection[Node], needed: Collection[Node]) -> list[Node]:
+        read, steps = {*needed, *(each for each in self.outputs if isinstance(each, Node))}, []
+        for node in reversed(self.steps):
+            if node in read or any(written_nodes([node])):
+                steps.append(node)
+                read.update(() if node in known else node.all_input_nodes)
+        return steps[::-1]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trtparity.checking.verdict.compare import locate, same, widened
+from trtparity.checking.verdict.compare import locate, same, slices_of, widened
 from trtparity.graph.marks import Lossy
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize
 from trtparity.quant import HALVES, Format
@@ -55,11 +55,16 @@ def compare_codes(
 def compare_dequantized(
     where: str, op: Dequantize, got: Tensor, wanted: Tensor, loss: Lossy | None, unspecified: Tensor | None
 ) -> Difference | None:
-    """`op` holds tensors. Nothing but a declared `loss` is allowed."""
-    got, wanted = widened(got), widened(wanted)
-    wrong = ~same(got, wanted)
-    if loss:
-        wrong &= ~((got - wanted).abs() <= loss.bound(op, {}, wanted.to(op.dtype)))
+    """`op` holds tensors. Only a declared `loss` is allowed, whose bound follows from each value."""
+
+    def differing(got: Tensor, wanted: Tensor) -> Tensor:
+        got, wanted = widened(got), widened(wanted)
+        wrong = ~same(got, wanted)
+        return wrong & ~((got - wanted).abs() <= loss.bound(op, {}, wanted.to(op.dtype))) if loss else wrong
+
+    if not any(differing(*each).any() for each in slices_of(got, wanted)):
+        return None
+    wrong, got, wanted = differing(got, wanted), widened(got), widened(wanted)
     if unspecified is not None:
         wrong &= ~unspecified
     difference = locate(where, "dequantized values must match exactly", got, wanted, wrong)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trtparity.checking.running.calls import Call
+from trtparity.graph.bits import LARGE, have_same_bits
+from trtparity.quant.slices import MOST_ELEMENTS, row_slices
 from trtparity.report import Difference
 
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
@@ -17,7 +19,6 @@ TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, tor
 
 _MASK = -1e4
 """Attention masks hold such values, which would swamp the error figure."""
-_LARGE = 2**12
 
 
 def precision_of(value: Any) -> torch.dtype | None:
@@ -62,29 +63,11 @@ def identical(got: Tensor, wanted: Tensor) -> bool:
     """A quick test that most values pass. A NaN may fail it."""
     if got.dtype != wanted.dtype:
         return False
-    if have_same_bits(got, wanted):
+    if got.numel() >= LARGE and have_same_bits(got, wanted):
         return True
     if got.itemsize == 1 and got.is_floating_point():  # `torch.equal` takes no 8-bit floats
         got, wanted = widened(got), widened(wanted)
     return torch.equal(got, wanted)
-
-
-def have_same_bits(got: Tensor, wanted: Tensor) -> bool:
-    """For large tensors that are laid out alike, without gaps. Words compare 15 times as fast as halves."""
-    if got.numel() < _LARGE or (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-        return False
-    if any(x.layout != torch.strided or x.is_conj() or x.is_neg() for x in (got, wanted)):
-        return False
-    order = sorted(range(got.dim()), key=got.stride, reverse=True)
-    got, wanted = got.permute(order), wanted.permute(order)
-    if not got.is_contiguous() or not wanted.is_contiguous():
-        return False
-    if got.data_ptr() == wanted.data_ptr():
-        return True
-    has_words = not any(
-        count * got.itemsize % 8 for count in (got.numel(), got.storage_offset(), wanted.storage_offset())
-    )
-    return torch.equal(*(x.view(-1).view(torch.int64 if has_words else torch.uint8) for x in (got, wanted)))
 
 
 def is_finite(values: Tensor) -> bool:
@@ -170,16 +153,34 @@ def distance(got: Any, wanted: Any) -> float:
     """The RMS error over the RMS value. NaN or infinite where one side alone holds such a value."""
     if not isinstance(got, Tensor) or not isinstance(wanted, Tensor) or got.shape != wanted.shape:
         return 0.0
+    errors, sizes = zip(*(_norms(*each) for each in slices_of(got, wanted)), strict=True)
+    count = wanted.numel() * (2 if wanted.is_complex() else 1)
+    error = math.nan if any(map(math.isnan, errors)) else math.hypot(*errors)
+    return error / (math.hypot(*sizes) or math.sqrt(max(count, 1)))
+
+
+def slices_of(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Tensors of one shape, cut alike, so that a weight is not widened whole."""
+    if tensors[0].numel() <= MOST_ELEMENTS:
+        return iter([tensors])
+    tensors = tuple(each.squeeze() for each in tensors)
+    rows = row_slices(len(tensors[0]), tensors[0].numel(), fewest=1)
+    return (tuple(x[each] for x in tensors) for each in rows)
+
+
+def _norms(got: Tensor, wanted: Tensor) -> tuple[float, float]:
+    """Of the error, and of the values."""
     got, wanted = widened(got), widened(wanted)
-    is_plain = got.dtype == wanted.dtype == torch.float32 and wanted.numel() and wanted.min() > _MASK
-    if is_plain and 0 < (quick := float(torch.dist(got, wanted) / wanted.norm())) < math.inf:
-        return quick
+    if got.dtype == wanted.dtype == torch.float32 and wanted.numel() and wanted.min() > _MASK:
+        error, size = float(torch.dist(got, wanted)), float(wanted.norm())
+        if 0 < error < math.inf and 0 < size < math.inf:
+            return error, size
     got, wanted = got.double(), wanted.double()
     counted = ~same(got, wanted) | (wanted.isfinite() & (wanted > _MASK))
     error, size = (
         float(each.where(counted, 0).norm()) for each in (got - wanted, wanted.nan_to_num(0, 0, 0))
     )
-    return error / (size or math.sqrt(max(wanted.numel(), 1)))
+    return error, size
 
 
 def worst(errors: Iterable[float]) -> float:

@@ -93,7 +93,9 @@ def find_decompositions(program: ExportedProgram, source: Source) -> list[Decomp
                     break
                 each.operands[operand] = match[0]
             else:
-                if len(each.operands) == len(read) == len(set(each.operands.values())):
+                if len(each.operands) == len(read) == len(
+                    set(each.operands.values())
+                ) and not _is_only_out_of_place(each):
                     found.append(each)
     return found
 
@@ -115,6 +117,18 @@ def _is_decomposed(op: Node, parts: list[Node]) -> bool:
     if op.target in VIEWS or (layer_kind(op) and len(computed) == 1 and layer_kind(computed[0])):
         return False
     return any(schema(each) and each.target is not op.target for each in parts)
+
+
+def _is_only_out_of_place(each: Decomposition) -> bool:
+    """As `relu_` becomes `relu`, on the same arguments."""
+    op, (part, *others) = each.op, each.parts
+    if others or not schema(part) or dtype_of(op) != dtype_of(part):
+        return False
+    is_twin = (schema(op).name, schema(op).overload_name) == (
+        f"{schema(part).name}_",
+        schema(part).overload_name,
+    )
+    return is_twin and map_arg((op.args, op.kwargs), each.operands.get) == (part.args, part.kwargs)
 
 
 def _writes_to_a_view(node: Any) -> bool:
@@ -210,10 +224,11 @@ class DecomposedOps:
         values, results = dict(given), each.results
         run_steps(each.parts, values, compute, keep=results)
         # A norm updates its running statistics, though its schema does not say so.
-        writes = schema(each.op).is_mutable or "norm" in schema(each.op).name
+        is_norm = "norm" in schema(each.op).name
 
         def operand(node: Node) -> Any:
             if node in each.operands:
+                writes = schema(each.op).is_mutable or (is_norm and node is not each.op.args[0])
                 return cpu_copy(given[each.operands[node]]) if writes else given[each.operands[node]]
             if not isinstance(size := node.meta.get("val"), torch.SymInt):
                 raise TypeError(f"{node.name} is not a size")

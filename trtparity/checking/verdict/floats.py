@@ -19,6 +19,7 @@ from trtparity.checking.verdict.compare import (
     TOLERANCES,
     gap,
     identical,
+    is_finite,
     locate,
     precision_of,
     same,
@@ -29,6 +30,7 @@ from trtparity.checking.verdict.compare import (
 )
 from trtparity.checking.verdict.rounding import FP32_NOISE, moved
 from trtparity.checking.verdict.shadow import Segment
+from trtparity.graph.bits import LARGE, flat_views
 from trtparity.graph.layers import layer_kind
 from trtparity.graph.nodes import dtype_of, is_pointwise
 from trtparity.report import Difference
@@ -41,6 +43,8 @@ _FLOAT64_NOISE = torch.finfo(torch.float64).eps
 _MOST_SHARED_ERROR = 1e-3
 """As a share of the largest value. A larger error of eager's is a jump at a tie, and no rounding."""
 _PROBE_SIZE = 256
+_SLICE = 2**17
+_MOST_IN_DOUBT = 1 / 4
 
 
 def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
@@ -53,9 +57,12 @@ def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
             tensors[0].to(wanted.dtype), wanted
         )
     node, floats = steps[0], _floats_of(segment)
-    if layer_kind(node) or not floats:
+    if layer_kind(node) or "_norm" in str(node.target) or not floats:
         return False
     numbers = torch.tensor([0, *(x for x in node.args if type(x) in (int, float))], dtype=torch.float64)
+    operands = [x.to(wanted.dtype) for x in (numbers, *floats.values())]
+    if wanted.numel() >= LARGE and not _has_the_first_value(wanted, operands):
+        return False
     generator = torch.Generator().manual_seed(0)
 
     def random(shape: Sequence[int]) -> Tensor:
@@ -69,15 +76,19 @@ def is_cast_or_copy(segment: Segment, wanted: Tensor) -> bool:
         else:
             fed = {each: random(x.shape) for each, x in floats.items()}
             result = segment.exact(fed)
-        operands = [x.to(wanted.dtype) for x in (numbers, *floats.values())]
         return _has_only(result, [numbers, *fed.values()]) and _has_only(wanted, operands)
     return False
 
 
+def _has_the_first_value(result: Tensor, sources: list[Tensor]) -> bool:
+    first = widened(result[(0,) * result.dim()]).flatten()[0]
+    return any((x.isnan() if first.isnan() else x == first).any() for x in map(widened, sources))
+
+
 def _has_only(result: Tensor, sources: list[Tensor]) -> bool:
-    values, *others = (widened(each).flatten() for each in (result, *sources))
-    if not any(same(x, values[0]).any() for x in others):  # most nodes, which are spared the sort
+    if not _has_the_first_value(result, sources):  # most nodes, which are spared the sort
         return False
+    values, *others = (widened(each).flatten() for each in (result, *sources))
     known = torch.cat(others)
     return bool((torch.isin(values, known) | (values.isnan() & known.isnan().any())).all())
 
@@ -101,6 +112,8 @@ class _Reruns:
     """How far eager's result moves with the rounding of a segment's values."""
 
     def __init__(self, segment: Segment, wanted: Tensor, weights: set[Node]) -> None:
+        self.only: tuple[Tensor, Tensor] | None = None
+        """Set it to some places in the result's memory, and its values there, to get only their moves."""
         self._segment, self._wanted, self._generator = segment, wanted, torch.Generator().manual_seed(0)
         self._movable = {node: x for node, x in _floats_of(segment).items() if node not in weights}
         *others, node = segment.computed
@@ -114,9 +127,12 @@ class _Reruns:
 
     def _moves(self, changed: dict[Node, Any], compute: Any = None) -> Tensor:
         with suppress(RuntimeError, IndexError):  # moved values may index or assert differently
-            if (result := widened(self._segment.run(changed, compute))).shape == self._wanted.shape:
+            result = self._segment.run(changed, compute)
+            if self.only and (flat := flat_views(self._wanted, result)):
+                return (widened(flat[1][self.only[0]]) - self.only[1]).abs_().nan_to_num_(0, 0, 0)
+            if not self.only and (result := widened(result)).shape == self._wanted.shape:
                 return (result - self._wanted).abs_().nan_to_num_(0, 0, 0)
-        return torch.zeros_like(self._wanted)
+        return torch.zeros_like(self.only[1] if self.only else self._wanted)
 
     def _share(self, value: Tensor) -> float:
         return FP32_NOISE if self._is_one_step else _MOVES[value.dtype.to_real()]
@@ -174,8 +190,46 @@ def is_near_eager(got: Tensor, wanted: Tensor, segment: Segment, loss: Any) -> b
     """A quick test that spares most nodes float64 and the reruns. A matmul's terms are only estimated."""
     precision, got, eager = _precision(segment, wanted), widened(got), widened(wanted)
     tolerance = tolerated(eager, precision) + loss
-    terms = _MOVES[precision] / 2 * typical(eager) if any(map(layer_kind, segment.steps)) else 0
+    terms = rounding_of_terms(eager, precision) if any(map(layer_kind, segment.steps)) else 0
     return _is_plainly_right(got, eager, tolerance + terms, tolerance)
+
+
+def rounding_of_terms(sums: Tensor, precision: torch.dtype) -> Tensor:
+    """An estimate of what rounding adds to each of a matmul's widened results, even to one that cancels."""
+    return _MOVES[precision] / 2 * typical(sums)
+
+
+def explained_by_rounding(got: Tensor, wanted: Tensor, segment: Segment) -> tuple[Tensor, Tensor] | None:
+    """A quick test for a large result, such as a norm's, in which a few values cancel. Only those are rerun.
+
+    Each value must be within `STEADY_SHARE` of what `compare_floats` allows it. That is under half, so
+    float64 could not fail it. If all are, this returns those of `got` and of `wanted` that took reruns.
+    """
+    if got.numel() < LARGE or got.is_complex() or any(map(layer_kind, segment.steps)):
+        return None
+    if not (flat := flat_views(wanted, got)) or not precision_of(got) or not all(map(is_finite, flat)):
+        return None
+    precision, found = _precision(segment, wanted), []
+    for start in range(0, got.numel(), _SLICE):  # a slice stays in the CPU's cache
+        eager, mine = (widened(each[start : start + _SLICE]) for each in flat)
+        excess = (mine - eager).abs_().sub_(tolerated(eager, precision), alpha=STEADY_SHARE)
+        if excess.max() > 0:
+            found.append((excess > 0).nonzero()[:, 0] + start)
+    places = torch.cat(found) if found else torch.zeros(0, dtype=torch.int64)
+    if len(places) > _MOST_IN_DOUBT * got.numel():
+        return None
+    doubtful = flat[1][places], flat[0][places]
+    mine, eager = map(widened, doubtful)
+    needed = (mine - eager).abs_() / STEADY_SHARE - tolerated(eager, precision)
+    reruns = _Reruns(segment, wanted, set())
+    reruns.only = places, eager
+    for moves in reruns.at_random() if found else ():
+        left = (needed > moves).nonzero()[:, 0]
+        places, eager, needed = places[left], eager[left], needed[left]
+        if not len(left):
+            break
+        reruns.only = places, eager
+    return None if len(places) else doubtful
 
 
 def compare_floats(

@@ -31,13 +31,15 @@ from trtparity.checking.verdict.compare import (
     widened,
     worst,
 )
+from trtparity.checking.verdict.floats import rounding_of_terms
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.nodes import NodeByNode
 from trtparity.checking.verdict.overflow import Overflow
-from trtparity.checking.verdict.spread import Comparison, Eager
+from trtparity.checking.verdict.spread import Comparison, Eager, Results
+from trtparity.graph.layers import layer_kind
 from trtparity.graph.marks import EQUALS
 from trtparity.graph.nodes import dtype_of
-from trtparity.graph.views import RESHAPES
+from trtparity.graph.views import RESHAPES, behind_views
 from trtparity.report import Difference, Exemption
 
 
@@ -167,7 +169,8 @@ class _WholeCall:
         is_settled = repeats(
             on_evaluator._replace(state={n: on_evaluator.state[n] for n in wanted.state}), wanted
         )
-        if not is_settled:
+        is_close = is_settled or all(_is_close(name, mine[name], eagers[name]) for name in eagers)
+        if not is_settled and not (is_close and self._differs_only_where_sums_cancel(mine, eagers)):
             indices = self._returned_indices(wanted)
             eager = Eager(compiled.source, self.inputs, wanted.before, indices)
             are_same_runs = not indices and not choices.values and _is_same_state(got.before, wanted.before)
@@ -175,7 +178,7 @@ class _WholeCall:
             if exported.differences:
                 self.verdict.export_differs = True
                 return [replace(each, got=each.wanted, wanted=each.got) for each in exported.differences]
-            if not all(_is_close(name, mine[name], eagers[name]) for name in eagers):
+            if not is_close:
                 if not are_same_runs:
                     eager = Eager(compiled.source, self.inputs, got.before, choices.values)
                 comparison = eager.compare(mine)
@@ -197,6 +200,20 @@ class _WholeCall:
             )
         return []
 
+    def _differs_only_where_sums_cancel(self, mine: Results, eagers: Results) -> bool:
+        """A matmul's result may be off by as much as its node may, which spares a run of eager."""
+        outputs = enumerate(self.compiled.source.outputs)
+        sums = {f"output {at}" for at, own in outputs if isinstance(own, Node) and _is_matmul(own)}
+        for name, wanted in eagers.items():
+            if identical(mine[name], wanted) or not beyond_tolerance(mine[name], wanted).any():
+                continue
+            if name not in sums or not (precision := precision_of(wanted)):
+                return False
+            got, wanted = widened(mine[name]), widened(wanted)
+            if (gap(got, wanted) > tolerated(wanted, precision) + rounding_of_terms(wanted, precision)).any():
+                return False
+        return True
+
     def _record(self, comparison: Comparison) -> list[Difference]:
         self.verdict.spread, choices = comparison.spread, self.checked.choices
         if not comparison.differences:
@@ -217,6 +234,10 @@ class _WholeCall:
             if selection and (selection.is_indices or selection.is_unordered):
                 found[node] = value
         return found
+
+
+def _is_matmul(own: Node) -> bool:
+    return layer_kind(behind_views(own)[0]) == "matmul"
 
 
 def _is_same_state(state: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.fx import Graph, Node, map_arg
 
 from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled
+from trtparity.checking.running.convolutions import SharedConvolutions
 from trtparity.checking.running.source import Source
 from trtparity.checking.verdict.codes import compare_codes, compare_dequantized
 from trtparity.checking.verdict.compare import (
@@ -20,20 +22,28 @@ from trtparity.checking.verdict.compare import (
     compare_values,
     distance,
     gap,
-    have_same_bits,
     identical,
     locate,
     precision_of,
     same,
+    slices_of,
     widened,
 )
 from trtparity.checking.verdict.decomposed import DecomposedOps, find_decompositions
-from trtparity.checking.verdict.floats import compare_floats, compare_within, is_cast_or_copy, is_near_eager
+from trtparity.checking.verdict.floats import (
+    compare_floats,
+    compare_within,
+    explained_by_rounding,
+    is_cast_or_copy,
+    is_near_eager,
+)
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.overflow import Overflow, find_overflow
 from trtparity.checking.verdict.shadow import BodyShadow, Segment, Shadow
 from trtparity.checking.verdict.ties import Choices, is_discontinuous, is_whole_step
+from trtparity.graph.bits import LARGE, have_same_bits
 from trtparity.graph.bodies import COND
+from trtparity.graph.layers import is_convolution
 from trtparity.graph.marks import EQUALS, LOSSY, OPERAND, RECIPE, Lossy
 from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization.canonical import Dequantize, Quantize, Recipe
@@ -70,7 +80,7 @@ class NodeByNode:
         decompositions = [] if body else find_decompositions(compiled.program, self._source)
         self.decomposed = DecomposedOps(self._source, decompositions, self._shadow.values)
         self._in_bodies: dict[Graph, NodeByNode | None] = {}
-        self._before = before
+        self._before, self._convolutions = before, SharedConvolutions(self._source.steps)
         self._made_while_converting = {node for each in compiled.partitions for node in each.constants}
         self._operands: dict[Node, Tensor] = {}
         self._unread: dict[Node, int] = {}
@@ -84,8 +94,14 @@ class NodeByNode:
 
     def run(self) -> NodeByNode:
         """Runs the compiled model and judges each node."""
+
+        def tap(node: Node, value: Tensor) -> Tensor:
+            with self._convolutions.off():
+                return self._dispatch(node, value)
+
         try:
-            self.evaluated = self._compiled.run(self._inputs, self._dispatch, self._before)
+            with self._convolutions.on():
+                self.evaluated = self._compiled.run(self._inputs, tap, self._before)
         except _Diverged as diverged:
             self.divergence, self.difference = diverged.node, diverged.difference
         return self
@@ -196,7 +212,8 @@ class NodeByNode:
     def _eager(self, own: Node, args: Any, kwargs: Any) -> Any:
         last, value = self._last_tuple
         if own is not last:  # an op with many results runs once, not once for each
-            value = self._source.compute(own, args, kwargs)
+            with self._convolutions.on() if is_convolution(own) else nullcontext():
+                value = self._source.compute(own, args, kwargs)
         if any(user.target is operator.getitem for user in own.users):
             self._last_tuple = own, value
         self._calls[own] = args, kwargs
@@ -250,10 +267,13 @@ class NodeByNode:
             got, wanted = widened(got), widened(wanted)
             return locate(where, "whole numbers must match exactly", got, wanted, ~same(got, wanted))
         if precision_of(wanted) and (loss or not is_cast_or_copy(segment, wanted)):
+            if not loss and (doubtful := explained_by_rounding(got, wanted, segment)):
+                if far := _farthest_beyond_tolerance(*doubtful):
+                    self.choices.losses.setdefault(own, far)
+                return None
             if is_near_eager(got, wanted, segment, bound):
                 return None
-            far = gap(widened(got), widened(wanted)).where(beyond_tolerance(got, wanted), 0)
-            self.choices.losses.setdefault(own, far.max())
+            self.choices.losses.setdefault(own, _farthest_beyond_tolerance(got, wanted))
             constants = set(filter(self._source.constants.is_known, segment.given))
             return compare_floats(where, got, wanted, segment, constants, bound)
         if segment.unrounded or (got.dtype, wanted.dtype) == (torch.float32, torch.float64):
@@ -305,7 +325,8 @@ class NodeByNode:
             is_nan = target(is_nan, *view.args[1:]) if len(view.all_input_nodes) == 1 else torch.tensor(True)
         loss = ROUNDED_SCALE if self._compiled.settings.truncate_double else node.meta.get(LOSSY)
         if loss:
-            self.choices.note(node, ~same(widened(got), widened(wanted)), loss.reason)
+            counts = (torch.count_nonzero(~same(*map(widened, each))) for each in slices_of(got, wanted))
+            self.choices.note(node, torch.stack(list(counts)), loss.reason)
         return compare_dequantized(_where(node), Dequantize.of(operands), got, wanted, loss, is_nan)
 
 
@@ -313,7 +334,14 @@ def _where(node: Node) -> str:
     return f'node "{node.name}"'
 
 
+def _farthest_beyond_tolerance(got: Tensor, wanted: Tensor) -> Tensor:
+    far = gap(widened(got), widened(wanted)).where(beyond_tolerance(got, wanted), 0)
+    return far.max() if far.numel() else far.sum()
+
+
 def _can_stand_for(got: Tensor, wanted: Tensor) -> bool:
+    if got.numel() < LARGE or got.layout != torch.strided or wanted.layout != torch.strided:
+        return False
     layouts = [(x.stride(), x.storage_offset(), x.untyped_storage().nbytes()) for x in (got, wanted)]
     return layouts[0] == layouts[1] and have_same_bits(got, wanted)
 

@@ -12,11 +12,14 @@ from torch.utils import _pytree as pytree
 
 from trtparity.checking.running.cuda_kernels import is_large_matmul, matmul_in
 from trtparity.checking.verdict.compare import TOLERANCES, is_finite, precision_of
+from trtparity.graph.bits import flat_views
 from trtparity.graph.nodes import dtype_of
 from trtparity.graph.running import Compute
 from trtparity.lowering.rewriter.driver import has_frontend
 
 FP32_NOISE = 8 * torch.finfo(torch.float32).eps
+_PERIOD = 2**17 - 1
+"""A large tensor's steps repeat after this many values. It is prime, so no two rows or channels match."""
 
 
 def is_quantization(node: Node) -> bool:
@@ -37,8 +40,13 @@ def moved(value: Any, share: float, generator: torch.Generator, noise: Any = Non
     if value.is_complex():
         return torch.view_as_complex(moved(torch.view_as_real(value.resolve_conj()), share, generator))
     sizes = value if noise is None else value.abs().float() + noise / share
-    steps = _random_steps(value.shape, generator)
-    result = torch.addcmul(value, steps, sizes, value=share / 127, out=torch.empty_like(value))
+    result = torch.empty_like(value)
+    if value.numel() > 2 * _PERIOD and (flat := flat_views(value, sizes, result)):
+        steps = _random_steps(torch.Size([_PERIOD]), generator).to(sizes.dtype)
+        for values, own_sizes, results in zip(*(each.split(_PERIOD) for each in flat), strict=True):
+            torch.addcmul(values, steps[: len(values)], own_sizes, value=share / 127, out=results)
+    else:
+        torch.addcmul(value, _random_steps(value.shape, generator), sizes, value=share / 127, out=result)
     return result if is_finite(result) else result.where(result.isfinite(), value)
 
 

@@ -29,6 +29,8 @@ from trtparity.checking.verdict.compare import (
 )
 from trtparity.checking.verdict.indices import Selection
 from trtparity.checking.verdict.ties import is_decided_by_sizes, is_whole_step
+from trtparity.graph.bits import LARGE
+from trtparity.graph.constants import written_nodes
 from trtparity.graph.nodes import is_pointwise
 from trtparity.graph.views import VIEWS
 from trtparity.report import Difference
@@ -71,6 +73,8 @@ class Eager:
         """Eager's own values at the steps that the sizes decide, which every run takes."""
         self._preferred: Results = {}
         """What eager's own indices select, where the chosen ones are others."""
+        self._known: dict[Node, Tensor] = {}
+        """The large chosen values. A rerun starts from these, and skips the nodes before them."""
         self._kept: dict[int | None, Results] = {}
         """Runs by their seed, for the next comparison."""
 
@@ -83,9 +87,8 @@ class Eager:
     def _run(self, seed: int | None = None) -> Results:
         """With a seed, every float moves by up to its last bit."""
         generator, selected = torch.Generator().manual_seed(seed or 0), {}
-        selects_from: dict[Node, Any] = {
-            each.node: None for node in self._choices if (each := Selection.of(node))
-        }
+        selections = {node: each for node in self._choices if (each := Selection.of(node))}
+        selects_from: dict[Node, Any] = {each.node: None for each in selections.values()}
 
         def moved(value: Any, noise: Any = None) -> Any:
             if seed is None or not (precision := precision_of(value)):
@@ -93,6 +96,8 @@ class Eager:
             return rounding.moved(value, max(torch.finfo(precision).eps, self._fp32_share), generator, noise)
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
+            if seed is not None and node in self._known:
+                return moved(self._known[node], self._losses.get(node))
             if seed is not None and seed % 2:
                 args = _with_rounded_numbers(node, args)
             value = self._source.compute(node, args, kwargs)
@@ -102,18 +107,21 @@ class Eager:
                 chosen = chosen.reshape(value.shape)
                 if seed is None and (flipped := _flipped(node, chosen, value)).any():
                     self._ties[node] = flipped
-                if node in self._ties and (selection := Selection.of(node)) and selection.is_indices:
+                if node in self._ties and (selection := selections.get(node)) and selection.is_indices:
                     name, x = f'the values that "{selection.node.name}" selects', selects_from[selection.node]
                     selected[name] = selection.selected(x, chosen)
                     self._preferred.setdefault(name, selection.selected(x, value))
                 if seed is None and is_decided_by_sizes(node, value, self._source):
                     self._decided[node] = value.clone()
+                if seed is None and _can_start_a_rerun(node, chosen, value) and node not in self._decided:
+                    self._known[node] = chosen
                 value = torch.empty_like(value).copy_(self._decided.get(node, chosen))
             is_exact = node.target in VIEWS or self._source.constants.is_known(node)
             return value if is_exact else moved(value, self._losses.get(node))
 
         before = {name: moved(each) for name, each in self._before.items()}
-        call = self._source.run([moved(each) for each in self._inputs], before, compute)
+        known = () if seed is None else self._known
+        call = self._source.run([moved(each) for each in self._inputs], before, compute, known, selections)
         return call.results() | selected
 
     def _reruns(self, count: int, keep: bool = False) -> Iterator[Results]:
@@ -199,6 +207,12 @@ class _Result:
         rule = f"error {error:.2g} is over {MOST_SPREADS:g} x eager's spread {self.spread:.2g}"
         difference = compare_values(self._name, self._got, self._wanted)
         return difference and replace(difference, rule=rule)
+
+
+def _can_start_a_rerun(node: Node, chosen: Tensor, own: Tensor) -> bool:
+    is_alike = (chosen.dtype, chosen.stride()) == (own.dtype, own.stride()) and bool(precision_of(own))
+    is_plain = not Selection.of(node) and not any(written_nodes([node])) and node.target not in VIEWS
+    return own.numel() >= LARGE and is_alike and is_plain
 
 
 def _flipped(node: Node, chosen: Tensor, own: Tensor) -> Tensor:

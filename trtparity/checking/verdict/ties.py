@@ -47,7 +47,7 @@ class Choices:
     has_ties: bool = False
 
     def note(self, node: Node, elements: Tensor, reason: str) -> None:
-        """Records an exemption, if it covers any of the node's elements."""
+        """Records an exemption, if it covers any of the node's elements. Those are marked, or counted."""
         if (count := int(elements.sum())) and (origin := node.meta.get(ORIGIN)):
             self.exemptions[origin.name, reason] = Exemption(reason, count, *origin)
 
