@@ -71,7 +71,11 @@ class Trials:
             verdict = self._judged(subject.inputs, wanted)
             is_wrong = isinstance(verdict, Exception) or verdict.differences
             # A model that draws its values once, as a lazy one does, differs only once borrowed anew.
-            if is_wrong and wanted is subject.repeated and not repeats(*subject.eager(subject.inputs), first):
+            if (
+                is_wrong
+                and wanted is subject.repeated
+                and not repeats(subject.eager(subject.inputs)[0], first)
+            ):
                 report.failures.append(Failure("run", _RANDOM))
             else:
                 self._record(subject.inputs, verdict)
