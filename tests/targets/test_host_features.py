@@ -125,7 +125,7 @@ def test_streamed_and_offloaded_weights_keep_the_call():
 
 
 def test_a_constant_result_returns_to_its_device():
-    module = compiled(Stateful(lambda self, x: (x + 1, self.b * 2)), (X,))
+    module = torch.fx.symbolic_trace(Stateful(lambda self, x: (x + 1, self.b)))
     (constant,) = module.graph.find_nodes(op="get_attr")
     constant.meta["val"] = torch.empty(3, device="meta")  # as if traced there, and then offloaded
     store_where_traced(module)
