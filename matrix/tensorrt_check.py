@@ -13,7 +13,7 @@ BINDINGS = "tensorrt-cu12-bindings==10.3.0"
 # Each is used only after a probe has found it.
 PROBED = {
     *("add_cumulative", "CumulativeOperation", "add_dynamic_quantize", "AttentionNormalizationOp"),
-    *("add_attention_v2", "CausalMaskKind"),
+    *("add_attention_v2", "CausalMaskKind", "IStreamWriter", "build_serialized_network_to_stream"),
     *("ComputeCapability", "set_compute_capability", "num_compute_capabilities", "CURRENT"),
 }
 _IN_PYTHON = {"__version__"}
