@@ -113,6 +113,14 @@ def test_a_convolution_after_a_pad_to_whole_blocks():
     assert_like_eager(model, (counting(1, 2, 5, 6),), ({2: AUTO, 3: AUTO},), (counting(1, 2, 8, 11),))
 
 
+def test_a_rewritten_convolution_keeps_its_whole_range_of_batches():
+    def model(x):
+        codes = torch.fake_quantize_per_tensor_affine(x, 0.5, -1, -128, 127)
+        return (functional.conv1d(codes.flatten(0, 1)[:, None], torch.ones(2, 1, 3), None, 1, 2),)
+
+    assert_like_eager(model, (counting(2, 7, 5),), ({1: AUTO(max=64), 2: AUTO},), (counting(2, 40, 5),))
+
+
 def test_uint8_is_resized_with_eagers_rounding():
     def model(x):
         return (

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 
 from trtparity._host.loading import upstream
@@ -26,7 +27,8 @@ def patch() -> Iterator[None]:
     @functools.wraps(stock_lowering)
     def post_lowering(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
-        with _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext():
+        # As in export: a convolution would choose its library by the batch, and narrow that axis's range.
+        with _ignore_backend_decomps(), _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext():
             return stock_lowering(gm, *args, **kwargs)
 
     with replaced_throughout("torch_tensorrt", stock_lowering, post_lowering), _skipping_branches():

@@ -86,7 +86,7 @@ def _with_ties(node: Node, operand: Node, shape: Sequence[int], draw: int) -> to
 def _telling_values(node: Node, dtype: torch.dtype) -> torch.Tensor:
     """The node's own numbers first. A node of ours may count on small positive integers, or on no NaN."""
     is_open = REWRITTEN not in node.meta and "shift" not in str(node.target)
-    numbers = [x for x in node.args if type(x) in (int, float) and abs(x) < torch.iinfo(torch.int32).max]
+    numbers = [x for x in node.args if isinstance(x, int | float) and abs(x) < 2**31 - 1]
     if dtype.is_floating_point:
         odd = [math.nan, *(-x for x in numbers), math.inf, 2049.0] if is_open else []
         return torch.tensor([*numbers, -1.5, *odd, 0, 2, 0.5, -2, 1, -0.5, 1.5, -1], dtype=dtype)
