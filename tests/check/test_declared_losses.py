@@ -64,3 +64,16 @@ def test_a_scale_that_is_rounded_to_a_factor(register, dtype, steps):
     report = check(model, torch.arange(-128, 128, dtype=torch.int8))
     assert report.ok == (not steps)
     assert steps or dtype == HALF or "rounded to an fp32 factor" in report.exemptions[0].reason
+
+
+@pytest.mark.parametrize("shift", [0, 1e-6])
+def test_a_sigmoid_that_is_subnormal_behind_a_group_norm(register, shift):
+    def convert(ctx, target, args, kwargs, name):
+        net = trtparity.Net(ctx, name)
+        return net.binary("SUM", net.binary("PROD", *args), shift)
+
+    norm = torch.nn.GroupNorm(1, 4).half()
+    torch.nn.init.constant_(norm.bias, -15)
+    register(trtparity.converter(aten.mul.Tensor), convert)
+    report = check(torch.nn.Sequential(norm, torch.nn.SiLU()), torch.randn(2, 4, 64).half())
+    assert report.ok == (not shift), str(report)

@@ -42,7 +42,31 @@ def _may_drop_a_nan(node: Node) -> bool:
     """Not where a frontend or a pass computes scales and codes, whose NaNs are unspecified."""
     is_the_models = REWRITTEN not in node.meta or REPAIRS in node.meta
     is_float = getattr(dtype_of(node), "is_floating_point", False)
-    return is_the_models and is_float and not _may_fuse_into_a_layer(node)
+    return is_the_models and is_float and not _may_fuse_into_a_layer(node) and not _gates_its_input(node)
+
+
+def _gates_its_input(node: Any) -> bool:
+    """As in `hardswish`, where the product with the input brings a NaN back."""
+    sources = set()
+    source = node
+    while _makes_no_nan(source):
+        sources.add(source := source.all_input_nodes[0])
+    while len(node.users) == 1:
+        (node,) = node.users
+        if node.target is aten.mul.Tensor and len(node.all_input_nodes) == 2:
+            return not sources.isdisjoint(node.all_input_nodes)
+        if not _makes_no_nan(node):
+            break
+    return False
+
+
+def _makes_no_nan(node: Any) -> bool:
+    """Arithmetic or a clip of one tensor, with finite numbers."""
+    if packet(node) not in (*_EXTREMES, aten.add, aten.sub, aten.mul, aten.div) or node.kwargs:
+        return False
+    numbers = [each for each in node.args[1:] if each is not None]
+    may_be_zero = packet(node) not in (aten.mul, aten.div)
+    return all(isinstance(x, int | float) and math.isfinite(x) and (x or may_be_zero) for x in numbers)
 
 
 def _may_misplace_a_nan(node: Node) -> bool:
