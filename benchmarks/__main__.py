@@ -20,6 +20,7 @@ BENCHMARKS = (
     "check_cost",
     "saving",
     "families",
+    "plans",
     "pretrained",
     "real_size",
 )
@@ -39,14 +40,18 @@ def main() -> int:
     parser.add_argument(
         "--rtx17", metavar="FOLDER", help="a second TensorRT-RTX, for INT8 convolutions and FP8 weights"
     )
-    parser.add_argument("--diffusers", metavar="FOLDER", help="where that library is, for real_size")
+    parser.add_argument(
+        "--diffusers", metavar="FOLDER", help="where that library is, for real_size and plans"
+    )
     options = parser.parse_args()
     if unknown := set(options.only) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
     status = 0
     for name in options.only or BENCHMARKS:
         command = [sys.executable, "-m", f"benchmarks.{name}"]
-        extra = {"PYTHONPATH": options.diffusers} if options.diffusers and name == "real_size" else {}
+        extra = (
+            {"PYTHONPATH": options.diffusers} if options.diffusers and name in ("real_size", "plans") else {}
+        )
         status |= subprocess.run(command, env=os.environ | extra).returncode
         if options.rtx17 and name in ALSO_ON_RTX17:
             environment = {**os.environ, "PYTHONPATH": options.rtx17}

@@ -129,7 +129,7 @@ def rows(model: torch.nn.Module, names: list[str], tokens: int) -> Iterator[list
     for name in names:
         with step(f"{name}, {tokens} token(s)"), redirect_stdout(sys.stderr):
             program = FORMATS[name](copy.deepcopy(model), args)
-            built = compile_each_way(program, args, floats)
+            built = compile_each_way(program, args)
         floor = f"{built['trtparity'].floor_bytes() / floats.bytes_moved:.2f}"
         for label, each in built.items():
             yield [name, tokens, label, *each.plan_cells(), each.moved_beside(floats), floor]
@@ -147,9 +147,9 @@ def attention_rows() -> Iterator[list[Any]]:
 
     args = tuple(torch.randn(1, 12, 512, 64, dtype=torch.float16) for _ in range(3))
     program = models.export(Fp8Attention(), args)
-    built = {
-        label: compile_program(program, args, min_block_size=1, **how) for label, how in COMPILERS.items()
-    }
+    ways = {name: COMPILERS[name] for name in ("stock", "trtparity")}
+    ways["trtparity, speed"] = {"plugin": True, "prefer": "speed"}
+    built = {label: compile_program(program, args, min_block_size=1, **how) for label, how in ways.items()}
     for label, each in built.items():
         yield [
             label,

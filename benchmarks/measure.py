@@ -31,13 +31,14 @@ from trtparity._host.patching import replaced
 from trtparity._host.releases import versions
 from trtparity.checking.explain.kernels import kernels_of
 from trtparity.graph.copying import copy_program
+from trtparity.graph.marks import WEIGHT
 from trtparity.report import Kernel
 from trtparity.testing import without_gpu
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "stock": {"plugin": False},
     "trtparity": {"plugin": True},
-    "trtparity, speed": {"plugin": True, "prefer": "speed"},
+    "trtparity, size": {"plugin": True, "prefer": "size"},
 }
 PLAN_COLUMNS = ["Kernels", "Moved MB", "Activation MB"]
 COLUMNS = [
@@ -153,6 +154,11 @@ class Compile:
         in_pytorch = [name for name, _ in self.module.named_children() if name.startswith("_run_on_gpu")]
         return len(self.partitions) == 1 and not in_pytorch
 
+    @property
+    def stores_floats(self) -> bool:
+        weights = (node.meta.get(WEIGHT) for each in self.partitions for node in each.layers)
+        return any(each.handling == "floats" for each in weights if each)
+
     def plan_cells(self) -> list[str]:
         """One for each of `PLAN_COLUMNS`."""
         if not self.kernels:
@@ -183,7 +189,7 @@ class Compile:
 
 
 def compile_program(
-    program: ExportedProgram, args: Sequence[Any], *, plugin: bool, prefer: str = "size", **settings: Any
+    program: ExportedProgram, args: Sequence[Any], *, plugin: bool, prefer: str = "auto", **settings: Any
 ) -> Compile:
     """Through the real builder. With a CUDA device, the engines are also loaded and timed."""
     module, own, build, readings = None, copy_program(program), offline.build, []
@@ -211,11 +217,11 @@ def compile_program(
     return result
 
 
-def compile_each_way(program: ExportedProgram, args: Sequence[Any], floats: Compile) -> dict[str, Compile]:
-    """Stock and trtparity; and preferring speed, where the default moves more than the float model."""
+def compile_each_way(program: ExportedProgram, args: Sequence[Any]) -> dict[str, Compile]:
+    """Stock and trtparity; and preferring size, where the default stores a weight as floats."""
     built: dict[str, Compile] = {}
     for label, how in COMPILERS.items():
-        if "prefer" not in how or built["trtparity"].bytes_moved > floats.bytes_moved:
+        if "prefer" not in how or built["trtparity"].stores_floats:
             built[label] = compile_program(program, args, **how)
     return built
 

@@ -120,7 +120,7 @@ def rows(family: Family) -> Iterator[list[Any]]:
     for label, make in (family.variants or {"float": lambda: original}).items():
         with step(f"{family.name}, {label}"), redirect_stdout(sys.stderr):
             program = make()
-            built = compile_each_way(program, args, floats)
+            built = compile_each_way(program, args)
             for compiler, each in built.items():
                 size = f"{each.engine_bytes / floats.engine_bytes:.3f}" if each.kernels else "-"
                 verdict = judged(program, args, COMPILERS[compiler]) if compiler != "stock" else ["", ""]

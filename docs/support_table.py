@@ -167,7 +167,7 @@ def column(gpu: str, dtype: torch.dtype) -> dict[str, str]:
     model = Cells({name: cell for name, cell in made.items() if cell is not None})
     inputs = [torch.linspace(-2, 2, 512).view(8, 64).to(dtype) for _ in model]
     compiled = Compiled()
-    report = check(model, (inputs,), _compiled=compiled, gpu=gpu, min_block_size=1)
+    report = check(model, (inputs,), _compiled=compiled, gpu=gpu, prefer="size", min_block_size=1)
     if not report.ok or any(node.outcome == "refused" for node in report.nodes):
         raise AssertionError(report)
     layers = {node.name: made for each in compiled.partitions for node, made in each.layers.items()}

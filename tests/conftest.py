@@ -41,6 +41,15 @@ def _cheap_collections():
 
 
 @pytest.fixture
+def narrow_weights():
+    """For tests of how an engine dequantizes a weight, which the default may store as floats instead."""
+    import trtparity
+
+    with trtparity.enabled(prefer="size"):
+        yield
+
+
+@pytest.fixture
 def int8_convolution():
     """Whether this lane's TensorRT must run convolutions on INT8 activations."""
     from trtparity._host.builder import capabilities

@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trtparity
+from trtparity import plugin
 from trtparity._host.builder import targets
 from trtparity._host.engines import offline, running
 from trtparity._host.loading import host
@@ -40,7 +41,9 @@ def build(model, args, *, dynamic_shapes=None, exact_rounding=False, **settings)
     settings = {"min_block_size": 1, "require_full_compilation": True, **settings}
     on_gpu = runs_engines()
     with (
-        trtparity.enabled(exact_rounding=exact_rounding),
+        trtparity.enabled(
+            exact_rounding=exact_rounding, prefer=(plugin.current_options() or plugin.Options()).prefer
+        ),
         offline.building_partitions(keep_engines=on_gpu) as partitions,
         keeping_tensors_on_the_cpu(),
     ):

@@ -82,12 +82,13 @@ _options: Options | None = None
 _installed = ExitStack()
 
 
-def enable(*, exact_rounding: bool = False, prefer: str = "size") -> None:
+def enable(*, exact_rounding: bool = False, prefer: str = "auto") -> None:
     """Registers trtparity's converters and passes with Torch-TensorRT. Calling it again is harmless.
 
     With `exact_rounding`, quantized values equal eager's even at ties, at the cost of extra layers.
-    Where no kernel reads a weight narrow, `prefer="size"` expands it on every call and `prefer="speed"`
-    stores it as floats. The latter also allows the FP8 attention kernel, which rounds the softmax.
+    Where no kernel reads a weight narrow, `prefer="auto"` stores it as floats, unless that adds more than
+    2 GB. `"size"` keeps it narrow, and each call expands it. `"speed"` always stores floats, and also
+    allows the FP8 attention kernel, which rounds the softmax.
     """
     _ask_for(Options(exact_rounding, prefer))
 
@@ -98,7 +99,7 @@ def disable() -> None:
 
 
 @contextmanager
-def enabled(*, exact_rounding: bool = False, prefer: str = "size") -> Iterator[None]:
+def enabled(*, exact_rounding: bool = False, prefer: str = "auto") -> Iterator[None]:
     """`enable` for one block; afterwards the plugin is as it was before.
 
     Blocks in several threads keep it on until the last one ends, and must ask for the same options.

@@ -29,7 +29,7 @@ def test_every_engine_counts():
 
 def test_activation_memory_holds_an_expanded_weight():
     w = weight("int8", 2048, 2048, groups=8)
-    report = assert_parity(lambda x: x @ w().T, (torch.randn(2, 2048).half(),))
+    report = assert_parity(lambda x: x @ w().T, (torch.randn(2, 2048).half(),), prefer="size")
     assert report.activation_bytes >= 2048 * 2048 * 2
 
 

@@ -10,6 +10,7 @@ from tests.kernels.layers import BF16, HALF, name_of, warnings_in, weight
 from tests.quantize.sources import dq_channels, qdq
 from tests.support import build, outcomes
 from tests.weights import models
+from trtparity.lowering.quantization.weights import expansion
 from trtparity.testing import assert_parity
 
 FP8 = torch.float8_e4m3fn
@@ -21,7 +22,32 @@ def in_groups():
     return lambda x: linear(linear(x, first()).relu(), second()), (torch.randn(2, 256).half(),)
 
 
-def test_by_default_a_compile_keeps_weights_narrow_and_warns_once(in_groups, caplog):
+def test_by_default_a_weight_without_a_kernel_moves_what_a_float_one_moves(in_groups, caplog):
+    build(*in_groups)
+    (message,) = warnings_in(caplog)
+    assert all(words in message for words in ("2 narrow", "stored as floats", 'prefer="size"'))
+    report = assert_parity(*in_groups, against_float=True)
+    assert (report.warnings, report.time_against_float) == ([message], 1)
+    assert report.bytes_moved == pytest.approx(2 * 256 * 256 * 2, rel=0.05)
+
+
+def test_by_default_an_engine_grows_only_so_far(in_groups, monkeypatch):
+    monkeypatch.setattr(expansion, "MOST_ADDED_BYTES", 100_000)
+    report = assert_parity(*in_groups)
+    assert report.constants["INT8"] == 2 * 256 * 256
+    assert all(words in report.warnings[0] for words in ("every call", 'prefer="speed"'))
+
+
+@pytest.mark.parametrize(("rows", "reads"), [(16, "int4"), (64, "float16")])
+def test_zero_points_get_their_fp32_kernel_only_while_it_is_faster(rows, reads):
+    w = weight("int4", 1024, 1024, groups=8, zero_points=True)
+    report = assert_parity(lambda x: linear(x, w()), (torch.randn(rows, 1024).half(),), against_float=True)
+    assert reads in report.layers[0].reads
+    assert report.time_against_float <= 1
+
+
+@pytest.mark.usefixtures("narrow_weights")
+def test_preferring_size_keeps_weights_narrow_and_warns_once(in_groups, caplog):
     build(*in_groups)
     (message,) = warnings_in(caplog)
     assert all(words in message for words in ("2 narrow", "every call", "2.5 times", 'prefer="speed"'))
@@ -61,22 +87,22 @@ def test_an_unknown_preference_changes_nothing():
 
 def test_mx_layers_are_not_native_without_a_kernel():
     model = trtparity.prepare(models.quantized(models.linear(dtype=BF16), models.mx(models.FP8)))
-    report = assert_parity(model, (models.varied(4, 64, dtype=BF16),))
+    report = assert_parity(model, (models.varied(4, 64, dtype=BF16),), prefer="size")
     (layer,) = report.layers
     assert (layer.quantization, layer.reads[0]) == ("emulated", "bfloat16")
     # TensorRT-RTX 1.7 reads this weight narrow, though not the activation.
     assert (layer.reads[1], "every call" in layer.advice) in [("bfloat16", True), ("fp8", False)]
 
 
-def test_preferring_speed_recodes_mxfp4_for_the_int8_kernel():
+def test_mxfp4_is_recoded_for_the_int8_kernel():
     layer = torch.nn.Sequential(torch.nn.Linear(128, 32, dtype=BF16))
     model = trtparity.prepare(models.quantized(layer, models.mx(models.FP4)))
-    report = assert_parity(model, (torch.randn(4, 128).bfloat16(),), prefer="speed")
+    report = assert_parity(model, (torch.randn(4, 128).bfloat16(),))
     assert report.layers[0].reads == ["bfloat16", "int8"]
 
 
 @pytest.mark.convolution
-@pytest.mark.parametrize("prefer", ["size", "speed"])
+@pytest.mark.parametrize("prefer", ["size", "auto"])
 def test_int8_convolutions_run_narrow_or_the_user_is_told(prefer, int8_convolution, caplog):
     codes, scales = torch.randint(-127, 128, (32, 32, 3, 3), dtype=torch.int8), torch.rand(32) / 99 + 0.01
     x = torch.randn(1, 32, 8, 8)
@@ -129,7 +155,7 @@ def attention(length, dtype=HALF, **options):
     "options", [{}, {"is_causal": True}, {"attn_mask": torch.randn(32, 32).half()}], ids=len
 )
 def test_fp8_attention_gets_its_kernel_only_on_request(options):
-    default, fast = (assert_parity(*attention(32, **options), prefer=each) for each in ("size", "speed"))
+    default, fast = (assert_parity(*attention(32, **options), prefer=each) for each in ("auto", "speed"))
     assert (default.layers[0].quantization, default.layers[0].reads) == ("emulated", ["float16"] * 3)
     assert 'prefer="speed"' in default.layers[0].advice
     assert (fast.layers[0].quantization, fast.layers[0].reads) == ("native", ["fp8"] * 3)

@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 from torch.export import Dim
-from torch.nn import Conv2d, ConvTranspose2d, Embedding, Linear, ReLU, Sequential, functional
+from torch.nn import (
+    Conv2d,
+    ConvTranspose2d,
+    Embedding,
+    GroupNorm,
+    Hardswish,
+    Linear,
+    ReLU,
+    Sequential,
+    SiLU,
+    functional,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import trtparity
@@ -90,9 +101,63 @@ def test_convolutions_move_no_more_than_float_ones_or_say_so(int8_convolution, c
     layers = Conv2d(16, 96, 1), ReLU(), Conv2d(96, 96, 3, padding=1, groups=96), ReLU(), Conv2d(96, 16, 1)
     model, x = Sequential(Conv2d(16, 16, 3), ReLU(), *layers).half(), torch.randn(8, 16, 30, 30).half()
     program = trtparity.ptq.quantize(model, [(x,)], method="max")
-    fast = assert_parity(program, (x,), prefer="speed", against_float=True, gpu="8.6")
-    assert fast.bytes_moved < (0.95 if int8_convolution else 1.01) * fast.float_bytes_moved
-    assert "more than float ones" not in caplog.text
-    small = assert_parity(program, (x,), against_float=True, gpu="8.6")
-    assert "times as much as the float one" in small.warnings[-1]
-    assert ("more than float ones" if int8_convolution else "expanded to floats") in caplog.text
+    fast = assert_parity(program, (x,), against_float=True, gpu="8.6")
+    assert fast.time_against_float < (0.95 if int8_convolution else 1.01)
+    assert "slower than float ones" not in caplog.text
+    small = assert_parity(program, (x,), prefer="size", against_float=True, gpu="8.6")
+    assert f"{small.time_against_float:.2f} times as long as the float one" in small.warnings[-1]
+    assert ("slower than float ones" if int8_convolution else "expanded to floats") in caplog.text
+    assert "slower than float ones" not in "".join(small.warnings)
+
+
+@pytest.mark.convolution
+def test_a_convolution_that_waits_for_its_arithmetic_stays_in_int8(int8_convolution):
+    model, x = Sequential(Conv2d(128, 128, 3, padding=1), ReLU()).half(), torch.randn(2, 128, 24, 24).half()
+    report = assert_parity(trtparity.ptq.quantize(model, [(x,)], method="max"), (x,), against_float=True)
+    assert set(report.multiply_adds) == {"int8" if int8_convolution else "float16"}
+    if int8_convolution:
+        assert report.bytes_moved > report.float_bytes_moved
+        assert (report.time_against_float < 1, report.warnings) == (True, [])
+
+
+@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
+def test_the_float_figures_leave_out_a_librarys_scales(config):
+    ao = pytest.importorskip("torchao.quantization")
+    model, x = Sequential(Linear(256, 512), ReLU(), Linear(512, 256)).half(), torch.randn(2, 64, 256).half()
+    floats = assert_parity(model, (x,))
+    ao.quantize_(model, getattr(ao, config)(set_inductor_config=False))
+    report = assert_parity(model, (x,), against_float=True)
+    assert report.float_bytes_moved == pytest.approx(floats.bytes_moved, rel=0.02)
+
+
+def test_common_blocks_move_what_stock_moves():
+    blocks = Sequential(Conv2d(32, 32, 1), Hardswish(), GroupNorm(4, 32), SiLU(), Conv2d(32, 32, 3)).half()
+    args = (torch.randn(2, 32, 16, 16).half(),)
+    stock = trtparity.check(blocks, args, stock=True, min_block_size=1)
+    assert assert_parity(blocks, args).bytes_moved == stock.bytes_moved
+
+
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases do not convert the CPU's attention")
+def test_the_report_names_unfused_attention_and_uncounted_work():
+    def model(x, y):
+        attend = functional.scaled_dot_product_attention
+        return attend(x, x, x), attend(y, y, y).erfc()
+
+    args = torch.randn(1, 1, 512, 320).half(), torch.randn(1, 4, 512, 64).half()
+    report = assert_parity(
+        model, args, allow_fallback=True, torch_executed_ops={"torch.ops.aten.erfc.default"}
+    )
+    (warning,) = report.warnings
+    assert all(words in warning for words in ("1 attention", "did not fuse", "heads up to 256"))
+    assert "1 node in PyTorch is not counted" in " ".join(str(report).split())
+
+
+def test_a_scatter_at_a_dynamic_count_of_positions_has_known_bytes():
+    def model(cache, at, new):
+        return cache.sin().index_copy(2, at, new).cos()
+
+    count = Dim("count", max=8)
+    args = torch.zeros(1, 2, 32, 64), torch.tensor([7, 1, 3, 4]), torch.ones(1, 2, 4, 64)
+    static = assert_parity(model, args)
+    report = assert_parity(model, args, dynamic_shapes=(None, {0: count}, {2: count}), sizes="given")
+    assert report.bytes_moved == pytest.approx(static.bytes_moved, rel=0.1)

@@ -168,9 +168,9 @@ def _add_check_arguments(command: argparse.ArgumentParser, min_block_size: int) 
     add("--exact-rounding", action="store_true", help="quantize exactly as eager does, even at rounding ties")
     add(
         "--prefer",
-        choices=("size", "speed"),
-        help="where no kernel reads a quantized weight: expand it on every call (size, the default), "
-        "or store it as floats (speed)",
+        choices=("auto", "size", "speed"),
+        help="where no kernel reads a quantized weight: store it as floats unless that adds more than 2 GB "
+        "(auto, the default), expand it on every call (size), or always store floats (speed)",
     )
     add(
         "--import",

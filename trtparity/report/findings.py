@@ -60,6 +60,7 @@ class Kernel:
     """Each of those tensors, counted once. A scatter or a gather counts the rows that it touches."""
     nodes: list[str] = field(default_factory=list)
     partition: str = ""
+    multiply_adds: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,8 @@ class Findings:
     """What was compared with eager: only "nodes" if rounding or an overflow hid the outputs of any run."""
     untested_nodes: int = 0
     """How many nodes in the engines a plain compile could not try on the evaluator by itself."""
+    time_against_float: float | None = None
+    """With `against_float`: an estimate from both plans, as a share of the float model's time."""
 
     def __bool__(self) -> bool:
         return self.ok

@@ -101,7 +101,9 @@ def facts(report: Findings) -> Iterator[tuple[str, str]]:
         yield "plan", "unknown"
     elif report.engines:
         memory = f"{size(report.bytes_moved)} moved a call, {size(report.activation_bytes)} for activations"
-        yield "plan", f"{counted(len(report.kernels), 'kernel')}, {memory} (not a measured time)"
+        left = sum(node.outcome == "refused" for node in report.nodes)
+        uncounted = f"; the work of {counted(left, 'node')} in PyTorch is not counted" if left else ""
+        yield "plan", f"{counted(len(report.kernels), 'kernel')}, {memory} (not a measured time){uncounted}"
     if report.untested_nodes:
         yield (
             "untested",
@@ -121,6 +123,11 @@ def facts(report: Findings) -> Iterator[tuple[str, str]]:
                 f"{size(report.float_engine_bytes)} of engines{stored}, "
                 f"{arithmetic(report.float_multiply_adds)}"
             ),
+        )
+    if report.time_against_float is not None:
+        yield (
+            "time",
+            f"{report.time_against_float:.2f} of the float model's (an estimate from bytes and arithmetic)",
         )
     for index, each in enumerate(report.profiles):
         usual = ", ".join(
@@ -250,9 +257,27 @@ def _nodes(report: Findings) -> Iterator[str]:
         "Converted with a note", noted, lambda node: f"{node.outcome}: {node.reason}", lambda _: ""
     )
     repaired = [node for node in report.nodes if node.outcome == "stock" and node.reason.startswith(REPAIRED)]
+    costs = _costs_of_repairs(report, repaired)
     yield from _groups(
-        "Rewritten so that Torch-TensorRT converts them correctly", repaired, lambda node: node.reason, place
+        "Rewritten so that Torch-TensorRT converts them correctly",
+        repaired,
+        lambda node: node.reason + costs.get(node.reason, ""),
+        place,
     )
+
+
+def _costs_of_repairs(report: Findings, repaired: Sequence[NodeReport]) -> dict[str, str]:
+    """By each repair's reason, the kernels that compute nothing but its nodes."""
+    reasons = {node.name: node.reason for node in repaired}
+    own: dict[str, list[int]] = {}
+    for kernel in report.kernels:
+        reason, *others = {reasons.get(name) for name in kernel.nodes} or {None}
+        if reason and not others:
+            own.setdefault(reason, []).append(kernel.bytes_moved or 0)
+    return {
+        reason: f" ({counted(len(moved), 'kernel')} of its own, {size(sum(moved))} moved)"
+        for reason, moved in own.items()
+    }
 
 
 def _limits(report: Findings) -> Iterator[str]:

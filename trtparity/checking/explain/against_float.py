@@ -9,12 +9,16 @@ from torch.fx import GraphModule
 
 from trtparity import plugin
 from trtparity._host import host_api
-from trtparity.checking.explain.kernels import plan_at
+from trtparity.checking.explain.kernels import estimated_time_of, plan_at
 from trtparity.checking.running.compiled import Compiled
 from trtparity.graph.devices import as_if_on_the_cpu
+from trtparity.lowering.quantization.activations.convolutions import SLOWER_IN_INT8
 from trtparity.lowering.quantization.unquantizing import unquantize
 from trtparity.lowering.rewriter.editor import GraphEditor
-from trtparity.report import Report, text
+from trtparity.report import Report
+
+_MOST_OF_FLOAT = 1.005
+"""Less than this prints as 1.00."""
 
 
 def _without_quantization(gm: GraphModule, settings: Any) -> GraphModule:
@@ -40,10 +44,14 @@ def compare_with_float(
     plan = plan_at(floats, inputs, profile)
     report.float_bytes_moved, report.float_multiply_adds = plan.bytes_moved, plan.multiply_adds
     report.float_engine_bytes = sum(each.engine_bytes for each in floats.partitions)
-    if report.bytes_moved and plan.bytes_moved and report.bytes_moved > plan.bytes_moved:
-        way_out = 'try prefer="speed", or ' if options and options.prefer != "speed" else ""
-        ratio = report.bytes_moved / plan.bytes_moved
-        report.warnings.append(
-            f"the quantized model moves {text.size(report.bytes_moved)} a call, {ratio:.2f} times as much "
-            f"as the float one; {way_out}serve the float model unless its size matters more"
-        )
+    ours, theirs = estimated_time_of(report.kernels), estimated_time_of(plan.kernels)
+    if ours and theirs:
+        report.time_against_float = ours / theirs
+        # The plans say more than the shapes from which the compile had to guess.
+        report.warnings = [each for each in report.warnings if not each.startswith(SLOWER_IN_INT8)]
+        if ours > _MOST_OF_FLOAT * theirs:
+            way_out = 'try prefer="speed", or ' if options and options.prefer != "speed" else ""
+            report.warnings.append(
+                f"by an estimate, the quantized model takes {ours / theirs:.2f} times as long "
+                f"as the float one; {way_out}serve the float model unless its size matters more"
+            )

@@ -61,7 +61,7 @@ class KernelSizes:
             if key in self._seen:
                 break
             ranked = [
-                (distance == _PADDED, each not in at_the_edge, distance, each.bits != operand.bits, -count)
+                (distance >= _PADDED, each not in at_the_edge, distance, each.bits != operand.bits, -count)
                 for each in candidates
                 for distance, count in _fits(operand.shape, each)
             ]
@@ -122,3 +122,5 @@ def _fits(planned: Shape, tensor: _Sized) -> Iterator[tuple[int, int]]:
         yield 2, count
     elif our_product > their_product > 0 and ours.total() == theirs.total():
         yield _PADDED, count // their_product * our_product
+    elif planned[-1] > 0 and -1 in planned and tuple(planned[:-1]) == tuple(tensor.declared[:-1]):
+        yield _PADDED + 1, math.prod(tensor.actual[:-1]) * planned[-1]  # as a scatter's coordinates

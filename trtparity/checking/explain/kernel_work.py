@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,9 +65,11 @@ def touched(
     return counts
 
 
-def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shapes: Shapes) -> Counter[str]:
-    """A kernel computes in a narrow type only where it reads both operands in that type."""
-    work: Counter[str] = Counter()
+def multiply_adds(
+    layers: Sequence[Any], kernels: Sequence[PlannedKernel], shapes: Shapes
+) -> dict[str, Counter[str]]:
+    """By kernel name and type. A kernel computes in a narrow type only where it reads both operands so."""
+    work: dict[str, Counter[str]] = defaultdict(Counter)
     casts = {each.get_output(0).name: each.get_input(0) for each in layers if layer_type(each) == "CAST"}
     products = {each.get_output(0).name for each in layers if layer_type(each) == "ELEMENTWISE"}
     for index, layer in enumerate(layers):
@@ -80,12 +82,14 @@ def multiply_adds(layers: Sequence[Any], kernels: Sequence[PlannedKernel], shape
                 dtype = layer.get_input(0).dtype.name
                 if all(casts.get(each.name, each).dtype.name == "HALF" for each in inputs_of(layer)[:2]):
                     dtype = "HALF"  # casts of both factors only ask for sums in fp32
-                work[next(narrow, _FLOATS.get(dtype, dtype.lower()))] += _products(kind, layer, shapes)
+                work[kernel.name][next(narrow, _FLOATS.get(dtype, dtype.lower()))] += _products(
+                    kind, layer, shapes
+                )
         elif kind == "REDUCE" and layer.get_input(0).name in products:  # a matmul as a sum of products
             own = [each for each in kernels if index in each.layers]
             if any(each.type in NARROW for kernel in own for each in kernel.constants):
-                work["float32"] += math.prod(_shape(layer.get_input(0), shapes))
-    return +work
+                work[own[0].name]["float32"] += math.prod(_shape(layer.get_input(0), shapes))
+    return work
 
 
 def _products(kind: str, layer: Any, shapes: Shapes) -> int:

@@ -15,7 +15,9 @@ from trtparity._host.engines.offline import Partition
 from trtparity.checking.explain.kernel_sizes import KernelSizes
 from trtparity.checking.explain.kernel_work import MULTIPLYING, multiply_adds, touched
 from trtparity.checking.explain.layer_report import layer_reports
+from trtparity.checking.explain.unfused_attention import unfused_attention_warnings
 from trtparity.checking.running.compiled import Compiled
+from trtparity.graph.cost import estimated_time
 from trtparity.graph.layers import is_sum_of_products
 from trtparity.graph.marks import WARNINGS
 from trtparity.report import Kernel, Profile, Report
@@ -35,7 +37,22 @@ def describe_plan(report: Report, compiled: Compiled, inputs: Sequence[Any], pro
         for name, kernel in (pair for each in built for pair in _multiplying_kernels(each, profile)):
             multiplying.setdefault(name, []).append(kernel)
     report.layers, report.warnings = layer_reports(compiled.lowered, report.nodes, multiplying)
+    report.warnings += unfused_attention_warnings(compiled.lowered, report.kernels)
+    if unknown := next((each for each in report.kernels if each.bytes_moved is None), None):
+        report.notes.append(_why_unknown(unknown, compiled.may_run))
     report.warnings += compiled.lowered[-1].meta.get(WARNINGS, ())
+
+
+def _why_unknown(kernel: Kernel, has_run: bool) -> str:
+    if not has_run:
+        return (
+            "the bytes moved are unknown, since the plan leaves dynamic sizes open and the model was not run"
+        )
+    place = f'the kernel of node "{kernel.nodes[0]}"' if kernel.nodes else f'the kernel "{kernel.name}"'
+    return (
+        f"the bytes moved are unknown, since {place} has a dynamic tensor that the network does not have; "
+        "a check with static shapes gives them"
+    )
 
 
 def plan_at(compiled: Compiled, inputs: Sequence[Any], profile: int = 0) -> Profile:
@@ -47,12 +64,21 @@ def plan_at(compiled: Compiled, inputs: Sequence[Any], profile: int = 0) -> Prof
         with suppress(Exception):  # the sizes stay unknown, and the comparison reports what failed
             compiled.run(inputs)
     kernels = [kernel for each in built for kernel in kernels_of(each, profile)]
-    work: Counter[str] = Counter()
-    for each in built:
-        work += multiply_adds(
-            [layer for _, layer in _layers(each)], _kernels(each, profile), each.shapes or {}
-        )
+    work = sum((Counter(each.multiply_adds) for each in kernels), Counter[str]())
     return Profile({}, kernels, total([each.bytes_moved for each in kernels]) if built else None, dict(work))
+
+
+def estimated_time_of(kernels: Sequence[Kernel]) -> float | None:
+    """In the time of one byte; None where a kernel's bytes are unknown."""
+    if not kernels or any(each.bytes_moved is None for each in kernels):
+        return None
+    return sum(
+        max(
+            each.bytes_moved or 0,
+            sum(estimated_time(0, count, kind) for kind, count in each.multiply_adds.items()),
+        )
+        for each in kernels
+    )
 
 
 def total(counts: Sequence[int | None]) -> int | None:
@@ -84,7 +110,7 @@ def _has_dynamic_sizes(partition: Partition) -> bool:
 def kernels_of(partition: Partition, profile: int = 0) -> Iterator[Kernel]:
     nodes, layers = zip(*_layers(partition), strict=True)
     shapes = partition.shapes or {}
-    sizes = KernelSizes(layers, shapes)
+    sizes, work = KernelSizes(layers, shapes), multiply_adds(layers, _kernels(partition, profile), shapes)
     for kernel in _kernels(partition, profile):
         counts = zip(kernel.tensors, touched(kernel, sizes.elements(kernel), layers, shapes), strict=True)
         yield Kernel(
@@ -95,6 +121,7 @@ def kernels_of(partition: Partition, profile: int = 0) -> Iterator[Kernel]:
             total([count and count * each.bits // 8 for each, count in counts]),
             list(dict.fromkeys(nodes[index].name for index in kernel.layers)),
             partition.name,
+            dict(+work[kernel.name]),
         )
 
 

@@ -41,6 +41,10 @@ from trtparity.report import NodeReport
 from trtparity.report.findings import OFFSETS_CANCEL, REPAIRED
 
 _TYPED_LAYERS = {"CUMULATIVE", "QUANTIZE", "DEQUANTIZE", "DYNAMIC_QUANTIZE"}
+_GROUPED_MATMUL = (
+    "TensorRT has no grouped matmul; for a mixture of experts from transformers, "
+    'model.set_experts_implementation("batched_mm") gives one engine'
+)
 
 
 def origin_of(node: Node) -> Origin:
@@ -178,6 +182,8 @@ def why_in_pytorch(node: Node, settings: Any, plugin_on: bool) -> str:
     if is_declined:
         if node.target in host_api.stock_converters():
             return why_declined(node, settings)
+        if "grouped_mm" in str(node.target):
+            return _GROUPED_MATMUL
         return "it has no converter; add one with trtparity.converter"
     return _left_by_the_partitioner(settings)
 

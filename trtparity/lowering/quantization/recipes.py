@@ -11,7 +11,7 @@ from torch.fx import Node
 from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import is_convolution, is_transposed_convolution
-from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, Lossy
+from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, WEIGHT, Lossy
 from trtparity.graph.nodes import value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.quantization import fusion
@@ -75,12 +75,12 @@ def choose_recipes(graph: Lowering) -> None:
             recipes[node] = replace(recipes[node], scaling="none", reason=reason, inexact=False)
             without_kernel.add(node)
 
-    # Only rounding by addition fuses into a convolution, and its ties may go the other way.
-    fuses = graph.options.prefer == "speed" and not exact_rounding
+    # Only rounding by addition fuses into a convolution. Like TensorRT's own Q, it may flip a near tie.
+    fuses = graph.options.prefer != "size" and not exact_rounding
     if fuses := fuses and any(map(is_convolution, graph.gm.graph.nodes)):
         as_floats = convolutions.cheaper_as_floats(graph, native_consumers())
         for node in (each for each in recipes if each.args[0] in as_floats):
-            reason = convolutions.MOVES_LESS_AS_FLOATS
+            reason = convolutions.FASTER_AS_FLOATS
             recipes[node] = replace(recipes[node], scaling="none", reason=reason, inexact=False)
             without_kernel.add(node)
 
@@ -108,12 +108,20 @@ def choose_recipes(graph: Lowering) -> None:
             recipe = replace(recipe, fenced=constants.is_known(node.args[0]) and recipe.element == "int8")
         node.meta.update({RECIPE: recipe, LOSSY: ROUNDED_SCALE if recipe.inexact else None})
 
+    convolves_floats = bool(without_kernel) or any(map(_has_a_weight_stored_as_floats, graph.gm.graph.nodes))
     for node in graph.nodes(QUANTIZE):
         recipe = _recipe_for_quantize(constants, node, without_kernel, exact_rounding)
-        if fuses and recipe.element == "int8":
+        is_read_narrow = any(map(is_fused, users_behind_views(node)))
+        may_emulate = graph.options.prefer == "speed" or (convolves_floats and not is_read_narrow)
+        if fuses and may_emulate and recipe.element == "int8":
             reason = recipe.reason or "it rounds in the kernel of the convolution before it"
             recipe = replace(recipe, scaling="none", reason=reason, rounds_by_adding=True)
         node.meta[RECIPE] = recipe
+
+
+def _has_a_weight_stored_as_floats(node: Node) -> bool:
+    is_plain = is_convolution(node) and not is_transposed_convolution(node)
+    return is_plain and WEIGHT in node.meta and node.meta[WEIGHT].handling == "floats"
 
 
 def _is_sliced_across_scales(node: Node) -> bool:

@@ -13,17 +13,19 @@ from trtparity.graph.marks import HELD_BACK
 from trtparity.lowering.rewriter.editor import GraphEditor
 from trtparity.lowering.rewriter.recorder import Recorder
 
+PREFERENCES = ("auto", "size", "speed")
+
 
 @dataclass(frozen=True)
 class Options:
     """The arguments of `enable`."""
 
     exact_rounding: bool = False
-    prefer: str = "size"
+    prefer: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.prefer not in ("size", "speed"):
-            raise ValueError(f"prefer is {self.prefer!r}; pass 'size' or 'speed'")
+        if self.prefer not in PREFERENCES:
+            raise ValueError(f"prefer is {self.prefer!r}; pass 'auto', 'size' or 'speed'")
 
 
 class Lowering(GraphEditor):

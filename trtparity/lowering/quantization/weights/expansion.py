@@ -1,4 +1,4 @@
-"""Weights that no kernel reads narrow. Each call expands them to floats, unless the user prefers speed."""
+"""Weights that no kernel reads narrow. The engine stores them as floats, or each call expands them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,20 @@ from torch.fx import Node
 from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution, layer_kind
-from trtparity.graph.marks import EQUALS, READS_NARROW, WEIGHT
+from trtparity.graph.marks import EQUALS, READS_NARROW, RECIPE, WEIGHT
 from trtparity.graph.nodes import value_of
 from trtparity.lowering.quantization import fusion
+from trtparity.lowering.quantization.activations.convolutions import FASTER_AS_FLOATS, dequantize_behind
 from trtparity.lowering.quantization.canonical import Dequantize
-from trtparity.lowering.quantization.weights.weight_kernels import has_weight_kernel
+from trtparity.lowering.quantization.weights.plain_linear import restore_linear
+from trtparity.lowering.quantization.weights.weight_kernels import has_weight_kernel, may_rebuild
 from trtparity.lowering.rewriter.context import Lowering
+from trtparity.lowering.rewriter.driver import is_ours
 from trtparity.quant import DEQUANTIZE
 from trtparity.quant.blocks import varying_axes
 
+MOST_ADDED_BYTES = 2 * 10**9
+"""What `prefer="auto"` lets an engine grow by, so that each call does less work."""
 _LOGGER = logging.getLogger("trtparity")
 _NO_CONVOLUTION = (
     "This TensorRT has no INT8 convolution, so TensorRT-RTX 1.7, which has one, or the float model is faster."
@@ -39,22 +44,29 @@ class Weight(NamedTuple):
     float_bytes: int
     obstacle: str
     """Why no kernel would read it narrow."""
+    prefer: str
+
+
+def may_grow_by(graph: Lowering, added_bytes: int) -> bool:
+    """Whether the engine may store wider weights, to spare each call their expansion."""
+    prefer = graph.options.prefer
+    return prefer == "speed" or (prefer == "auto" and added_bytes <= MOST_ADDED_BYTES)
 
 
 def store_expanded_weights_as_floats(graph: Lowering) -> None:
-    if graph.options.prefer != "speed":
+    expanded = [each for each in _weights(graph) if each[2].handling == "expanded" and not is_ours(each[0])]
+    growth = {operand: weight.float_bytes - weight.stored_bytes for _, operand, weight in expanded}
+    if not may_grow_by(graph, sum(growth.values())):
         return
     floats: dict[Node, Node] = {}
-    for layer, operand, weight in list(_weights(graph)):
-        if weight.handling == "expanded":
-            if operand not in floats:
-                with graph.gm.graph.inserting_before(operand):
-                    floats[operand] = graph.add_constant(operand, graph.constants.value(operand).contiguous())
-                floats[operand].meta.update(
-                    {key: operand.meta[key] for key in operand.meta.keys() & {EQUALS}}
-                )
-            layer.replace_input_with(operand, floats[operand])
-            layer.meta[WEIGHT] = weight._replace(handling="floats")
+    for layer, operand, weight in expanded:
+        if operand not in floats:
+            with graph.gm.graph.inserting_before(operand):
+                floats[operand] = graph.add_constant(operand, graph.constants.value(operand).contiguous())
+            floats[operand].meta.update({key: operand.meta[key] for key in operand.meta.keys() & {EQUALS}})
+        layer.replace_input_with(operand, floats[operand])
+        restored = restore_linear(graph, layer) if may_rebuild(graph, layer) else layer
+        restored.meta[WEIGHT] = weight._replace(handling="floats")
 
 
 def warn_of_expanded_weights(graph: Lowering) -> None:
@@ -67,28 +79,35 @@ def warn_of_expanded_weights(graph: Lowering) -> None:
 
 def warning(weights: Sequence[Weight]) -> str:
     """What the compile logs and the report repeats; empty if there is nothing to say."""
-    expanded = [each for each in weights if each.handling == "expanded"]
-    slower = [
-        each for each in weights if each.handling != "narrow" and each.obstacle == fusion.NO_INT8_KERNEL
-    ]
     sentences = []
-    if expanded:
-        floats, stored = (
-            sum(each.float_bytes for each in expanded),
-            sum(each.stored_bytes for each in expanded),
-        )
+    if expanded := [each for each in weights if each.handling == "expanded"]:
+        stored, floats, obstacle = _totals(expanded)
         moved = stored + 2 * floats
-        obstacle = Counter(each.obstacle for each in expanded).most_common(1)[0][0]
-        sentences = [
-            f"{len(expanded)} narrow weight(s) are expanded to floats on every call:",
-            f"{obstacle}.",
+        is_too_large = expanded[0].prefer == "auto" and floats - stored > MOST_ADDED_BYTES
+        sentences += [
+            f"{len(expanded)} narrow weight(s) are expanded to floats on every call: {obstacle}.",
             f"That moves {_size(moved)}, {moved / floats:.1f} times as much as float weights.",
-            f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.',
         ]
-    if slower:
+        if is_too_large or expanded[0].prefer == "size":
+            sentences.append(
+                f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.'
+            )
+    if widened := [each for each in weights if each.handling == "floats" and each.prefer == "auto"]:
+        stored, floats, obstacle = _totals(widened)
+        sentences += [
+            f"{len(widened)} narrow weight(s) are stored as floats, and save no work: {obstacle}.",
+            f'With prefer="size" they take {_size(floats - stored)} less, and each call expands them.',
+        ]
+    if any(each.handling != "narrow" and each.obstacle == fusion.NO_INT8_KERNEL for each in weights):
         sentences.append(_NO_CONVOLUTION)
     message = " ".join(sentences)
     return f"{message} {_INSTALL}" if "RTX 1.7" in message else message
+
+
+def _totals(weights: Sequence[Weight]) -> tuple[int, int, str]:
+    """Their bytes when narrow and as floats, and the most common obstacle."""
+    ((obstacle, _),) = Counter(each.obstacle for each in weights).most_common(1)
+    return sum(each.stored_bytes for each in weights), sum(each.float_bytes for each in weights), obstacle
 
 
 def _size(count: int) -> str:
@@ -114,7 +133,11 @@ def _weights(graph: Lowering) -> Iterator[tuple[Node, Node, Weight]]:
         obstacle = _obstacle(graph, layer, op)
         if value.numel():
             handling: Literal["narrow", "expanded"] = "narrow" if is_narrow else "expanded"
-            yield layer, operand, Weight(handling, op.format.name, stored, value.nbytes, obstacle)
+            yield (
+                layer,
+                operand,
+                Weight(handling, op.format.name, stored, value.nbytes, obstacle, graph.options.prefer),
+            )
 
 
 def _dequantizes_behind(constants: Constants, operand: Node) -> list[Node]:
@@ -144,6 +167,9 @@ def _obstacle(graph: Lowering, layer: Node, op: Dequantize) -> str:
     if is_convolution(layer):
         if name == "INT8" and not capabilities.has("int8_convolution"):
             return fusion.NO_INT8_KERNEL
+        recipe = dequantize_behind(factors(layer)[0]).meta.get(RECIPE)
+        if recipe and recipe.reason == FASTER_AS_FLOATS:
+            return FASTER_AS_FLOATS
         return "a convolution reads quantized weights only with activations of the same type"
     if not has_weight_kernel(format):
         is_plain_fp8 = name == "FP8" and len(varying_axes(value_of(op.scale).shape)) < 2
@@ -153,4 +179,4 @@ def _obstacle(graph: Lowering, layer: Node, op: Dequantize) -> str:
         return f"no kernel reads {name} in blocks, only with a scale per channel"
     if graph.options.exact_rounding:
         return "exact_rounding keeps their last bit, which the kernel would not"
-    return "no kernel takes their scales, their zero points or their layout"
+    return "no kernel takes their scales, their zero points or their layout, or none in less time than floats"

@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -20,10 +21,12 @@ from torch.fx import Node
 
 from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
+from trtparity.graph.cost import estimated_time
 from trtparity.graph.equal_nodes import first_equals
 from trtparity.graph.layers import factors, layer_kind
 from trtparity.graph.marks import CORRECTS_OFFSETS, LOSSY, ORIGIN, READS_NARROW, Lossy
 from trtparity.graph.nodes import argument, value_of
+from trtparity.graph.sizes import least_size
 from trtparity.graph.views import RESHAPES, TRANSPOSES
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import recipe_of
@@ -121,10 +124,20 @@ def _form_of(graph: Lowering, layer: _Layer, weight: NarrowWeight) -> KernelForm
     form = kernel_form(weight, element, dtype, in_float32=not keeps_the_range)
     if form is None or (graph.options.exact_rounding and not (form.is_exact and form.dtype == dtype)):
         return None
+    if form.dtype != dtype and graph.options.prefer != "size" and _is_slower_in_float32(layer, weight):
+        return None
     if weight.has_offsets and not adds_up_to(weight, _as_matrix(layer, graph.constants.value(layer.operand))):
         return None
     block = weight.codes.shape[-1] // form.scale.shape[-1]
     return form if element.bits == 8 or block in (64, 128) or capabilities.has("any_block_size") else None
+
+
+def _is_slower_in_float32(layer: _Layer, weight: NarrowWeight) -> bool:
+    """Than the float layer, even on the fewest rows that the model takes."""
+    result = value_of(layer.node)
+    rows = math.prod(least_size(size, 1) for size in result.shape) / weight.codes.shape[-2]
+    narrow = estimated_time(weight.format.bits / 8, rows, "float32")
+    return narrow > estimated_time(result.itemsize, rows, str(result.dtype).removeprefix("torch."))
 
 
 def _rebuild(graph: Lowering, sharing: list[_Layer]) -> None:

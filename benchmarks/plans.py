@@ -1,0 +1,74 @@
+"""The builder's plan for fp16 models, beside stock's: `python -m benchmarks.plans [NAME ...]`."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch.utils._pytree import tree_map_only
+
+from benchmarks import architectures
+from benchmarks.architectures import ARCHITECTURES
+from benchmarks.image_models import IMAGE_MODELS
+from benchmarks.measure import Compile, compile_program, hardware, print_table, quiet, step
+from trtparity.graph.marks import REPAIRS
+
+WIDE = {
+    name: wide
+    for name, small in architectures.SMALL.items()
+    if (wide := {32: 512, 48: 2048}.get(small) or {"head_dim": 128, "d_kv": 128}.get(name))
+}
+"""The families' configs, at the widths of a small real model."""
+WITHOUT_FP16 = ("LongT5", "xLSTM")
+"""Their own code does not export in that type."""
+FAMILIES = [name for name, each in ARCHITECTURES.items() if not each.quantize and name not in WITHOUT_FP16]
+
+
+def in_fp16(name: str) -> tuple[torch.nn.Module, tuple[Any, ...]]:
+    if name in IMAGE_MODELS:
+        model, inputs = IMAGE_MODELS[name]()
+    else:
+        family = ARCHITECTURES[name]
+        with mock.patch.dict(architectures.SMALL, WIDE):
+            model, inputs = family.model(), (family.inputs(8, family.lengths[2]),)
+    inputs = tree_map_only(torch.Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
+    return model.half().eval().requires_grad_(False), inputs
+
+
+def costliest_repair(ours: Compile) -> str:
+    """The one whose nodes have a part in the most bytes of generated kernels."""
+    repairs = {node.name: node.meta.get(REPAIRS, ()) for each in ours.partitions for node in each.layers}
+    moved: Counter[str] = Counter()
+    for kernel in (each for each in ours.kernels if not each.multiply_adds):
+        for summary in {each.summary for name in kernel.nodes for each in repairs[name]}:
+            moved[summary] += kernel.bytes_moved or 0
+    return next((name for name, _ in moved.most_common(1)), "")
+
+
+def rows(names: list[str]) -> Iterator[list[str]]:
+    for name in names:
+        with step(name):
+            model, inputs = in_fp16(name)
+            program = torch.export.export(model, inputs)
+            stock, ours = (compile_program(program, inputs, plugin=each) for each in (False, True))
+        is_compared = stock.kernels and stock.is_whole
+        share = ours.moved_beside(stock) if is_compared else "-"
+        theirs = stock.plan_cells()[:2] if is_compared else ["fails" if stock.failed else "splits", "-"]
+        cause = costliest_repair(ours) if share != "-" and float(share) > 1.02 else ""
+        yield [name, *theirs, *ours.plan_cells()[:2], share, cause]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="NAME", help="models; default: all")
+    quiet()
+    transformers.logging.set_verbosity_error()
+    torch.set_grad_enabled(False)
+    header = ["Model", "Stock: kernels", "MB moved", "trtparity: kernels", "MB moved", "Of stock", "Cause"]
+    names = parser.parse_args().only or [*IMAGE_MODELS, *FAMILIES]
+    print_table(f"The builder's plan in fp16, not a time ({hardware()})", header, rows(names))
