@@ -82,7 +82,7 @@ $(STANDARD)/installed: requirements-dev.txt pyproject.toml
 	$(STANDARD)/bin/python -m pip install --quiet -r $(STANDARD)/requirements.txt -e '.[tensorrt]'
 	touch $@
 
-# For two benchmarks. In the venv itself, ModelOpt would import it in every compile.
+# For the benchmarks. In the venv itself, ModelOpt would import it in every compile.
 $(DIFFUSERS)/installed: | $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(DIFFUSERS) 'diffusers==0.44.*'
 	touch $@

@@ -24,6 +24,7 @@ BENCHMARKS = (
     "pretrained",
     "real_size",
 )
+NEED_DIFFUSERS = ("overhead", "plans", "real_size")
 ALSO_ON_RTX17 = {
     "decoder": ["FP8"],
     "convolutions": [],
@@ -40,18 +41,14 @@ def main() -> int:
     parser.add_argument(
         "--rtx17", metavar="FOLDER", help="a second TensorRT-RTX, for INT8 convolutions and FP8 weights"
     )
-    parser.add_argument(
-        "--diffusers", metavar="FOLDER", help="where that library is, for real_size and plans"
-    )
+    parser.add_argument("--diffusers", metavar="FOLDER", help="where that library is, for the image models")
     options = parser.parse_args()
     if unknown := set(options.only) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
     status = 0
     for name in options.only or BENCHMARKS:
         command = [sys.executable, "-m", f"benchmarks.{name}"]
-        extra = (
-            {"PYTHONPATH": options.diffusers} if options.diffusers and name in ("real_size", "plans") else {}
-        )
+        extra = {"PYTHONPATH": options.diffusers} if options.diffusers and name in NEED_DIFFUSERS else {}
         status |= subprocess.run(command, env=os.environ | extra).returncode
         if options.rtx17 and name in ALSO_ON_RTX17:
             environment = {**os.environ, "PYTHONPATH": options.rtx17}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 import timeit
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ import torch.ao.quantization.fx._decomposed
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import trtparity
-from benchmarks import caches, decoder, models
+from benchmarks import caches, decoder, image_models, models
 from benchmarks.measure import Cost, compile_program, cost, hardware, print_table, quiet, step
 from trtparity._host.loading import host, upstream
 from trtparity._host.patching import replaced
@@ -203,36 +202,15 @@ def whole_checks(depths: Sequence[int] = (4, 16, 40)) -> Iterator[list[str]]:
             yield [str(depth), f"{compiling:.1f}", f"{checking:.1f}", f"{checking / compiling:.2f}"]
 
 
-class UNet(torch.nn.Module):
-    def __init__(self, widths: Sequence[int] = (3, 64, 128, 256, 512)) -> None:
-        super().__init__()
-
-        def block(given: int, made: int) -> torch.nn.Module:
-            layers = torch.nn.Conv2d(given, made, 3, padding=1), torch.nn.GroupNorm(1, made), torch.nn.SiLU()
-            return torch.nn.Sequential(*layers)
-
-        self.down = torch.nn.ModuleList(map(block, widths, widths[1:]))
-        self.up = torch.nn.ModuleList(block(a + b, a) for a, b in itertools.pairwise(widths))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        skipped = []
-        for block in self.down:
-            skipped.append(x)
-            x = block(torch.nn.functional.max_pool2d(x, 2))
-        for block in reversed(self.up):
-            x = block(torch.cat([skipped.pop(), torch.nn.functional.interpolate(x, scale_factor=2.0)], 1))
-        return x
-
-
 def self_tests() -> Iterator[list[str]]:
     """The share of a plain compile in which it tests its own conversions."""
     tokens, batch = torch.export.Dim("tokens", min=1, max=256), torch.export.Dim("batch", min=1, max=8)
-    text, image = torch.randn(1, 16, DECODER_WIDTH).bfloat16(), torch.randn(2, 3, 1024, 1024).half()
+    text, (unet, image) = (torch.randn(1, 16, DECODER_WIDTH).bfloat16(),), image_models.unet(side=128)
     (own,) = (each for each in pipeline.PASSES if each.run is holding_back.hold_back_wrong_conversions)
-    for name, (model, x, shape) in {
-        "The first compile, which only warms up": (decoder.Decoder(DECODER_WIDTH, 1), text, {1: tokens}),
-        "A decoder of 12 layers": (decoder.Decoder(DECODER_WIDTH, 12), text, {1: tokens}),
-        "A U-Net at 1,024 pixels": (UNet().half(), image, {0: batch}),
+    for name, (model, args, shapes) in {
+        "The first compile, which only warms up": (decoder.Decoder(DECODER_WIDTH, 1), text, [{1: tokens}]),
+        "A decoder of 12 layers": (decoder.Decoder(DECODER_WIDTH, 12), text, [{1: tokens}]),
+        "A U-Net at 1,024 pixels": (unet.half().eval(), image, [({0: batch},) * 3]),
     }.items():
         parts = []
 
@@ -245,9 +223,9 @@ def self_tests() -> Iterator[list[str]]:
 
         passes = [each._replace(run=metered) if each is own else each for each in pipeline.PASSES]
         with step(f"Self-testing {name.lower()}"), torch.no_grad(), replaced(pipeline, "PASSES", passes):
-            program, start = torch.export.export(model, (x,), dynamic_shapes=(shape,)), time.process_time()
+            program, start = torch.export.export(model, args, dynamic_shapes=shapes), time.process_time()
             with trtparity.enabled(), without_gpu():
-                host().dynamo.compile(program, arg_inputs=[x])
+                host().dynamo.compile(program, arg_inputs=list(args))
             total, (spent,) = time.process_time() - start, parts
         if "warms up" not in name:
             share, memory = f"{spent.seconds / total:.1%}", f"{spent.peak_bytes / 1e6:.0f}"

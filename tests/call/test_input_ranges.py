@@ -50,5 +50,5 @@ def test_a_model_that_needs_even_sides():
 )
 def test_usual_sizes_that_export_would_freeze(function, ends):
     module, _ = compile_ranged(model := Stateful(function), *(ranged(*each) for each in ends))
-    for shapes in list(zip(*ends, strict=True))[1:]:
+    for shapes in (each for each in zip(*ends, strict=True) if (0,) not in each):  # a profile starts at 1
         torch.testing.assert_close(module(*(args := list(map(randn, shapes)))), model(*args))
