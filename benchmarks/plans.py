@@ -40,13 +40,15 @@ def in_fp16(name: str) -> tuple[torch.nn.Module, tuple[Any, ...]]:
     return model.half().eval().requires_grad_(False), inputs
 
 
-def costliest_repair(ours: Compile) -> str:
-    """The one whose nodes have a part in the most bytes of generated kernels."""
+def costliest_repair(ours: Compile, stock: Compile) -> str:
+    """The one with a part in the most bytes of those generated kernels that stock's plan lacks."""
     repairs = {node.name: node.meta.get(REPAIRS, ()) for each in ours.partitions for node in each.layers}
-    moved: Counter[str] = Counter()
-    for kernel in (each for each in ours.kernels if not each.multiply_adds):
-        for summary in {each.summary for name in kernel.nodes for each in repairs[name]}:
-            moved[summary] += kernel.bytes_moved or 0
+    shared, moved = Counter(each.bytes_moved for each in stock.kernels), Counter[str]()
+    for kernel in ours.kernels:
+        shared[kernel.bytes_moved] -= 1
+        if shared[kernel.bytes_moved] < 0 and not kernel.multiply_adds:
+            for name in {each.summary.split()[0] for node in kernel.nodes for each in repairs[node]}:
+                moved[name] += kernel.bytes_moved or 0
     return next((name for name, _ in moved.most_common(1)), "")
 
 
@@ -59,7 +61,7 @@ def rows(names: list[str]) -> Iterator[list[str]]:
         is_compared = stock.kernels and stock.is_whole
         share = ours.moved_beside(stock) if is_compared else "-"
         theirs = stock.plan_cells()[:2] if is_compared else ["fails" if stock.failed else "splits", "-"]
-        cause = costliest_repair(ours) if share != "-" and float(share) > 1.02 else ""
+        cause = costliest_repair(ours, stock) if share != "-" and float(share) > 1.02 else ""
         yield [name, *theirs, *ours.plan_cells()[:2], share, cause]
 
 

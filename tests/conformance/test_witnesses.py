@@ -115,7 +115,10 @@ def test_casts_of_mixed_operands_add_no_kernel():
     inputs = ODD, ODD.int(), BYTES, PIXELS[0]
     ours = assert_parity(model, inputs)
     if not releases.is_before(2, 14):  # older releases get these wrong
-        assert len(ours.kernels) == len(assert_parity(model, inputs, stock=True).kernels)
+        stock = trtparity.check(
+            model, inputs, stock=True, min_block_size=1
+        )  # whose uint8 input cannot be bound
+        assert len(ours.kernels) == len(stock.kernels)
 
 
 def test_narrow_integers_are_compared_in_eagers_type():

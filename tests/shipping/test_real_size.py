@@ -55,7 +55,7 @@ def test_without_the_check_no_run_is_made_and_the_report_says_so(model, tmp_path
     assert (report.ok, report.compared, report.runs, Counted.calls) == (True, "nothing", [], 0)
     assert str(report).startswith("NOT CHECKED: built, but nothing was compared")
     assert not any(each is built[0] for each in networks)
-    assert "the engines take up to 4,096" in report.notes[1]
+    assert "the engines take up to 4,096" in report.notes[-1]
     assert (tmp_path / "m.engine").stat().st_size == report.engine_bytes
 
 

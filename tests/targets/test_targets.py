@@ -51,7 +51,7 @@ def test_capabilities_follow_the_target(gpu, types):
 
 @pytest.mark.parametrize(("gpu", "stored"), [("8.6", "HALF"), ("8.9", "FP8")])
 def test_fp8_weights_are_widened_and_explained_where_there_is_no_fp8(gpu, stored):
-    report = assert_parity(fp8_weights(), (X,), gpu=gpu)
+    report = assert_parity(fp8_weights(), (X,), gpu=gpu, prefer="size")
     assert report.constants[stored] >= 64 * 32
     assert ("FP8 codes are stored as FP16" in reasons(report)) == (stored == "HALF")
     assert report.gpu == gpu
