@@ -121,6 +121,15 @@ def test_a_rewritten_convolution_keeps_its_whole_range_of_batches():
     assert_like_eager(model, (counting(2, 7, 5),), ({1: AUTO(max=64), 2: AUTO},), (counting(2, 40, 5),))
 
 
+def test_the_whole_slice_of_a_written_tensor_is_returned():
+    def model(x):
+        shifted = x.clone()
+        shifted[1:] = x[:-1]
+        return shifted[:], shifted[...].transpose(0, 1)
+
+    assert_like_eager(model, (counting(3, 2),))
+
+
 def test_uint8_is_resized_with_eagers_rounding():
     def model(x):
         return (
