@@ -125,7 +125,7 @@ class Writes(nn.Module):
         self.by_data.data.mul_(2)
         torch._foreach_add_([self.by_view[-3:]], 1)
         torch.add(self.codes, 1, out=self.codes)
-        self.fixed[0][0] = 2
+        self.fixed[0].numpy()[0] = 2
         return [self.read, self.by_data, self.by_view, self.codes, *self.fixed]
 
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ from trtparity.graph.reach import CONTAINERS, Reach, Variable
 from trtparity.graph.sizes import shape_env_of
 
 _SMALLEST_WEIGHT = 2**20
-"""In bytes. A copy is the safer loan, since it also takes a write through NumPy or a compiled kernel."""
+"""In bytes. A copy is the safer loan, since it also takes a write through a raw pointer."""
+_WRITES_WITHOUT_AN_OP = ("numpy", "apply_", "map_", "map2_")
 
 
 def _contents(container: Any) -> list[Any]:
@@ -74,10 +76,30 @@ class _CopyingOnWrite(EagerMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for each in pytree.tree_leaves(_written_arguments(op, args, kwargs)):
-            is_plain = type(each) in (torch.Tensor, Parameter) and each.layout == torch.strided
-            if is_plain and (memory := self.unwritten.pop(each.untyped_storage()._cdata, None)) is not None:
-                self._saved.append((memory, memory.clone()))
+            self._save(each)
         return op(*args, **kwargs)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in _WRITES_WITHOUT_AN_OP:
+                stack.enter_context(mock.patch.object(torch.Tensor, name, self._saving_first(name)))
+            with self:
+                yield
+
+    def _saving_first(self, name: str) -> Any:
+        method = getattr(torch.Tensor, name)
+
+        def saving(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._save(tensor)
+            return method(tensor, *args, **kwargs)
+
+        return saving
+
+    def _save(self, value: Any) -> None:
+        is_plain = type(value) in (torch.Tensor, Parameter) and value.layout == torch.strided
+        if is_plain and (memory := self.unwritten.pop(value.untyped_storage()._cdata, None)) is not None:
+            self._saved.append((memory, memory.clone()))
 
 
 def _written_arguments(op: Any, args: Any, kwargs: Any) -> Any:
@@ -206,7 +228,7 @@ def borrowed(
             hook = functools.partial(loan.take_when_called, called)
             stack.enter_context(register_module_forward_pre_hook(hook))
         if not exporting and (loan.weights.unwritten or called is not None):
-            stack.enter_context(loan.weights)
+            stack.enter_context(loan.weights.watching())
         yield
 
 
