@@ -89,8 +89,8 @@ def undocumented_in(network):
 def _every_network_has_documented_types():
     found, build = set(), offline.build
 
-    def walk_and_build(builder, network, config):
-        if (built := build(builder, network, config)) is not None:
+    def walk_and_build(builder, network, *rest):
+        if (built := build(builder, network, *rest)) is not None:
             found.update(undocumented_in(network))
         return built
 

@@ -18,9 +18,9 @@ def flags(monkeypatch):
     """Whether each engine was built with the flag."""
     seen, build = [], offline.build
 
-    def noting(builder, network, config):
+    def noting(builder, network, config, *rest):
         seen.append(config.get_flag(tensorrt().BuilderFlag.TF32))
-        return build(builder, network, config)
+        return build(builder, network, config, *rest)
 
     monkeypatch.setattr(offline, "build", noting)
     return seen
