@@ -13,7 +13,8 @@ from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import factors, is_convolution, is_transposed_convolution, layer_kind
 from trtparity.graph.marks import EQUALS, READS_NARROW, RECIPE, WEIGHT
-from trtparity.graph.nodes import value_of
+from trtparity.graph.nodes import is_stored, value_of
+from trtparity.graph.views import behind_views
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.activations.convolutions import FASTER_AS_FLOATS, dequantize_behind
 from trtparity.lowering.quantization.canonical import Dequantize
@@ -45,6 +46,8 @@ class Weight(NamedTuple):
     obstacle: str
     """Why no kernel would read it narrow."""
     prefer: str
+    codes: str
+    """The name of its codes, which several layers may share."""
 
 
 def may_grow_by(graph: Lowering, added_bytes: int) -> bool:
@@ -92,7 +95,9 @@ def warning(weights: Sequence[Weight]) -> str:
             sentences.append(
                 f'Pass prefer="speed" to store them as floats, for {_size(floats - stored)} more.'
             )
-    if widened := [each for each in weights if each.handling == "floats" and each.prefer == "auto"]:
+    if widened := list(
+        {x.codes: x for x in weights if x.handling == "floats" and x.prefer == "auto"}.values()
+    ):
         stored, floats, obstacle = _totals(widened)
         sentences += [
             f"{len(widened)} narrow weight(s) are stored as floats, and save no work: {obstacle}.",
@@ -105,8 +110,8 @@ def warning(weights: Sequence[Weight]) -> str:
 
 
 def _totals(weights: Sequence[Weight]) -> tuple[int, int, str]:
-    """Their bytes when narrow and as floats, and the most common obstacle."""
-    ((obstacle, _),) = Counter(each.obstacle for each in weights).most_common(1)
+    """Their bytes when narrow and as floats, and the most common obstacles."""
+    obstacle = "; ".join(reason for reason, _ in Counter(each.obstacle for each in weights).most_common(3))
     return sum(each.stored_bytes for each in weights), sum(each.float_bytes for each in weights), obstacle
 
 
@@ -133,11 +138,9 @@ def _weights(graph: Lowering) -> Iterator[tuple[Node, Node, Weight]]:
         obstacle = _obstacle(graph, layer, op)
         if value.numel():
             handling: Literal["narrow", "expanded"] = "narrow" if is_narrow else "expanded"
-            yield (
-                layer,
-                operand,
-                Weight(handling, op.format.name, stored, value.nbytes, obstacle, graph.options.prefer),
-            )
+            facts = op.format.name, stored, value.nbytes, obstacle, graph.options.prefer
+            codes = behind_views(sources[0].args[0])[0]
+            yield layer, operand, Weight(handling, *facts, str(codes.target if is_stored(codes) else codes))
 
 
 def _dequantizes_behind(constants: Constants, operand: Node) -> list[Node]:
@@ -179,4 +182,6 @@ def _obstacle(graph: Lowering, layer: Node, op: Dequantize) -> str:
         return f"no kernel reads {name} in blocks, only with a scale per channel"
     if graph.options.exact_rounding:
         return "exact_rounding keeps their last bit, which the kernel would not"
-    return "no kernel takes their scales, their zero points or their layout, or none in less time than floats"
+    if op.zero_point is not None:
+        return "zero points need an fp32 kernel, which takes only 16-bit layers and is slower on many rows"
+    return "no kernel takes their scales, their zero points or their layout"

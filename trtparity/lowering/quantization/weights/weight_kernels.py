@@ -10,7 +10,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -20,13 +19,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtparity._host.builder import capabilities
+from trtparity._host.engines import profiles
 from trtparity.graph.constants import Constants
 from trtparity.graph.cost import estimated_time
 from trtparity.graph.equal_nodes import first_equals
 from trtparity.graph.layers import factors, layer_kind
 from trtparity.graph.marks import CORRECTS_OFFSETS, LOSSY, ORIGIN, READS_NARROW, Lossy
 from trtparity.graph.nodes import argument, value_of
-from trtparity.graph.sizes import least_size
+from trtparity.graph.sizes import usual_count
 from trtparity.graph.views import RESHAPES, TRANSPOSES
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.canonical import recipe_of
@@ -133,9 +133,10 @@ def _form_of(graph: Lowering, layer: _Layer, weight: NarrowWeight) -> KernelForm
 
 
 def _is_slower_in_float32(layer: _Layer, weight: NarrowWeight) -> bool:
-    """Than the float layer, even on the fewest rows that the model takes."""
-    result = value_of(layer.node)
-    rows = math.prod(least_size(size, 1) for size in result.shape) / weight.codes.shape[-2]
+    """Than the float layer, at the example's rows. Of several profiles, one is mostly for a single token."""
+    result, rows = value_of(layer.node), usual_count(layer.node) / weight.codes.shape[-2]
+    if len(profiles.CURRENT.get()) > 1:
+        return False
     narrow = estimated_time(weight.format.bits / 8, rows, "float32")
     return narrow > estimated_time(result.itemsize, rows, str(result.dtype).removeprefix("torch."))
 
