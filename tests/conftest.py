@@ -1,4 +1,6 @@
 import gc
+import hashlib
+import math
 import os
 
 import pytest
@@ -22,7 +24,21 @@ settings.load_profile("seeded")
 speed_up_export()
 
 
+def _beyond_the_sample(items):
+    """Two thirds of the cases of each sweep. A case's name decides, so every run takes the same ones."""
+    sweeps = {}
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("weekly"):
+            sweeps.setdefault(item.function, []).append(item)
+    for cases in sweeps.values():
+        cases.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        yield from cases[math.ceil(len(cases) / 3) :]
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    for item in _beyond_the_sample(items):
+        item.add_marker(pytest.mark.weekly)
     for item in items:
         if gap := gap_of(item.name, torch.__version__):
             item.add_marker(pytest.mark.xfail(reason=gap.reason, raises=gap.error))

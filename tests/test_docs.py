@@ -98,6 +98,7 @@ def test_a_row_of_scans_in_the_support_table_is_current(dtype):
         assert reason in support_table.PAGE.read_text(), STALE
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("gpu", "dtype"),
     [("7.5", torch.float16), ("8.6", torch.bfloat16), ("8.9", torch.float16), ("12.0", torch.float32)],

@@ -69,6 +69,7 @@ INDEXING = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "entry", [pytest.param(x, marks=[pytest.mark.weekly] * (x == "compile")) for x in ENTRY_POINTS]
 )

@@ -94,6 +94,7 @@ SIZES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SIZES)
 def test_sizes_that_export_did_not_trace_are_refused(name):
     step, shapes, (example, other, refused), cause = SIZES[name]

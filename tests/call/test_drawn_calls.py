@@ -40,6 +40,7 @@ def nested(leaves):
     return st.recursive(leaves, containers, max_leaves=4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("entry", ENTRY_POINTS)
 @given(
     kinds=st.tuples(*[nested(st.sampled_from(["plain", "strided"]) | st.sampled_from(list(ARGUMENTS)))] * 2),

@@ -63,6 +63,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_of_the_call_fails_on_stock_alone(name):
     model, args, words = FAULTS[name]

@@ -329,6 +329,7 @@ def test_what_no_converter_can_fix_gets_its_own_advice(model, advice):
     assert advice in " ".join(str(report).split())
 
 
+@pytest.mark.weekly
 def test_rounding_that_adds_up_in_bf16_passes_but_a_wrong_node_does_not(register):
     layers = [torch.nn.Linear(64, 64) for _ in range(40)]
 

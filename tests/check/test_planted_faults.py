@@ -46,6 +46,7 @@ def assert_blames(report, node):
     assert report.first_divergence.name == node, report
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_a_deep_stack_passes_and_a_gain_per_layer_does_not(plant, dtype):
     model, x = float_stack(24, dtype)
@@ -62,6 +63,7 @@ def test_a_fault_in_one_layer(plant, dtype, kind, depth):
     assert_blames(check(*float_stack(depth, dtype)), f"linear_{depth // 2}")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("depth", "zero_point"), [(2, 0), (2, 40), (12, 0)])
 def test_a_quantized_stack_passes_and_faults_far_below_a_step_do_not(plant, depth, zero_point):
     model, x = quantized_stack(depth, zero_point)

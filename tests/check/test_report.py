@@ -50,6 +50,7 @@ def test_each_node_in_pytorch_says_why():
     assert assert_parity(Mixed(), (torch.rand(4),), allow_fallback=True).ok
 
 
+@pytest.mark.weekly
 def test_a_thousand_nodes_fit_a_screen():
     def model(x):
         for index in range(1000):

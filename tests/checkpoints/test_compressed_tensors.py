@@ -49,6 +49,7 @@ def state(model):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", READS)
 def test_a_checkpoint_is_one_engine_on_narrow_kernels(name):
     model, x = Logits(compressed_tensors(language_model(128), name)), tokens(4)
@@ -93,6 +94,7 @@ def test_every_scheme_gives_the_librarys_values(name):
     assert sum(each.nbytes for each in used.state_dict().values()) < 0.6 * model[0].weight.nbytes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "element"),
     [

@@ -36,6 +36,7 @@ def operands(count=20000):
     return torch.cat([divisors * quotients, divisors * quotients.round()]), divisors.repeat(2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", [torch.remainder, torch.fmod, torch.floor_divide], ids=lambda op: op.__name__)
 def test_tensors_of_any_size_take_one_kernel(op):
     assert len(assert_exact(lambda a, b: op(a, b), *operands()).plan.kernels) == 1
@@ -46,6 +47,7 @@ def test_all_three_share_one_kernel():
     assert len(assert_exact(divide, *operands()).plan.kernels) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_remainders_of_any_two_floats(dtype):
     """In float64: where the quotient overflows, eager's vectorized kernel alone gives NaN."""
@@ -83,6 +85,7 @@ def test_zeros_infinities_and_the_ends_of_the_range():
     assert_exact(lambda a, b: a // b, torch.tensor([3e38, -1]), torch.tensor([0.1, 1e-40]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64], ids=str)
 def test_numbers_as_operands(dtype):
     assert_exact(lambda x: (*divide(x, 0.1), x % 0.5, x // -0.5, x % -7.0, 7.3 % x), STEPS.to(dtype))

@@ -97,11 +97,13 @@ DYNAMIC = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", STATIC)
 def test_it_is_right_in_one_engine(name):
     assert result_of(*STATIC[name]) == ("one engine", "", ())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_it_is_right_at_another_length(name):
     model, *inputs = DYNAMIC[name]
@@ -145,6 +147,7 @@ COMPLEX = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases return no complex tensor")
 @pytest.mark.parametrize("name", COMPLEX)
 def test_complex_results_stay_complex(name):

@@ -30,6 +30,7 @@ SIZES = torch.cat([torch.logspace(-36.5, 36.5, 74), torch.linspace(0, 1, 257), t
 X = torch.cat([SIZES, -SIZES, torch.tensor([math.inf, -math.inf, math.nan])])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "steps"), [(torch.float32, 6), (torch.float16, 2), (torch.bfloat16, 2)], ids=str
 )

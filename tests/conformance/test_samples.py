@@ -29,6 +29,7 @@ measured = pytest.mark.skipif(
 )
 
 
+@pytest.mark.sweep
 @measured
 @pytest.mark.parametrize("op", [*COMMON, *range(DRAWS)])
 def test_no_case_is_wrong_or_refused_for_an_unknown_reason(op):

@@ -47,6 +47,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_token_moves_the_weights_and_the_cache_once(name):
     how, batch, is_dynamic = LAYERS[name]

@@ -37,6 +37,7 @@ def with_zero_columns(format, dtype, zero_point=3):
     return lambda: trtparity.dequantize(codes, scale, zero_points, format=format, dtype=dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [BF16, HALF, FLOAT], ids=str)
 @pytest.mark.parametrize(("format", "zero_point"), [("int4", 3), ("int4", -8), ("int8", 100)])
 def test_huge_inputs_on_weights_of_zero(format, zero_point, dtype):

@@ -29,6 +29,7 @@ def tiny(name, tokens):
     return FORMATS[name](copy.deepcopy(model), (x,)), x
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tokens", [1, 8])
 @pytest.mark.parametrize("name", READS)
 def test_the_kernels_read_narrow_types(name, tokens):
@@ -47,6 +48,7 @@ def test_modelopts_nvfp4_reaches_the_fp4_kernel(tokens):
     assert [each.reads.count("fp4") for each in kernels if each.kind == "gemm"] == [2] * 7
 
 
+@pytest.mark.weekly
 def test_a_dynamic_length_plans_the_same_matmuls():
     from torchao.quantization import Int8WeightOnlyConfig
 

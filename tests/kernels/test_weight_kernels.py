@@ -22,6 +22,7 @@ WEIGHTS = {
 two_formats = pytest.mark.parametrize("format", ["int8", "int4"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1), HALF), ((2, 4), BF16), ((8,), FLOAT)], ids=str)
 @pytest.mark.parametrize(("format", "options"), WEIGHTS.values(), ids=list(WEIGHTS))
 def test_formats(format, options, shape, dtype):
@@ -75,6 +76,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.sweep
 @two_formats
 @pytest.mark.parametrize(("layer", "shape"), SPELLINGS.values(), ids=list(SPELLINGS))
 def test_spellings(layer, shape, format):

@@ -40,6 +40,7 @@ def test_fp8_round_trips_keep_eagers_overflow(gpu):
         assert_one_engine(model, (x,), exact=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8], ids=str)
 def test_bitwise_ops_of_integers(dtype):
     def model(a, b, count):
@@ -161,6 +162,7 @@ def test_a_write_at_constant_positions_of_a_dynamic_axis():
     assert_one_engine(model, *calls, dynamic_shapes=({1: Dim.AUTO},), exact=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_frozen_embedding_bags(dtype):
     table = torch.randn(6, 4).to(dtype)
@@ -235,6 +237,7 @@ def test_a_tied_table_is_stored_once(rows, transposes):
     assert partition.engine_bytes < 1.5 * model.table.weight.nbytes
 
 
+@pytest.mark.weekly
 def test_max_pooling_with_indices_and_gaps_at_dynamic_sizes():
     def model(x):
         return (
@@ -302,6 +305,7 @@ WITHOUT_A_FORMULA = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("step", WITHOUT_A_FORMULA.values(), ids=list(WITHOUT_A_FORMULA))
 def test_any_complex_op_keeps_the_length_dynamic(step):
     options = {"dynamic_shapes": ({0: Dim("length", min=2, max=16)},), "allow_fallback": True}

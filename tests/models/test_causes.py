@@ -96,6 +96,7 @@ DYNAMIC = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_a_dynamic_length(name):
     assert_right_at_each_length(DYNAMIC[name], rows)

@@ -11,6 +11,7 @@ from examples.generate import Generator, sample
 from tests.support import assert_identical
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @torch.no_grad()
 def test_greedy_tokens_equal_eagers(kind):

@@ -134,6 +134,7 @@ def test_a_detector_that_finds_nothing():
         torch.testing.assert_close(module(boxes, each), model(boxes, each))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_folding_windows(dtype):
     windows = [
@@ -175,6 +176,7 @@ def test_unpooling_shuffling_and_affine_grids():
     assert_one_engine(model, *images((2, 6, 7, 5), (3, 6, 7, 5)), dynamic_shapes=(BATCH,))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
 def test_medians_with_ties_and_nans(dtype):
     def model(x):

@@ -127,6 +127,7 @@ def test_the_model_and_the_batches_stay_as_they_were():
     assert torch.equal(x, data)
 
 
+@pytest.mark.weekly
 def test_dynamic_programs_load_in_a_new_process(tmp_path):
     model, x, shapes = residual_cnn(), torch.randn(7, 3, 8, 8), ({0: Dim("batch", max=32)},)
     for format in ("int8", "fp8"):

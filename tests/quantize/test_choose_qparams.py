@@ -46,6 +46,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", MODELS.values(), ids=list(MODELS))
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_values_are_eagers(model, dtype):
@@ -55,6 +56,7 @@ def test_values_are_eagers(model, dtype):
         torch.testing.assert_close(module(x), model(x), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", MODELS.values(), ids=list(MODELS))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_linear_layer_runs_on_int8(model, dtype):

@@ -42,6 +42,7 @@ def test_per_channel(dtype, scale_dtype, out, zero_point_dtype, axis, constant):
     assert_identical(model, (x,))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn])
 @pytest.mark.parametrize("zero_point", [0, 128, 7])
 def test_per_tensor_codes_as_constant_and_as_input(dtype, zero_point):
@@ -53,6 +54,7 @@ def test_per_tensor_codes_as_constant_and_as_input(dtype, zero_point):
     assert_identical(model, (torch.zeros(1), codes.clone()))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("out", FLOATS)
 @pytest.mark.parametrize(
     ("odd", "outcome"),

@@ -48,6 +48,7 @@ TRANSPOSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.convolution
 @activations
 @pytest.mark.parametrize(
@@ -65,6 +66,7 @@ def test_convolution(convolve, shape, kernel_shape, options, grid, int8_convolut
     assert report.constants["INT8"] == kernel().numel()
 
 
+@pytest.mark.sweep
 @pytest.mark.convolution
 @activations
 @pytest.mark.parametrize("axis", [0, 1])
@@ -99,6 +101,7 @@ LINEARS = {
 }
 
 
+@pytest.mark.sweep
 @activations
 @pytest.mark.parametrize("linear", LINEARS.values(), ids=list(LINEARS))
 def test_linear_is_native(linear, grid):
@@ -203,6 +206,7 @@ def arm():
     return library.ArmInductorQuantizer().set_global(library.get_default_arm_inductor_quantization_config())
 
 
+@pytest.mark.sweep
 @pytest.mark.convolution
 @pytest.mark.parametrize(
     "quantizer", [x86, arm, lambda: x86(reduce_range=True), lambda: x86(is_dynamic=True)]
@@ -232,6 +236,7 @@ def test_convolutions_are_emulated_where_the_builder_lacks_them():
     assert report.layers[0].operands == ["emulated int8", "int8"]
 
 
+@pytest.mark.weekly
 def test_a_saved_program_compiles_in_a_new_process(tmp_path):
     kernel, scale, x = weight(8, 16), torch.full((1, 1), 0.02), torch.randn(3, 16)
 

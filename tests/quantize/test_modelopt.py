@@ -96,6 +96,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("config", "element", "quantization"), CONFIGS.values(), ids=list(CONFIGS))
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_configs(config, element, quantization, dtype):

@@ -131,6 +131,7 @@ def test_a_source_that_computes_in_half_is_followed_by_default(dtype):
     assert_identical(model, (x,))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "dtype", [torch.int16, torch.uint16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2]
 )

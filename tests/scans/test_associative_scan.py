@@ -100,6 +100,7 @@ def test_dynamic_axes_around_a_static_one(op):
     assert_matches_eager(on(op, 2), (torch.randn(2, 2, 3, 2),), dynamic_shapes=shapes)
 
 
+@pytest.mark.sweep
 @each_op
 @pytest.mark.parametrize(
     "length", [None, Dim("length", max=6), Dim("length")], ids=["static", "max", "no_max"]

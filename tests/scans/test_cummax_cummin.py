@@ -46,6 +46,7 @@ def test_int64_keeps_every_bit(op):
     assert_same(tuple(any_rows(op, torch.int64)(x)), tuple(op(x, -1)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", FLOATS + WHOLE + NARROW, ids=name)
 def test_opinfo(op, dtype):
     assert_matches_eager(*together(opinfo_cases(op.__name__, dtype)))

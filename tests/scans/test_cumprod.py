@@ -76,6 +76,7 @@ def test_exact(model, x):
     assert_identical(model, (x,))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", FLOATS + WHOLE + NARROW, ids=name)
 def test_opinfo(dtype):
     assert_matches_eager(*together(opinfo_cases("cumprod", dtype)))

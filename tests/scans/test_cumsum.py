@@ -112,11 +112,13 @@ def test_the_plain_comparison_finds_faults_without_check():
             assert_calls_match(lambda x, fault=fault: fault(*module(x)), model, (SMALL_STEPS,))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", FLOATS + WHOLE + NARROW, ids=name)
 def test_opinfo(dtype):
     assert_matches_eager(*together(opinfo_cases("cumsum", dtype)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", FLOATS + WHOLE + NARROW, ids=name)
 def test_every_explicit_dtype(source):
     x = torch.tensor([100.7, 0, 99.2, 120.5, 3.3]).to(source)
@@ -204,6 +206,7 @@ def test_truncate_double():
     assert_matches_eager(*together(cases), truncate_double=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "length", [Dim("length", min=1, max=70), Dim("length")], ids=["bounded", "unbounded"]
 )

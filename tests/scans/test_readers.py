@@ -53,6 +53,7 @@ READERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("read", READERS.values(), ids=list(READERS))
 def test_a_cumsum(read):
     assert_matches_eager(lambda x: read(x.cumsum(0)), (X,))

@@ -36,6 +36,7 @@ def _both_paths(request):
         yield
 
 
+@pytest.mark.sweep
 @each_refusal
 def test_the_scan_stays_in_pytorch_with_a_reason(op, x, kwargs, reason):
     report = assert_matches_eager(*together([(on(op, **kwargs), x), (torch.relu, X)]), allow_fallback=True)

@@ -67,6 +67,7 @@ KINDS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("model", "x"), KINDS.values(), ids=list(KINDS))
 def test_other_combines(model, x):
     assert_matches_eager(model, (x,))

@@ -39,6 +39,7 @@ class Masked(torch.nn.Module):
         return torch.where(ids[:, None] > 2049, y, 0.0).cummax(0).values
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "make",
     [

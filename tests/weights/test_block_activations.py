@@ -45,6 +45,7 @@ def every_step():
     return x
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("format", ELEMENTS)
 def test_each_rule_gives_torchaos_values(format, mode):
@@ -58,6 +59,7 @@ def test_each_rule_gives_torchaos_values(format, mode):
         assert_same(run(rounded, x)[0], wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("element", [FP8, FP4], ids=["mxfp8", "mxfp4"])
 def test_the_typed_layer_runs_only_tensorrts_own_rule(element, mode):

@@ -50,6 +50,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("decode", "stored", "element"), CASES.values(), ids=list(CASES))
 def test_codes_are_recognised_by_value(decode, stored, element):
     model = Holding(lambda x, q, s: x @ decode(q, s).T, q=codes(*stored), s=torch.rand(32, 2) + 0.1)
@@ -100,6 +101,7 @@ REARRANGED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rearrange", REARRANGED.values(), ids=list(REARRANGED))
 @pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
 def test_a_weight_that_is_cut_or_joined_builds_and_stays_narrow(format, rearrange):

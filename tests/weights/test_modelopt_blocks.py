@@ -50,6 +50,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("shape", "dtype"), SHAPES.values(), ids=list(SHAPES))
 @pytest.mark.parametrize("name", FORMATS)
 def test_activations(name, shape, dtype):

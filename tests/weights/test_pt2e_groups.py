@@ -22,6 +22,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("declared", "real", "storage", "zeros", "element"), CASES.values(), ids=list(CASES))
 def test_weights(declared, real, storage, zeros, element, dtype):

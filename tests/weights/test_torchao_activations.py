@@ -49,6 +49,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "sizes"), [(torch.float32, None), (torch.bfloat16, LEADING)], ids=["fp32", "bf16"]
 )
@@ -119,6 +120,7 @@ AFFINE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("block", "mapping", "target", "limits"), AFFINE.values(), ids=list(AFFINE))
 def test_affine_ops(block, mapping, target, limits, dtype):

@@ -52,6 +52,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("config", "element", "dtype"), CASES)
 def test_the_weight_keeps_its_type_and_values(config, element, dtype):
     model = quantized(linear(dtype=dtype, bias=False), config)
@@ -114,6 +115,7 @@ TENSORS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("make", "constants"), TENSORS.values(), ids=list(TENSORS))
 def test_tensors_that_the_model_decodes_itself(make, constants):
     report = assert_parity(decoding(make(varied(32, 64, dtype=torch.bfloat16))), (torch.eye(64).bfloat16(),))
