@@ -6,12 +6,11 @@ import functools
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
 import torch
-from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 
 from trtparity._host.loading import upstream
@@ -27,8 +26,10 @@ def patch() -> Iterator[None]:
     @functools.wraps(stock_lowering)
     def post_lowering(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
-        # As in export: a convolution would choose its library by the batch, and narrow that axis's range.
-        with _ignore_backend_decomps(), _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext():
+        with (
+            _without_cpu_libraries(),
+            _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext(),
+        ):
             return stock_lowering(gm, *args, **kwargs)
 
     with replaced_throughout("torch_tensorrt", stock_lowering, post_lowering), _skipping_branches():
@@ -44,6 +45,20 @@ def _skipping_branches() -> AbstractContextManager[None]:
     passes = upstream("dynamo.lowering.passes._aten_lowering_pass")
     skip = functools.wraps(passes.post_lowering)(lambda branch, settings: branch)
     return replaced(passes, "post_lowering", skip)
+
+
+@contextmanager
+def _without_cpu_libraries() -> Iterator[None]:
+    """As in export: a fake convolution would choose its library by the batch, and narrow that axis's range.
+
+    cuDNN stays on, since the choice of TF32 reads its switch.
+    """
+    with ExitStack() as stack:
+        for library in ("mkldnn", "nnpack"):
+            switch = getattr(torch._C, f"_set_{library}_enabled")
+            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
+            switch(False)
+        yield
 
 
 def _ignoring_contiguity_tests(shape_env: Any) -> AbstractContextManager[None]:

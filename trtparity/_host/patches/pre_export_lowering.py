@@ -63,8 +63,9 @@ def _with_selects_for_written_unbinds(program: ExportedProgram) -> ExportedProgr
 def _returned_aliases(program: ExportedProgram) -> list[Node]:
     aliases = program.graph.find_nodes(op="call_function", target=aten.alias.default)
     returned = [node for node in aliases if any(user.op == "output" for user in users_behind_views(node))]
-    written = written_nodes(program.graph.nodes) if returned else ()
-    return [node for node in returned if behind_views(node)[0] in written]
+    written = written_nodes(program.graph.nodes) if returned else set()
+    bases = {node: behind_views(node) for node in returned}
+    return [node for node, (base, views) in bases.items() if not {base, *views}.isdisjoint(written)]
 
 
 def _with_permutes_for_returned_aliases(program: ExportedProgram) -> ExportedProgram:
