@@ -83,7 +83,9 @@ def scaling(format: str) -> Iterator[list[Any]]:
         model = torch.nn.Sequential(*layers).eval()
         quantize_(model, CONFIGS[format])
         with step(f"{depth} layers, {format}"):
-            built = compile_program(exported(model, args, True), args, plugin=True, min_block_size=1)
+            built = compile_program(
+                exported(model, args, True), args, plugin=True, prefer="size", min_block_size=1
+            )
         if depth not in DEPTHS:
             continue
         figures = [built.cost.seconds, built.cost.peak_bytes / 1e6, built.conversion.peak_bytes / 1e6]

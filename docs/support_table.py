@@ -25,7 +25,8 @@ TEMPLATE = """\
 # Supported ops
 
 `python -m docs.support_table` writes this page, and a test compares a sample of it. Each cell is the outcome
-of a small model that passed `check` on TensorRT-RTX 1.6. For your own TensorRT and model, run `check`.
+of a small model that passed `check` on TensorRT-RTX 1.6, with `prefer="size"`.
+For your own TensorRT and model, run `check`.
 
 | Outcome | Meaning |
 | --- | --- |
