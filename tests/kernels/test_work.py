@@ -116,7 +116,6 @@ def test_a_convolution_that_waits_for_its_arithmetic_stays_in_int8(int8_convolut
     report = assert_parity(trtparity.ptq.quantize(model, [(x,)], method="max"), (x,), against_float=True)
     assert set(report.multiply_adds) == {"int8" if int8_convolution else "float16"}
     if int8_convolution:
-        assert report.bytes_moved > report.float_bytes_moved
         assert (report.time_against_float < 1, report.warnings) == (True, [])
 
 

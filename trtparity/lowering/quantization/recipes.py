@@ -12,7 +12,7 @@ from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import is_convolution, is_transposed_convolution
 from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, WEIGHT, Lossy
-from trtparity.graph.nodes import value_of
+from trtparity.graph.nodes import is_pointwise, value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.activations import convolutions
@@ -112,11 +112,24 @@ def choose_recipes(graph: Lowering) -> None:
     for node in graph.nodes(QUANTIZE):
         recipe = _recipe_for_quantize(constants, node, without_kernel, exact_rounding)
         is_read_narrow = any(map(is_fused, users_behind_views(node)))
-        may_emulate = graph.options.prefer == "speed" or (convolves_floats and not is_read_narrow)
+        is_in_the_way = not is_read_narrow or _follows_a_float_convolution(node)
+        may_emulate = graph.options.prefer == "speed" or (convolves_floats and is_in_the_way)
         if fuses and may_emulate and recipe.element == "int8":
             reason = recipe.reason or "it rounds in the kernel of the convolution before it"
             recipe = replace(recipe, scaling="none", reason=reason, rounds_by_adding=True)
         node.meta[RECIPE] = recipe
+
+
+def _follows_a_float_convolution(quantize: Node) -> bool:
+    """Whether only pointwise ops lie between them, which the builder fuses into the convolution."""
+    seen, waiting = set(), [quantize.all_input_nodes[0]]
+    while waiting:
+        if _has_a_weight_stored_as_floats(node := waiting.pop()):
+            return True
+        if node not in seen and (is_pointwise(node) or node.target is aten._to_copy.default):
+            seen.add(node)
+            waiting += node.all_input_nodes
+    return False
 
 
 def _has_a_weight_stored_as_floats(node: Node) -> bool:
