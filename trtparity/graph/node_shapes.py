@@ -18,7 +18,7 @@ from trtparity.graph.sizes import Point, formula, number_at
 _META = torch.device("meta")
 
 
-def _operands(node: Node) -> Any:
+def operand_values(node: Node) -> Any:
     return map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
 
 
@@ -30,7 +30,7 @@ def _form(value: Any) -> Any:
 
 def form_of(node: Node) -> Any:
     """Equal for nodes of one op whose arguments have the same values, or the same dtypes and formulas."""
-    leaves, nesting = pytree.tree_flatten((_operands(node), node.meta.get("val")))
+    leaves, nesting = pytree.tree_flatten((operand_values(node), node.meta.get("val")))
     is_constant = (each.op == "get_attr" for each in node.all_input_nodes)
     return node.target, nesting.num_nodes, *is_constant, *((type(each), _form(each)) for each in leaves)
 
@@ -69,7 +69,7 @@ class NodeShapes:
 def _may_run(holder: Node, point: Point) -> bool:
     """A `cond` on a size may be there to keep that size from its other branch."""
     for user in holder.users:
-        predicate = _operands(user)[0][0] if user.target is COND else None
+        predicate = operand_values(user)[0][0] if user.target is COND else None
         if not isinstance(predicate, torch.SymBool) or not formula(predicate).free_symbols <= point.keys():
             return True
         if user.args[1 if number_at(predicate, point) else 2] is holder:
@@ -89,7 +89,7 @@ def mismatch_at(node: Any, point: Point, resizing: Mapping[int, int] | None = No
 
     try:
         with unset_fake_temporarily():
-            args, kwargs = map_aggregate(_operands(node), on_meta)
+            args, kwargs = map_aggregate(operand_values(node), on_meta)
             results = _tensors(node.target(*args, **kwargs))
             exported = map(on_meta, _tensors(node.meta.get("val")))
             pairs = [(a.shape, b.shape) for a, b in zip(results, exported, strict=True) if a.shape != b.shape]

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.node_shapes import mismatch_at
+from trtparity.graph.node_shapes import mismatch_at, operand_values
 from trtparity.graph.sizes import Point, formula
 
 Resizing = Mapping[int, int]
@@ -21,8 +21,7 @@ _SHORT = (5, 7, 9, 11, 13)
 
 
 def _values(node: Node) -> list[Any]:
-    operands = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
-    return pytree.tree_leaves((operands, node.meta["val"]))
+    return pytree.tree_leaves((operand_values(node), node.meta["val"]))
 
 
 def _long_sizes(node: Node) -> list[int]:
