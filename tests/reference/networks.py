@@ -83,3 +83,13 @@ def assert_same(got, wanted):
     if got.is_floating_point():
         got, wanted = got.float(), wanted.float()
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def masked_attention(net, operands, masking, mask):
+    """`masking` names a causal kind, or is "bool" or "float" for `mask` as a tensor."""
+    causal = getattr(trt.CausalMaskKind, masking, trt.CausalMaskKind.NONE)
+    inputs = map(net.input, operands)
+    attention = net.network.add_attention_v2(*inputs, trt.AttentionNormalizationOp.SOFTMAX, causal)
+    if masking in ("bool", "float"):
+        attention.mask = net.input(mask)
+    return attention

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.allocations import largest_tensors
-from tests.reference.networks import assert_same, trt
+from tests.reference.networks import assert_same, masked_attention, trt
 from trtparity import reference
 
 ROWS, COLUMNS = 2100, 1024
@@ -53,11 +53,7 @@ def test_attention_never_holds_all_scores(net, masking):
         "UPPER_LEFT": torch.ones(700, 800).tril().bool(),
         "LOWER_RIGHT": torch.ones(700, 800).tril(100).bool(),
     }[masking]
-    causal = getattr(trt.CausalMaskKind, masking, trt.CausalMaskKind.NONE)
-    operands = map(net.input, (query, key, value))
-    attention = net.network.add_attention_v2(*operands, trt.AttentionNormalizationOp.SOFTMAX, causal)
-    if masking in ("bool", "float"):
-        attention.mask = net.input(mask)
+    attention = masked_attention(net, (query, key, value), masking, mask)
     with largest_tensors() as largest:
         got = net.run(attention.get_output(0))
     wanted = F.scaled_dot_product_attention(query, key, value, mask, scale=1.0, enable_gqa=True)

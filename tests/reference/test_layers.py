@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.reference.networks import assert_same, trt
+from tests.reference.networks import assert_same, masked_attention, trt
 
 HALVES = [torch.float16, torch.bfloat16]
 LARGE = torch.tensor([2**53 + 1, -(2**53) - 3, 2**60 + 7])
@@ -174,11 +174,7 @@ def test_attention(net, masking):
         "LOWER_RIGHT": torch.ones(3, 5).tril(2).bool(),
         "lengths": torch.arange(5) < lengths.reshape(2, 1, 1, 1),
     }[masking]
-    causal = getattr(trt.CausalMaskKind, masking, trt.CausalMaskKind.NONE)
-    operands = map(net.input, (query, key, value))
-    attention = net.network.add_attention_v2(*operands, trt.AttentionNormalizationOp.SOFTMAX, causal)
-    if masking in ("bool", "float"):
-        attention.mask = net.input(mask)
+    attention = masked_attention(net, (query, key, value), masking, mask)
     if masking == "lengths":
         attention.key_value_lengths = net.input(lengths)
     wanted = F.scaled_dot_product_attention(query, key, value, mask, scale=1.0, enable_gqa=True)
