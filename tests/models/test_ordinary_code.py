@@ -121,6 +121,23 @@ def test_a_rewritten_convolution_keeps_its_whole_range_of_batches():
     assert_like_eager(model, (counting(2, 7, 5),), ({1: AUTO(max=64), 2: AUTO},), (counting(2, 40, 5),))
 
 
+def test_a_size_that_is_one_only_at_the_example():
+    def model(x):
+        n, m = x.shape
+        return [x.sum() + torch.arange(m, n % 4, -2)]
+
+    others = [(counting(*shape),) for shape in ((9, 3), (12, 9))]
+    assert_like_eager(model, (counting(7, 5),), ({0: AUTO, 1: AUTO},), *others)
+
+
+def test_a_network_that_is_refused_only_as_a_whole_loses_its_last_node(caplog):
+    model = Function(lambda x: torch.bucketize(x @ x.mT, torch.tensor([-2.0, 0.0, 3.0])))
+    shapes = ({0: Dim("n", max=24), 1: Dim("m", max=24)},)
+    module = compiled(model, (counting(7, 5, 4),), dynamic_shapes=shapes)
+    assert_same(module(counting(3, 6, 4)), model(counting(3, 6, 4)))
+    assert "1 node(s) failed in TensorRT" in caplog.text
+
+
 def test_the_whole_slice_of_a_written_tensor_is_returned():
     def model(x):
         shifted = x.clone()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import sys
 import traceback
 from collections.abc import Mapping
@@ -40,7 +41,9 @@ def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str)
         if node.op == "call_function" and tensor.dtype.name in _RETURNABLE and not tensor.is_network_input
     ]
 
-    def is_refused(last: Node) -> bool:
+    @functools.cache
+    def errors_up_to(last: Node) -> list[str] | None:
+        """None if that prefix builds."""
         for output in [network.get_output(index) for index in range(network.num_outputs)]:
             network.unmark_output(output)
         for node in nodes[: nodes.index(last) + 1]:
@@ -51,10 +54,14 @@ def first_unbuildable(interpreter: Any, tensors: Mapping[Node, Any], error: str)
                 network.mark_output(tensors[node])
         with collected_errors() as errors, diverted(STDERR):
             built = build(interpreter.builder, network, interpreter._populate_trt_builder_config())
-        # A prefix may fail for another reason. Each error ends with its place in TensorRT's source.
-        return built is None and any(
-            each.rpartition(" In ")[2] == error.rpartition(" In ")[2] for each in errors
-        )
+        return errors if built is None else None
 
-    first = bisect.bisect_left(nodes, True, key=is_refused)
-    return nodes[first] if first < len(nodes) else None
+    def is_refused(last: Node) -> bool:
+        """A prefix may fail for another reason. Each error ends with its place in TensorRT's source."""
+        places_in_source = (each.rpartition(" In ")[2] for each in errors_up_to(last) or ())
+        return error.rpartition(" In ")[2] in places_in_source
+
+    if (first := bisect.bisect_left(nodes, True, key=is_refused)) < len(nodes):
+        return nodes[first]
+    # If all nodes build, the cause is a cast that Torch-TensorRT puts behind an output.
+    return nodes[-1] if nodes and errors_up_to(nodes[-1]) is None else None
