@@ -28,6 +28,7 @@ NEED_DIFFUSERS = ("overhead", "plans", "real_size")
 ALSO_ON_RTX17 = {
     "decoder": ["FP8"],
     "convolutions": [],
+    "plans": ["--dtype=float16"],
     "quantized": ["resnet", "mobilenet", "resnet-fp16"],
     "calibration": ["--table=engines", "--model=ResNet-18"],
 }
@@ -51,7 +52,7 @@ def main() -> int:
         extra = {"PYTHONPATH": options.diffusers} if options.diffusers and name in NEED_DIFFUSERS else {}
         status |= subprocess.run(command, env=os.environ | extra).returncode
         if options.rtx17 and name in ALSO_ON_RTX17:
-            environment = {**os.environ, "PYTHONPATH": options.rtx17}
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join([options.rtx17, *extra.values()])}
             status |= subprocess.run([*command, *ALSO_ON_RTX17[name]], env=environment).returncode
     return int(status != 0)
 

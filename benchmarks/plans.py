@@ -1,4 +1,4 @@
-"""The builder's plan for fp16 models, beside stock's: `python -m benchmarks.plans [NAME ...]`."""
+"""The builder's plan for 16-bit models, beside stock's: `python -m benchmarks.plans [NAME ...]`."""
 
 from __future__ import annotations
 
@@ -24,20 +24,21 @@ WIDE = {
     if (wide := {32: 512, 48: 2048}.get(small) or {"head_dim": 128, "d_kv": 128}.get(name))
 }
 """The families' configs, at the widths of a small real model."""
+DTYPES = ("float16", "bfloat16")
 WITHOUT_FP16 = ("LongT5", "xLSTM")
 """Their own code does not export in that type."""
 FAMILIES = [name for name, each in ARCHITECTURES.items() if not each.quantize and name not in WITHOUT_FP16]
 
 
-def in_fp16(name: str) -> tuple[torch.nn.Module, tuple[Any, ...]]:
+def in_16_bits(name: str, dtype: torch.dtype) -> tuple[torch.nn.Module, tuple[Any, ...]]:
     if name in IMAGE_MODELS:
         model, inputs = IMAGE_MODELS[name]()
     else:
         family = ARCHITECTURES[name]
         with mock.patch.dict(architectures.SMALL, WIDE):
             model, inputs = family.model(), (family.inputs(8, family.lengths[2]),)
-    inputs = tree_map_only(torch.Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
-    return model.half().eval().requires_grad_(False), inputs
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+    return model.to(dtype).eval().requires_grad_(False), inputs
 
 
 def costliest_repair(ours: Compile, stock: Compile) -> str:
@@ -52,10 +53,10 @@ def costliest_repair(ours: Compile, stock: Compile) -> str:
     return next((name for name, _ in moved.most_common(1)), "")
 
 
-def rows(names: list[str]) -> Iterator[list[str]]:
+def rows(names: list[str], dtype: torch.dtype) -> Iterator[list[str]]:
     for name in names:
         with step(name):
-            model, inputs = in_fp16(name)
+            model, inputs = in_16_bits(name, dtype)
             program = torch.export.export(model, inputs)
             stock, ours = (compile_program(program, inputs, plugin=each) for each in (False, True))
         is_compared = stock.kernels and stock.is_whole
@@ -68,9 +69,12 @@ def rows(names: list[str]) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="NAME", help="models; default: all")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: both")
+    options = parser.parse_args()
     quiet()
     transformers.logging.set_verbosity_error()
     torch.set_grad_enabled(False)
     header = ["Model", "Stock: kernels", "MB moved", "trtparity: kernels", "MB moved", "Of stock", "Cause"]
-    names = parser.parse_args().only or [*IMAGE_MODELS, *FAMILIES]
-    print_table(f"The builder's plan in fp16, not a time ({hardware()})", header, rows(names))
+    for dtype in [options.dtype] if options.dtype else DTYPES:
+        table = rows(options.only or [*IMAGE_MODELS, *FAMILIES], getattr(torch, dtype))
+        print_table(f"The builder's plan in {dtype}, not a time ({hardware()})", header, table)

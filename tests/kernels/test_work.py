@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.export import Dim
 from torch.nn import (
+    GLU,
+    Conv1d,
     Conv2d,
     ConvTranspose2d,
     Embedding,
@@ -20,6 +22,7 @@ from torch.nn import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import trtparity
+from tests.beside_eager import assert_matches_eager
 from trtparity import Report
 from trtparity._host import releases
 from trtparity.testing import assert_parity
@@ -134,6 +137,26 @@ def test_common_blocks_move_what_stock_moves():
     args = (torch.randn(2, 32, 16, 16).half(),)
     stock = trtparity.check(blocks, args, stock=True, min_block_size=1)
     assert assert_parity(blocks, args).bytes_moved == stock.bytes_moved
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_gates_that_are_spelt_out_move_what_stock_moves(dtype):
+    from transformers.activations import NewGELUActivation
+
+    blocks = Sequential(Linear(128, 512), NewGELUActivation(), Linear(512, 128), Conv1d(32, 64, 1), GLU(1))
+    blocks, args = blocks.to(dtype), (torch.randn(4, 32, 128).to(dtype),)
+    stock = trtparity.check(blocks, args, stock=True, min_block_size=1)
+    assert assert_matches_eager(blocks, args).bytes_moved <= 1.005 * stock.bytes_moved
+
+
+def test_a_step_of_such_a_gate_keeps_its_shape_for_other_readers():
+    layer = Linear(8, 16).half()
+
+    def model(x, y):
+        scaled = 0.3 * (z := layer(x))
+        return z, scaled, (scaled.tanh() * z).sum(1), torch.where(z > 0, scaled, z) + y
+
+    assert_matches_eager(model, (torch.randn(2, 3, 8).half(), torch.randn(3, 16).half()))
 
 
 @pytest.mark.skipif(releases.is_before(2, 14), reason="older releases do not convert the CPU's attention")

@@ -32,6 +32,7 @@ from trtparity.lowering.performance.decoding.cache_writes import WRITES, update_
 from trtparity.lowering.performance.decoding.repeated_heads import ATTENTION, group_repeated_heads
 from trtparity.lowering.performance.decoding.single_query import SOFTMAX, attend_to_caches
 from trtparity.lowering.performance.joined_matmuls import is_built_for_several_profiles, join_matmuls
+from trtparity.lowering.performance.tanh_epilogues import TANH, flatten_tanh_epilogues
 from trtparity.lowering.performance.tied_tables import EMBEDDING, share_tied_tables
 from trtparity.lowering.placement.bit_arithmetic import hold_back_bit_arithmetic, reinterprets_bits
 from trtparity.lowering.placement.data_dependent_sizes import (
@@ -189,6 +190,8 @@ PASSES = [
     Pass(Hook.LAST, infer_values, lacks_value),
     # Before the repairs, which put casts between the steps of an attention.
     Pass(Hook.LAST, split_heads_before_the_swap, may_be_fused_wrongly),
+    # Before the repairs, whose constants get the rank of these steps.
+    Pass(Hook.LAST, flatten_tanh_epilogues, _calls(TANH)),
     # Before the repairs, which make tensors of such numbers.
     Pass(Hook.LAST, round_numbers_once, takes_a_rounded_number),
     # After the passes that rewrite, so that the nodes which they added are repaired too.

@@ -187,8 +187,7 @@ class NodeByNode:
         wanted = result[0] if isinstance(result, tuple | list) else result  # a pooling without its indices
         if not isinstance(wanted, Tensor) or wanted.is_complex() != value.is_complex():
             return
-        is_scalar = value.numel() == wanted.numel() and min(value.dim(), wanted.dim()) == 0
-        got = value.reshape(wanted.shape) if is_scalar else value  # Torch-TensorRT gives scalars an axis
+        got = value.reshape(wanted.shape) if _differs_only_in_axes(node, value, wanted) else value
         if wanted.dtype == torch.bool and all(user.op == "output" for user in node.users):
             got = got.bool()  # as the engine does with its output
         if self.overflow is None and got.shape == wanted.shape:
@@ -332,6 +331,13 @@ class NodeByNode:
 
 def _where(node: Node) -> str:
     return f'node "{node.name}"'
+
+
+def _differs_only_in_axes(node: Node, got: Tensor, wanted: Tensor) -> bool:
+    """Torch-TensorRT gives scalars an axis, and lowering runs some pointwise steps on a matrix of rows."""
+    if wanted.dim() > 2 and node.meta["val"].dim() == 2:
+        return got.shape == (wanted.shape[:-1].numel(), wanted.shape[-1])
+    return got.numel() == wanted.numel() and min(got.dim(), wanted.dim()) == 0
 
 
 def _farthest_beyond_tolerance(got: Tensor, wanted: Tensor) -> Tensor:

@@ -92,11 +92,11 @@ class GraphEditor:
         return self._adopt(node, origin, value)
 
     def infer_value(self, node: Node) -> None:
-        """Gives a fake value to a node that has none. Its inputs must have theirs."""
+        """Gives a node the fake value that follows from those of its inputs."""
         if node.op == "get_attr":
             self.fake_value(node)
         else:
-            node.meta["val"] = self._fake_result(node.target, node.args, node.kwargs)
+            _note_value(node, self._fake_result(node.target, node.args, node.kwargs))
 
     def _fake_result(self, target: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_arg((args, kwargs), self.fake_value)
@@ -113,9 +113,8 @@ class GraphEditor:
 
     def _adopt(self, node: Node, origin: Node, value: Any) -> Node:
         node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
-        node.meta.update({"val": value, REWRITTEN: True})
-        if isinstance(value, torch.Tensor):  # some of Torch-TensorRT's validators read only this
-            node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
+        node.meta[REWRITTEN] = True
+        _note_value(node, value)
         self.constants.classify(node)
         return node
 
@@ -127,6 +126,12 @@ class GraphEditor:
                 self.constants.value(node), static_shapes=True
             )
         return value
+
+
+def _note_value(node: Node, value: Any) -> None:
+    node.meta["val"] = value
+    if isinstance(value, torch.Tensor):  # some of Torch-TensorRT's validators read only this
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
 
 
 def lacks_value(node: Node) -> bool:

@@ -31,7 +31,8 @@ def softplus_with_threshold(node: Node, x: Tensor, beta: float = 1, threshold: f
 @repair(aten.glu.default, when=lambda node: dtype_of(node) == torch.float16)
 def glu_in_float32(x: Tensor, dim: int = -1) -> Tensor:
     """Torch-TensorRT rounds the sigmoid to fp16, where it underflows long before the product does."""
-    return aten.glu(x.float(), dim).half()
+    values, gates = x.chunk(2, dim)  # the builder would fuse a cast of x into its maker, and write fp32
+    return (values.float() * gates.float().sigmoid()).half()
 
 
 use_pytorchs_decomposition(aten.glu.default)
