@@ -12,6 +12,7 @@ import trtparity
 from benchmarks import caches
 from tests.call.plain import Stateful, assert_called_alike, assert_same
 from tests.call.test_call import CASES, X
+from tests.call.test_parameters import EXPORTED, Denoiser, assert_takes_the_models_calls
 from tests.shipping.reading import read_note
 from tests.support import export
 from trtparity._host import releases
@@ -30,6 +31,11 @@ def test_the_program_keeps_the_call(name, saved):
     settings = {"torch_executed_ops": {"torch.ops.aten.mul.Tensor"}}
     _, module = saved(model := Stateful(step), args, kwargs=kwargs, **settings)
     assert_called_alike(module, model, args, kwargs)
+
+
+def test_the_program_keeps_the_models_parameters(saved):
+    args, kwargs = EXPORTED
+    assert_takes_the_models_calls(saved(Denoiser(), args, kwargs=kwargs)[1])
 
 
 def test_dynamic_shapes_sizes_and_frozen_values(saved):

@@ -15,7 +15,9 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.borrowing import keeping_buffers
+from trtparity.graph.marks import PARAMETERS
 from trtparity.graph.nodes import packet, value_of
+from trtparity.graph.parameters import parameters_of
 
 _CASTS = (torch.ops.aten.to, torch.ops.aten.type_as)
 
@@ -43,6 +45,7 @@ def _export(
             )
         program = torch.export.export(model, *args, **kwargs)
     _aim_assignments(program, list(own))
+    program.graph_module.meta[PARAMETERS] = parameters_of(model.forward)
     return program, inner
 
 

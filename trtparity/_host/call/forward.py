@@ -15,16 +15,21 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host.call.bindings import is_engine
 from trtparity._host.call.guards import GUARDS
+from trtparity._host.call.parameters import Parameters, source_of_forward
 from trtparity._host.call.signature import Place, Signature
+from trtparity.graph.parameters import Parameter
 from trtparity.graph.sizes import least_size, size_range
+
+_AS_EXPORTED = "forward_as_exported"
 
 
 class GuardedForward(_PyTreeCodeGen):
     """Adds lines before and after FX flattens the arguments. In `after`, `{0}` is the first flat argument."""
 
-    def __init__(self, layout: Any, before: list[str], after: list[str]) -> None:
+    def __init__(self, layout: Any, before: list[str], after: list[str], parameters: Parameters) -> None:
+        """`parameters` is empty where they are just the exported arguments."""
         super().__init__(layout)
-        self._before, self._after = before, after
+        self._before, self._after, self._parameters = before, after, parameters
 
     def additional_globals(self) -> list[tuple[str, Any]]:
         return list(GUARDS.items())
@@ -33,6 +38,9 @@ class GuardedForward(_PyTreeCodeGen):
         flat = [each.partition(":")[0].strip() for each in free_vars]
         head, _, flattening = super().gen_fn_def(free_vars, *args, **kwargs).partition("\n")
         after = (line.format(*flat) for line in self._after)
+        if self._parameters:
+            outer = source_of_forward(self._parameters, self.pytree_info.orig_args, _AS_EXPORTED)
+            head = f"{outer}\n\n{head.replace('forward', _AS_EXPORTED, 1)}"
         return "\n    ".join([head, *self._before, flattening.strip(), *after])
 
 
@@ -57,6 +65,7 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
     layout, before, after = signature.layout, [], []
     args, kwargs = layout.in_spec.unflatten(range(len(signature.arguments)))
     names: dict[Place, str] = {}
+    may_be_none = {each.name for each in signature.parameters if each.default == "None"}
     for parameter, nested in zip(layout.orig_args, (*args, *kwargs.values()), strict=True):
         leaves = pytree.tree_leaves_with_path(nested)
         names |= {index: parameter + pytree.keystr(path) for path, index in leaves}
@@ -70,7 +79,7 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
             tensors[index] = names[index]
             if (read := signature.merged.get(index)) is not None:
                 after.append(_call("require_equal", [names[index], names[read]], [index, read]))
-            elif not _is_left_to_engines(inputs[index], value):
+            elif names[index] in may_be_none or not _is_left_to_engines(inputs[index], value):
                 guard = _call("require_shape", [names[index], str(value.dtype), _ranges(value)], [index])
                 after.append(f"{{{index}}} = {guard}")
     if signature.conditions:
@@ -79,4 +88,8 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
     if signature.written and len(tensors) > max(1, len(signature.state)):
         written = tuple(tensors[place] for place in signature.written)
         after.append(_call("require_apart", [written, (*tensors.values(),)], tensors))
-    return GuardedForward(layout, before, after) if before or after else _PyTreeCodeGen(layout)
+    is_as_exported = list(signature.parameters) == list(map(Parameter, layout.orig_args))
+    parameters = () if is_as_exported else signature.parameters
+    if before or after or parameters:
+        return GuardedForward(layout, before, after, parameters)
+    return _PyTreeCodeGen(layout)

@@ -35,10 +35,28 @@ def _refuse(name: str, found: str, compiled: str) -> NoReturn:
     )
 
 
+def _differs(value: Any, other: Any) -> bool:
+    """NaN is itself, and -0.0 is not 0.0."""
+    return value is not other and (type(value) is not type(other) or repr(value) != repr(other))
+
+
 @_guard
 def require_frozen(name: str, frozen: Any, value: Any) -> None:
-    if type(value) is not type(frozen) or repr(value) != repr(frozen):  # NaN is itself, and -0.0 is not 0.0
+    if _differs(value, frozen):
         _refuse(name, f"{value!r:.80}", f"{frozen!r}, which torch.export froze")
+
+
+@_guard
+def require_default(name: str, default: Any, value: Any) -> None:
+    if _differs(value, default):
+        found = "a tensor" if isinstance(value, torch.Tensor) else f"{value!r:.80}"
+        _refuse(name, found, "a call without it" if default is ... else f"its default, {default!r}")
+
+
+@_guard
+def require_given(name: str, value: Any) -> None:
+    if value is ...:
+        _refuse(name, "left out", "a call with it")
 
 
 @_guard
@@ -124,5 +142,7 @@ def require_equal(name: str, other_name: str, value: Any, other: Any) -> None:
 @_guard
 def require_leaves(name: str, count: int, value: Any) -> None:
     """FX takes the elements that it knows from a list or a dict, and ignores the rest."""
+    if value is None:
+        _refuse(name, "None", f"a container of {count} value(s)")
     if (found := len(pytree.tree_leaves(value))) != count:
         _refuse(name, f"a {type(value).__name__} that holds {found} value(s)", str(count))

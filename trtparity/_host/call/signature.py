@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +17,13 @@ from torch.fx.graph import CodeGen, _PyTreeCodeGen
 from torch.utils import _pytree as pytree
 
 from trtparity._host.assumptions.conditions import condition_finder
-from trtparity._host.call import bindings
+from trtparity._host.call import bindings, parameters
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
 from trtparity.graph.exporting import assignments, require_one_form
 from trtparity.graph.marks import SIGNATURE
 from trtparity.graph.nodes import value_of
+from trtparity.graph.parameters import Parameter, declared_parameters
 
 aten = torch.ops.aten
 logger = logging.getLogger("trtparity")
@@ -60,6 +61,10 @@ class Signature:
     """The results that are views of an argument which the model does not write."""
     layout: Any = None
     """FX's record of how arguments and results nest. None under `torch.compile`, where they are flat."""
+    declared: Collection[Sequence[Parameter]] = ()
+    """What the parameters of the model's `forward` may be."""
+    parameters: Sequence[Parameter] = ()
+    """Those of the compiled module's `forward`."""
     may_bind_state: bool = False
 
     def inputs(self, graph: Graph) -> dict[Place, Node]:
@@ -106,7 +111,7 @@ def after_the_inputs(graph: Graph) -> Node:
 
 def read_program(program: ExportedProgram) -> Signature:
     """Reads what the decompositions erase, such as that `return self.total.add_(x)` returns the buffer."""
-    graph, signature = program.graph, Signature()
+    graph, signature = program.graph, Signature(declared=declared_parameters(program))
     inputs = zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     state = {node: spec.target for node, spec in inputs if spec.target}
     arguments = [node for node in graph.find_nodes(op="placeholder") if node not in state]
@@ -177,6 +182,7 @@ def take_signature(gm: GraphModule) -> None:
     for node in (each for each in arguments if isinstance(each.meta.get("val"), str)):
         node.meta["val"] = None  # Torch-TensorRT raises on a string
     signature.layout = layout_of(graph)
+    signature.parameters = parameters.choose(signature.declared, signature.layout) if signature.layout else ()
     new_values = []
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, value = write.args[:2]

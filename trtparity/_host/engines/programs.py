@@ -21,6 +21,7 @@ from trtparity._host.loading import HostError, host, upstream
 from trtparity._host.patches.devices import showing_a_gpu
 from trtparity._host.patching import replaced
 from trtparity._host.releases import is_before
+from trtparity.graph.parameters import Parameter
 
 aten = torch.ops.aten
 
@@ -105,6 +106,7 @@ def _add_guards(module: Any, note: Mapping[str, Any]) -> None:
     inputs = graph.find_nodes(op="placeholder")
     signature = Signature(merged=dict(note["merged"]), conditions=note["conditions"])
     signature.layout = graph._codegen.pytree_info
+    signature.parameters = [Parameter(*each) for each in note.get("parameters", ())]
     signature.arguments = [node.meta.get("val") for node in inputs]
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target = write.args[0]

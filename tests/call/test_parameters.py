@@ -1,0 +1,98 @@
+"""A compiled or loaded module takes its arguments as the model's signature does."""
+
+import inspect
+import io
+import math
+
+import pytest
+import torch
+from torch.nn.functional import relu
+
+import trtparity
+from tests.call.plain import Stateful, assert_same, compiled
+from trtparity._host.loading import host
+from trtparity.testing import without_gpu
+
+X, Y, Z = torch.arange(12.0).view(3, 4) - 5, torch.ones(3, 4), torch.full((3, 4), 2.0)
+
+
+class Denoiser(torch.nn.Module):
+    def forward(
+        self, x, y, labels=None, z=None, device=None, extras=None, act=relu, *, most=math.inf, k=(2, 3), bias
+    ):
+        result = act(x - 2 * y).clamp(max=most) * k[1] + bias + torch.zeros(x.shape[0], 1, device="cpu")
+        for each in (labels, z, *(extras or {}).values()):
+            result = result if each is None else result * each
+        return result
+
+
+EXPORTED = (X,), {"bias": Z.clone(), "extras": {"a": Z.clone()}, "z": Z, "y": Y, "k": (2, 3), "labels": None}
+
+
+def assert_takes_the_models_calls(module):
+    model, named = Denoiser(), {"bias": Y, "extras": {"a": X}}
+    for args, kwargs in (
+        ((X, Y), {"z": Z, **named}),
+        ((), {"z": Z, "y": Y, "x": X, "most": math.inf, "k": (2, 3), "device": None, **named}),
+        ((X, Y, None, Z, None, {"a": X}), {"bias": Y}),
+    ):
+        assert_same(module(*args, **kwargs), model(*args, **kwargs))
+    for changes, message in (
+        ({"z": None}, "z is None"),
+        ({"labels": Y}, "labels is tensor"),
+        ({"most": 3.0}, "most is 3.0.*its default, inf"),
+        ({"device": X}, "device is a tensor"),
+        ({"act": torch.sin}, "act is.*a call without it"),
+        ({"k": (2, 4)}, r"k\[1\] is 4"),
+        ({"extras": None}, "extras is None"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            module(X, Y, **{"z": Z, **named, **changes})
+    with pytest.raises(ValueError, match="bias is left out"):
+        module(X, Y, z=Z, extras={"a": X})
+
+
+def test_after_the_users_own_export():
+    module = compiled(Denoiser(), *EXPORTED)
+    assert_takes_the_models_calls(module)
+    assert list(inspect.signature(module.forward).parameters) == list(
+        inspect.signature(Denoiser().forward).parameters
+    )
+
+
+def test_after_pickling():
+    torch.save(compiled(Denoiser(), *EXPORTED, dryrun=True), file := io.BytesIO())
+    assert_takes_the_models_calls(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+
+
+def test_a_number_that_may_change_has_its_default():
+    model = Stateful(lambda self, x, scale=3.0, mask=None: x * scale)
+    module = compiled(model, (X,), {"scale": 2.0}, entry="compile")
+    for call in (lambda f: f(X), lambda f: f(X, 5.0, None), lambda f: f(mask=None, x=X, scale=4.0)):
+        assert_same(call(module), call(model))
+
+
+def test_a_default_that_was_not_exported_raises():
+    module = compiled(Stateful(lambda self, x, flip=False: -x if flip else x + 1), (X, True), entry="compile")
+    with pytest.raises(ValueError, match="flip is False"):
+        module(X)
+
+
+def test_variable_arguments():
+    model = Stateful(lambda self, x, *rest, k=2, **more: x * k - rest[0] + rest[1] * more["last"])
+    module = compiled(model, (X, Y, Z), {"last": X.clone()}, entry="compile")
+    assert_same(module(X, Z, Y, last=Z, k=2), model(X, Z, Y, last=Z))
+    with pytest.raises(TypeError, match="other"):
+        module(X, Y, Z, last=X, other=1)
+
+
+def test_without_the_models_class_a_keyword_takes_no_position():
+    program = torch.export.export(Stateful(lambda self, x, a, b: x + a - b), (X,), {"b": Y, "a": Z})
+    for node in program.graph.nodes:  # as in a file from another process
+        if "nn_module_stack" in node.meta:
+            node.meta["nn_module_stack"] = {"L__self__": ("", "elsewhere.Model")}
+    with trtparity.enabled(), without_gpu():
+        module = host().dynamo.compile(program, arg_inputs=[X], kwarg_inputs={"b": Y, "a": Z}, min_block_size=1)
+    assert_same(module(X, a=Y, b=Z), X + Y - Z)
+    with pytest.raises(TypeError):
+        module(X, Y, Z)
