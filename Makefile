@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RTX17 := $(VENV)/rtx17
-DIFFUSERS := $(VENV)/diffusers
+SIDE := $(VENV)/side-libraries
 RTX17_PACKAGES := $(foreach part,rtx rtx-cu13 rtx-cu13-libs rtx-cu13-bindings,tensorrt-$(part)==1.7.1.116)
 # Each build frees its memory and the next one faults it in again, which took an eighth of the tests' time.
 KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=2000000000
@@ -16,21 +16,25 @@ GPU_VENV_standard := $(STANDARD)
 GPU_VENV = $(or $(GPU_VENV_$(TENSORRT)),$(error TENSORRT is "$(TENSORRT)"; pass rtx or standard))
 GPU_TESTS := $(addprefix tests/,gpu targets scans quantize weights plugin call decoding conformance/test_witnesses.py)
 
-.PHONY: environment demo test test-rtx17 test-weekly lint conformance conformance-modules random-programs test-onnx test-large test-gpu test-install bench matrix
+.PHONY: environment demo test test-rtx17 test-side-libraries test-weekly lint conformance conformance-modules random-programs test-onnx test-large test-gpu test-install bench matrix
 
 demo: $(VENV)/installed $(RTX17)/installed
 	PYTHONPATH=$(RTX17) $(BIN)/python -m examples.demo
 
-environment: $(VENV)/installed $(RTX17)/installed
+environment: $(VENV)/installed $(RTX17)/installed $(SIDE)/installed
 
 test: environment
-	$(MAKE) -j 2 lint test-rtx17
-	$(PYTEST) -m "not weekly"
+	$(MAKE) -j 2 test-side-libraries lint test-rtx17
+	$(PYTEST) -m "not weekly and not side_library"
 
 # One process, since lint runs beside it. Collecting the other files would take as long as these tests.
 test-rtx17: environment
 	PYTHONPATH=$(RTX17) TRTPARITY_EXPECT_INT8_CONVOLUTION=1 $(PYTEST) -n 0 --dist no -m convolution \
 		$(shell grep -rl --include='*.py' mark.convolution tests)
+
+test-side-libraries: environment
+	PYTHONPATH=$(SIDE) HF_HUB_OFFLINE=1 YOLO_OFFLINE=1 YOLO_CONFIG_DIR=$(abspath $(SIDE)) \
+		$(PYTEST) -n 0 --dist no -m side_library tests/recipes
 
 test-weekly: $(VENV)/installed
 	$(PYTEST) -m "weekly or hypothesis" --hypothesis-profile long
@@ -66,8 +70,8 @@ test-install: $(VENV)/installed
 matrix: $(VENV)/installed
 	$(BIN)/python -m matrix $(ONLY)
 
-bench: $(VENV)/installed $(RTX17)/installed $(DIFFUSERS)/installed
-	$(BIN)/python -m benchmarks --rtx17 $(RTX17) --diffusers $(DIFFUSERS) $(ONLY)
+bench: environment
+	$(BIN)/python -m benchmarks --rtx17 $(RTX17) --diffusers $(SIDE) $(ONLY)
 
 $(VENV)/installed: requirements-dev.txt pyproject.toml
 	@echo "Installing into $(VENV); the first time takes a few minutes."
@@ -82,9 +86,11 @@ $(STANDARD)/installed: requirements-dev.txt pyproject.toml
 	$(STANDARD)/bin/python -m pip install --quiet -r $(STANDARD)/requirements.txt -e '.[tensorrt]'
 	touch $@
 
-# For the benchmarks. In the venv itself, ModelOpt would import it in every compile.
-$(DIFFUSERS)/installed: | $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(DIFFUSERS) 'diffusers==0.44.*'
+# For the recipes and the benchmarks. In the venv itself, ModelOpt would import diffusers in every compile.
+# Ultralytics' own list of dependencies has an OpenCV that needs a display's libraries.
+$(SIDE)/installed: | $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(SIDE) \
+		'diffusers==0.44.*' 'ultralytics==8.4.*' opencv-python-headless
 	touch $@
 
 # TensorRT-RTX 1.7 is outside Torch-TensorRT 2.14's pin, so it lies beside the venv's own.

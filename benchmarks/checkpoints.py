@@ -58,9 +58,7 @@ def plan_rows(names: list[str]) -> Iterator[list[str]]:
         with step(name):
             model = Logits(SOURCES[name](source))
             prepared = trtparity.prepare(model)
-            ours = [
-                compile_program(export(prepared, args), args, plugin=True, prefer="size") for args in inputs
-            ]
+            ours = [compile_program(export(prepared, args), args, plugin=True) for args in inputs]
             row = [name, *stock_cells(model, inputs, floats), *cells(ours, floats)]
         yield row
 

@@ -168,7 +168,7 @@ def checked(name: str, setting: str) -> None:
     model = architecture.quantize(model, example, shapes) if architecture.quantize else model
     report = trtparity.check(model, (example,), dynamic_shapes=shapes)
     outcome = "passes" if report.ok else "fails"
-    if report.failures and report.failures[0].message.startswith("torch.export raised"):
+    if report.failures and "torch.export raised" in report.failures[0].message:
         outcome = "does not export"
     details = {"sizes": len(report.runs), "notes": report.notes} if report.ok else {"cause": str(report)}
     store(name, setting, "check", {"outcome": outcome, **details})

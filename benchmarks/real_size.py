@@ -99,7 +99,7 @@ def _smollm(changes: dict[str, int]) -> Any:
 
 
 def _chat(llm: Any) -> Case:
-    """The recipe in docs/building.md."""
+    """The recipe in docs/recipes.md, for one conversation."""
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
     llm.generation_config.update(use_cache=True, cache_implementation="static")

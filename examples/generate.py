@@ -1,128 +1,78 @@
-"""SmolLM2 in INT4 writes text, from two engines: `python -m examples.generate [static] [dynamic]`.
+"""The manual's chat recipe: SmolLM2 in INT4 writes text from a saved file. `python -m examples.generate`.
 
-One engine reads the left-padded prompts, and one adds a token. Each holds the KV cache's update and the
-sampling. A static cache is updated in place; a dynamic one grows, and so is copied for each token.
+Without a GPU, the evaluator stands in for the file's engine. The build and its check take some minutes.
 """
 
 import sys
+import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
-from torch import Tensor
 from torch.export import Dim
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import trtparity
 from trtparity.testing import without_gpu
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = ["The three largest cities of Italy are", "Once upon a time"]
-NEW_TOKENS, MOST_TOKENS, MOST_PROMPTS = 12, 128, 4
-CANDIDATES = 1024
-"""TensorRT sorts at most 3,840 elements, and the vocabulary has 49,152."""
+CONVERSATIONS = (["The largest cities of Italy are", "Once upon a time"], ["Water boils at", "My cat"])
+BATCH, CACHE_LENGTH, MOST_AT_ONCE, NEW_TOKENS = 2, 1024, 128, 12
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Tokens = list[int]
 
 
-def sample(logits: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
-    """Top-p sampling, which is greedy at 0. An engine draws no random numbers, so they are an input."""
-    chances, tokens = logits.float().softmax(-1).topk(min(CANDIDATES, logits.shape[-1]))
-    so_far = chances.cumsum(-1)
-    last = (so_far[:, :-1] < top_p).sum(-1, keepdim=True)
-    chosen = (so_far < uniform * so_far.gather(-1, last)).sum(-1, keepdim=True)
-    return tokens.gather(-1, chosen)
+def save_chat(llm: torch.nn.Module, path: Path) -> trtparity.Report:
+    llm.generation_config.update(use_cache=True, cache_implementation="static")
+    cached = TorchExportableModuleWithStaticCache(llm.eval(), BATCH, CACHE_LENGTH, DEVICE)
+    ids = torch.tensor([[504, 3575, 282]] * BATCH, device=DEVICE)
+    given = {"input_ids": ids, "cache_position": torch.arange(3, device=DEVICE)}
+    tokens = Dim("tokens", min=1, max=MOST_AT_ONCE)
+    shapes = {"input_ids": {1: tokens}, "cache_position": {0: tokens}}
+    program = torch.export.export(cached, (), given, dynamic_shapes=shapes, strict=True)
+    profiles = [{"input_ids": [(BATCH, n) for n in each]} for each in ((2, 32, MOST_AT_ONCE), (1, 1, 1))]
+    return trtparity.save(program, (), path, kwargs=given, profiles=profiles)
 
 
-class Step(torch.nn.Module):
-    """Reads tokens, and returns the next one and the cache. `mask` covers all tokens so far."""
-
-    def __init__(self, model: torch.nn.Module, kind: str) -> None:
-        super().__init__()
-        self.model, self.is_static = model, kind == "static"
-
-    def empty_cache(self, batch: int) -> list[Tensor]:
-        config = self.model.config
-        shape = (batch, config.num_key_value_heads, MOST_TOKENS, config.head_dim)
-        count = 2 * config.num_hidden_layers if self.is_static else 0
-        return [torch.zeros(shape, dtype=self.model.dtype, device=self.model.device) for _ in range(count)]
-
-    def forward(
-        self, tokens: Tensor, mask: Tensor, top_p: Tensor, uniform: Tensor, past: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        config, seen = self.model.config, mask.shape[1] - tokens.shape[1]
-        cache = StaticCache(config, MOST_TOKENS) if self.is_static else DynamicCache(config=config)
-        for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=False):
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-            if self.is_static:
-                layer.cumulative_length = layer.cumulative_length + seen
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, seen:]
-        logits = self.model(tokens, mask, positions, cache, use_cache=True, logits_to_keep=1).logits
-        past = [x for layer in cache.layers for x in (layer.keys, layer.values)]
-        return sample(logits[:, -1], top_p, uniform), past
+def generate(chat: torch.nn.Module, prompts: list[Tokens], count: int) -> list[Tokens]:
+    """Starts at position 0, and so a new conversation. All rows advance together, so none is padded."""
+    rows, start = [list(each) for each in prompts], 0
+    while (end := min(map(len, rows))) < max(map(len, prompts)) + count:
+        end = min(end, start + MOST_AT_ONCE)
+        ids = torch.tensor([row[start:end] for row in rows], device=DEVICE)
+        logits = chat(ids, cache_position=torch.arange(start, end, device=DEVICE))
+        for row, token in zip(rows, logits[:, -1].argmax(-1).tolist(), strict=True):
+            if len(row) == end:  # a longer prompt has its own token there
+                row.append(token)
+        start = end
+    return [row[len(prompt) :][:count] for row, prompt in zip(rows, prompts, strict=True)]
 
 
-class Generator:
-    """Compiles for any number of prompts up to `MOST_PROMPTS`, and any length up to `MOST_TOKENS`."""
-
-    def __init__(self, model: torch.nn.Module, kind: str) -> None:
-        self.step = step = Step(model, kind)
-        mask = torch.ones(2, 8, dtype=torch.int64, device=model.device)
-        choices = (torch.ones(1, device=model.device), torch.ones(2, 1, device=model.device))
-        batch, length = Dim("batch", min=1, max=MOST_PROMPTS), Dim("length", min=1, max=MOST_TOKENS - 1)
-        prompts = (mask.clone(), mask, *choices, step.empty_cache(2))
-        rows = {0: batch, 1: length}
-        self.prefill = compiled(step, prompts, (rows, rows, {}, {0: batch}, [{0: batch}] * len(prompts[4])))
-        token, past = step(*prompts)
-        cached = [{0: batch} if step.is_static else {0: batch, 2: length}] * len(past)
-        self.decode = compiled(
-            step,
-            (token, torch.cat([mask, mask[:, :1]], 1), *choices, [x.contiguous() for x in past]),
-            ({0: batch}, {0: batch, 1: length + 1}, {}, {0: batch}, cached),
-        )
-
-    def __call__(self, tokens: Tensor, mask: Tensor, count: int, top_p: float = 0.0) -> Tensor:
-        engine, past, written = self.prefill, self.step.empty_cache(len(tokens)), []
-        for _ in range(count):
-            uniform = torch.rand(len(tokens), 1, device=tokens.device)
-            tokens, past = engine(tokens, mask, uniform.new_tensor([top_p]), uniform, past)
-            engine, mask = self.decode, torch.cat([mask, torch.ones_like(tokens)], 1)
-            written.append(tokens)
-        return torch.cat(written, 1)
-
-
-def compiled(step: Step, args: tuple, shapes: tuple) -> torch.nn.Module:
-    """One engine, or an error. Without a GPU, the evaluator runs its network."""
-    program = torch.export.export(step, args, dynamic_shapes=shapes)
-    with trtparity.enabled(), nullcontext() if torch.cuda.is_available() else without_gpu():
-        import torch_tensorrt
-
-        return torch_tensorrt.dynamo.compile(program, arg_inputs=args[:4], require_full_compilation=True)
+def is_greedy_in_eager(llm: torch.nn.Module, prompt: Tokens, answer: Tokens) -> bool:
+    logits = llm(torch.tensor([prompt + answer[:-1]], device=DEVICE), use_cache=False).logits
+    return logits[0, -len(answer) :].argmax(-1).tolist() == answer
 
 
 @torch.no_grad()
-def main(kinds: list[str]) -> int:
-    if not set(kinds) <= {"static", "dynamic"}:
-        sys.exit(__doc__)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float16).eval().to(device)
-    quantize_(model, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
-    given = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(device)
-    eager = model.generate(**given, do_sample=False, max_new_tokens=NEW_TOKENS, eos_token_id=None)
+def main() -> int:
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    llm = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float16).to(DEVICE)
+    quantize_(llm, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
+    with tempfile.TemporaryDirectory() as folder, without_gpu() if DEVICE == "cpu" else nullcontext():
+        print(save_chat(llm, path := Path(folder, "chat.pt2")))
+        chat = trtparity.load(path)
     agrees = True
-    for kind in kinds:
-        print(f"\nWith a {kind} cache. Building two engines takes a few minutes.", flush=True)
-        generate = Generator(model, kind)
-        torch.manual_seed(0)
-        greedy, sampled = (generate(given.input_ids, given.attention_mask, NEW_TOKENS, p) for p in (0.0, 0.9))
-        for label, tokens in (("greedy", greedy), ("top-p 0.9", sampled)):
-            for prompt, text in zip(PROMPTS, tokenizer.batch_decode(tokens), strict=True):
-                print(f"{label:>10}: {prompt + text!r}")
-        is_equal = torch.equal(greedy, eager[:, -NEW_TOKENS:])
-        print(f"The greedy tokens {'equal' if is_equal else 'differ from'} eager's.")
-        agrees &= is_equal
+    for texts in CONVERSATIONS:
+        prompts = tokenizer(texts).input_ids
+        for prompt, answer in zip(prompts, generate(chat, prompts, NEW_TOKENS), strict=True):
+            print(repr(tokenizer.decode(prompt + answer)))
+            agrees &= is_greedy_in_eager(llm, prompt, answer)
+    print(f"The tokens {'equal' if agrees else 'differ from'} eager's.")
     return int(not agrees)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["static", "dynamic"]))
+    sys.exit(main())

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,11 @@ from trtparity import plugin, registry
 from trtparity.reference.registry import FUNCTIONS
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OUTPUT = re.compile(r"^print\(.*\n```\n\n```text\n([^`]*)^```", re.MULTILINE)
+WITH_CODE = [each for each in PAGES if CODE.search(each.read_text()) and each.name != "recipes.md"]
+"""tests/recipes runs that page."""
 
 
 @pytest.fixture
@@ -32,17 +33,13 @@ def own_registries(monkeypatch):
 
 
 @pytest.mark.usefixtures("own_registries")
-@pytest.mark.parametrize("page", [p for p in PAGES if CODE.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda p: p.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     """A page may take `model`, `x` and `batches` as given. The tests that it defines run too.
 
     A text block right after a block of code holds lines that it prints. Only the builder's figures may vary.
     """
     monkeypatch.chdir(tmp_path)
-    if page.name == "building.md":  # its chat model has all of its ops in the first layer
-        from transformers import AutoModelForCausalLM as Auto
-
-        monkeypatch.setattr(Auto, "from_pretrained", partial(Auto.from_pretrained, num_hidden_layers=1))
     layers = (layer for _ in range(3) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU()))
     x = torch.randn(4, 64)
     names = {"__name__": "page", "model": torch.nn.Sequential(*layers).eval(), "x": x, "batches": [x]}

@@ -60,6 +60,27 @@ def test_a_program_does_not_write_a_lazy_table_into_the_callers_input():
     assert_same((module(x), x), (torch.tensor([10.0, 11, 12]), torch.full([3], 10.0)))
 
 
+class Anchors(nn.Module):
+    """As the head of a YOLO does, it makes a table anew when its class's default no longer fits."""
+
+    shape = None
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.table = nn.Linear(3, 3), torch.empty(0)
+
+    def forward(self, x):
+        if self.shape != x.shape:
+            self.table, self.shape = torch.arange(3.0), x.shape
+        return self.layer(x) + self.table
+
+
+@pytest.mark.parametrize("trace", [compile_plainly, lambda model: trtparity.ptq.quantize(model, [ones(3)])])
+def test_an_attribute_that_a_trace_adds_is_removed(trace):
+    trace(model := Anchors())
+    assert_same(model(ones(3)), model.layer(ones(3)) + torch.arange(3.0))
+
+
 def test_calibration_leaves_a_lazy_buffer_unset():
     model = with_state(fills_a_table)
     trtparity.ptq.quantize(nn.Sequential(model, nn.Linear(3, 3)), [ones(3)])

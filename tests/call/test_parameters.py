@@ -92,7 +92,9 @@ def test_without_the_models_class_a_keyword_takes_no_position():
         if "nn_module_stack" in node.meta:
             node.meta["nn_module_stack"] = {"L__self__": ("", "elsewhere.Model")}
     with trtparity.enabled(), without_gpu():
-        module = host().dynamo.compile(program, arg_inputs=[X], kwarg_inputs={"b": Y, "a": Z}, min_block_size=1)
+        module = host().dynamo.compile(
+            program, arg_inputs=[X], kwarg_inputs={"b": Y, "a": Z}, min_block_size=1
+        )
     assert_same(module(X, a=Y, b=Z), X + Y - Z)
     with pytest.raises(TypeError):
         module(X, Y, Z)

@@ -352,3 +352,17 @@ def test_rounding_that_a_model_amplifies_passes():
 
     (run,) = assert_parity(model, (torch.randn(4096),)).runs
     assert 0 < run.error <= 3 * run.spread
+
+
+@pytest.mark.parametrize(
+    ("model", "way_out"),
+    [
+        (lambda x: x + 1 if x.sum() > 0 else x, "Use torch.where or torch.cond"),
+        (lambda x: torch.from_numpy(x.numpy()) + 1, "cannot follow NumPy"),
+    ],
+    ids=["a branch", "numpy"],
+)
+def test_a_failed_export_says_what_to_change(model, way_out):
+    shown = " ".join(str(trtparity.check(model, (torch.ones(3),))).split())
+    assert way_out in shown
+    assert "test_findings.py" in shown

@@ -1,4 +1,4 @@
-"""The generation example's own code, on a Llama of one layer."""
+"""Generation with padded prompts, both of transformers' caches and sampling, on a Llama of one layer."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import trtparity
 from benchmarks.architectures import configured, prompts
-from examples.generate import Generator, sample
+from tests.models.generation import Generator, sample
 from tests.support import assert_identical
 
 

@@ -38,6 +38,19 @@ def test_the_program_keeps_the_models_parameters(saved):
     assert_takes_the_models_calls(saved(Denoiser(), args, kwargs=kwargs)[1])
 
 
+def test_without_a_gpu_a_program_loads_in_the_block_that_saved_it(tmp_path):
+    steps = {tmp_path / "up.pt2": lambda x: x * 2 + 1, tmp_path / "down.pt2": lambda x: x * 2 - 1}
+    trtparity.save(torch.neg, (X,), tmp_path / "earlier.pt2")
+    with trtparity.testing.without_gpu():
+        for path, step in steps.items():
+            trtparity.save(step, (X,), path)
+        for path, step in steps.items():
+            assert_same(trtparity.load(path)(X), step(X))
+        if not torch.cuda.is_available():
+            with pytest.raises(RuntimeError, match="save and load it inside one"):
+                trtparity.load(tmp_path / "earlier.pt2")
+
+
 def test_dynamic_shapes_sizes_and_frozen_values(saved):
     def step(self, x, k, rows):
         y = self.inner(x[:rows]).sort(0)[0] * k

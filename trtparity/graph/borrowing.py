@@ -233,11 +233,12 @@ def borrowed(
 
 
 @contextmanager
-def keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
-    """`torch.export` leaves a fake tensor in each buffer that was None, or new, and that the model fills."""
+def keeping_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """`torch.export` restores what a call replaces, but keeps what it adds, which may be a fake tensor."""
     with ExitStack() as stack:
         for module in model.modules():
-            stack.callback(_fill, module._buffers, _contents(module._buffers))
+            for container in (vars(module), module._buffers):
+                stack.callback(_fill, container, _contents(container))
         yield
 
 

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils import _pytree as pytree
 
-from trtparity.graph.borrowing import keeping_buffers
+from trtparity.graph.borrowing import keeping_attributes
 from trtparity.graph.marks import PARAMETERS
 from trtparity.graph.nodes import packet, value_of
 from trtparity.graph.parameters import parameters_of
@@ -38,7 +38,7 @@ def export_with_assignments(model: torch.nn.Module, *args: Any, **kwargs: Any) -
 def _export(
     model: torch.nn.Module, written_back: Collection[str], args: Any, kwargs: Any
 ) -> tuple[ExportedProgram, Assignments]:
-    with keeping_buffers(model), _noting_assignments(model) as (own, inner), ExitStack() as stack:
+    with keeping_attributes(model), _noting_assignments(model) as (own, inner), ExitStack() as stack:
         if written_back:
             stack.enter_context(
                 model.register_forward_hook(lambda _, __, result: _write_back(inner, written_back, result))

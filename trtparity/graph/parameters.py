@@ -47,7 +47,9 @@ def declared_parameters(program: ExportedProgram) -> set[tuple[Parameter, ...]]:
         return {program.graph_module.meta[PARAMETERS]}
     stacks = (node.meta.get("nn_module_stack", {}).values() for node in program.graph.nodes)
     name = next((kind for stack in stacks for path, kind in stack if not path), None)
-    named = (each for each in _subclasses(torch.nn.Module) if f"{each.__module__}.{each.__qualname__}" == name)
+    named = (
+        each for each in _subclasses(torch.nn.Module) if f"{each.__module__}.{each.__qualname__}" == name
+    )
     return {parameters_of(each.forward.__get__(each)) for each in named if inspect.isfunction(each.forward)}
 
 

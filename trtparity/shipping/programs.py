@@ -11,7 +11,7 @@ from torch.export.passes import move_to_device_pass
 
 from trtparity import plugin
 from trtparity._host.builder import targets
-from trtparity._host.engines import programs
+from trtparity._host.engines import offline, programs
 from trtparity._host.releases import is_rtx, versions
 from trtparity._host.silence import quiet_libraries
 from trtparity.checking.inputs.subject import first_line
@@ -44,6 +44,8 @@ def write(file: BinaryIO, compiled: Compiled, report: Report) -> str | None:
     except Exception as error:
         return f"the compiled program cannot be saved: {first_line(error)}"
     archive.write(file, serialized, {entry: each.engine for entry, each in engines.items()})
+    if offline.saved.partitions is not None:
+        offline.saved.partitions += compiled.partitions
     return None
 
 
@@ -53,6 +55,8 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str | int | Non
     Raises `ValueError` for a file that is not such a program, and `RuntimeError` where it cannot run.
     A .pt2 file can run code when it is loaded: load only files that you trust.
     """
+    if offline.saved.partitions and (stand_in := _on_the_evaluator(path)) is not None:
+        return stand_in
     with archive.reading(path) as saved:
         _require_versions(path, saved.note["versions"])
         gpu = _target_gpu(path, saved.note["gpus"], device)
@@ -62,6 +66,13 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str | int | Non
         module = programs.as_module(program, saved.note, saved.engine, gpu)
     programs.load_engines(module)
     return module
+
+
+def _on_the_evaluator(path: Any) -> torch.nn.Module | None:
+    """None unless this `without_gpu` block saved the program: the evaluator needs the build's networks."""
+    with archive.reading(path) as saved, quiet_libraries():
+        module = programs.as_module(move_to_device_pass(saved.program(), "cpu"), saved.note, saved.engine, 0)
+    return module if programs.stand_in_for_engines(module, offline.saved.partitions) else None
 
 
 def _require_versions(path: Any, built: dict[str, str]) -> None:
@@ -81,7 +92,10 @@ def _require_versions(path: Any, built: dict[str, str]) -> None:
 def _target_gpu(path: Any, built_for: list[str], device: torch.device | str | int | None) -> int:
     """The index of the GPU to load onto."""
     if not torch.cuda.is_available():
-        raise RuntimeError(f"{path} holds TensorRT engines, which load only on a GPU, and none is visible")
+        raise RuntimeError(
+            f"{path} holds TensorRT engines, which load only on a GPU, and none is visible; "
+            "to try it here, save and load it inside one `with trtparity.testing.without_gpu():`"
+        )
     index: int = torch.cuda._get_device_index(device, optional=True)
     if not 0 <= index < torch.cuda.device_count():
         raise RuntimeError(f"device is {device!r}, but this process sees {torch.cuda.device_count()} GPU(s)")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -36,6 +37,9 @@ _NOT_AN_ENGINE = (
     "this module was compiled under without_gpu(), so it holds the CPU evaluator and no engine, and cannot "
     "be saved, copied or traced; trtparity.build gives a serialized engine without a GPU"
 )
+
+saved = SimpleNamespace(partitions=None)
+"""Inside `without_gpu`, the partitions whose engines were written to programs."""
 
 
 class Partition(torch.nn.Module):
@@ -268,8 +272,13 @@ def without_gpu(*, gpu: targets.Gpu = None, keep_going: bool = False) -> Iterato
 
     `gpu` is the compute capability to build for, such as "8.6"; the default is the device's, else 12.0.
     With `keep_going`, a partition that fails keeps its error and the compile continues.
+    A program that is saved inside the block also loads there, with the evaluator in place of its engines.
     """
-    with building_partitions(gpu, keep_going) as partitions, keeping_tensors_on_the_cpu():
+    with (
+        building_partitions(gpu, keep_going) as partitions,
+        keeping_tensors_on_the_cpu(),
+        replaced(saved, "partitions", []),
+    ):
         yield partitions
 
 

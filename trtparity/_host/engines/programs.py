@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -165,6 +165,17 @@ def _with_its_bindings_rank(given: Any, facts: Mapping[str, Any]) -> Any:
     if is_before(2, 15) and facts.get("is_scalar") and given.meta["val"].dim() == 0:
         return insert_call(aten.unsqueeze.default, given, given.meta["val"].unsqueeze(0), 0)
     return given
+
+
+def stand_in_for_engines(module: GraphModule, partitions: Sequence[Partition]) -> bool:
+    """Replaces each engine with the partition that it was built from. False if one is not among them."""
+    for node in filter(is_engine, module.graph.nodes):
+        serialized = module.get_submodule(node.target).serialized_engine
+        own = (each for each in partitions if memoryview(each.engine).cast("B") == serialized)
+        if (partition := next(own, None)) is None:
+            return False
+        setattr(module, node.target, partition)
+    return True
 
 
 def load_engines(module: GraphModule) -> None:

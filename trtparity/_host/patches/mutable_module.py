@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from trtparity._host.assumptions.model import note_model
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.borrowing import keeping_attributes
 from trtparity.graph.constants import written_nodes
 
 _SNAPSHOT = "trtparity_snapshot"
@@ -37,7 +38,8 @@ def patch() -> Iterator[None]:
     stock_export, stock_compile, stock_refit = mutable.get_exported_program, mutable.compile, mutable.refit_gm
 
     def get_exported_program(self: Any) -> ExportedProgram:
-        program: ExportedProgram = stock_export(self)
+        with keeping_attributes(self.original_model):
+            program: ExportedProgram = stock_export(self)
         _refuse_written_state(program)
         note_model(program, self.original_model)
         return program

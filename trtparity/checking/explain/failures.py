@@ -15,6 +15,7 @@ from torch.fx import Node
 from trtparity import plugin
 from trtparity.checking.explain import outcomes
 from trtparity.checking.explain.decompositions import wrongly_decomposed
+from trtparity.checking.explain.export_advice import way_out_of_export
 from trtparity.checking.inputs.subject import first_line
 from trtparity.checking.running.calls import Call
 from trtparity.checking.running.compiled import Compiled, NodeError
@@ -39,7 +40,9 @@ def of_export(error: Exception, eager: Call) -> Failure:
     causes = re.findall(r"^ *- (.*)", str(error), re.MULTILINE)  # as it lists the violated constraints
     if causes and "0/1 specialized" in causes[0]:
         causes[0] += " Give an example of size 2 or more there."
-    return Failure("export", " ".join([f"torch.export raised {first_line(error)}", *causes[:1]]), line=line)
+    # The way out comes first, since the printed report cuts a long message.
+    sentences = [way_out_of_export(error), f"torch.export raised {first_line(error)}", *causes[:1]]
+    return Failure("export", " ".join(sentences).strip(), line=line)
 
 
 def of_exported_graph(

@@ -46,7 +46,9 @@ def _takes_any_rank(node: Node) -> bool:
 
 def _run_on_rows(graph: Lowering, layer: Node, steps: list[Node], shape: list[int]) -> None:
     """The steps keep their nodes, so that `check` still compares each with the model's."""
-    rows = graph.call(steps[0], aten.reshape.default, layer, [value_of(layer).numel() // shape[-1], shape[-1]])
+    rows = graph.call(
+        steps[0], aten.reshape.default, layer, [value_of(layer).numel() // shape[-1], shape[-1]]
+    )
     for step in steps:
         step.replace_input_with(layer, rows)
         graph.infer_value(step)
