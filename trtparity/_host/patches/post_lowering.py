@@ -10,11 +10,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import CodeType
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from trtparity._host.assumptions.size_one import keeping_formulas_dynamic
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity._host.releases import only_on
@@ -30,7 +29,8 @@ def patch() -> Iterator[None]:
         shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
         with (
             _without_cpu_libraries(),
-            _keeping_sizes_dynamic(shape_env) if shape_env else nullcontext(),
+            _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext(),
+            keeping_formulas_dynamic(shape_env),
         ):
             return stock_lowering(gm, *args, **kwargs)
 
@@ -63,32 +63,16 @@ def _without_cpu_libraries() -> Iterator[None]:
         yield
 
 
-def _keeping_sizes_dynamic(shape_env: Any) -> AbstractContextManager[None]:
-    """PyTorch would answer two questions from the example, and no call would be tested for those answers.
-
-    A contiguity test asks whether a tensor has two elements. Broadcasting asks whether a size is 1, which a
-    formula such as `n // 4` may be at the example alone.
-    """
+def _ignoring_contiguity_tests(shape_env: Any) -> AbstractContextManager[None]:
+    """PyTorch's contiguity tests ask whether a tensor has two elements, which would narrow a size's range."""
     stock_evaluate, tests = shape_env.evaluate_sym_node, _contiguity_tests()
-    guards = (each.expr for each in shape_env.guards)
-    assumed_one = [each.free_symbols for each in guards if each.is_Equality and _compares_with_one(each)]
 
-    def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
-        test = question.expr
-        is_open = _compares_with_one(test) and shape_env._maybe_evaluate_static(test) is None
-        if is_open and test.free_symbols not in assumed_one:
-            return sympy.false if test.is_Equality else sympy.true
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
         is_on_strides = any(frame.f_code in tests for frame, _ in traceback.walk_stack(sys._getframe()))
         with shape_env.suppress_guards() if is_on_strides else nullcontext():
-            return stock_evaluate(question, *args, **kwargs)
+            return stock_evaluate(*args, **kwargs)
 
     return replaced(shape_env, "evaluate_sym_node", evaluate)
-
-
-def _compares_with_one(test: Any) -> bool:
-    """Whether it asks if a formula of the inputs' sizes is 1. A symbol is taken for 2 or more anyway."""
-    is_on_one = isinstance(test, sympy.Eq | sympy.Ne) and test.rhs == 1
-    return is_on_one and not test.lhs.is_Symbol and not free_unbacked_symbols(test)
 
 
 def _contiguity_tests() -> tuple[CodeType, ...]:
