@@ -15,7 +15,7 @@ from trtparity.checking import check
 from trtparity.checking.running.compiled import Compiled
 from trtparity.quant import FORMATS, Format
 
-PAGE = Path(__file__).with_name("supported-ops.md")
+PAGE = Path(__file__).parent / "appendix/supported-ops.md"
 TARGETS = ("7.5", "8.0", "8.6", "8.9", "12.0")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (*FLOATS, torch.float64, torch.complex64, torch.bool)
@@ -37,14 +37,14 @@ For your own TensorRT and model, run `check`.
 
 ## Targets
 
-A column is a [compute capability](building.md#the-target), as `gpu=` names it.
+A column is a [compute capability](../building.md#the-target), as `gpu=` names it.
 
 {model_dtypes}
 
 ## Scans, by input dtype
 
 The oldest and the newest target give the same outcomes, for the dtypes that both have.
-Complex scans have [further limits](scans.md).
+Complex scans have [further limits](../ops.md#scans).
 
 {scans}
 
@@ -54,14 +54,14 @@ An activation is quantized and dequantized with a constant scale. A weight is a 
 for a matmul; beside the outcome is its type in the engine. Each cell holds for the model dtypes that its
 target has, and where it names two outcomes, the dtype decides. No layer reads the activations here.
 In front of a linear layer or a convolution, 8-bit ones
-[with a zero point](quantization.md#zero-points-and-scales) are native too.
+[with a zero point](../quantization.md#zero-points-and-scales) are native too.
 
 {formats}
 
 ## Ops that have a frontend
 
 These become the quantize and dequantize ops above. Weights that torchao or your own code decodes with
-ordinary ops need no frontend: they are [recognised by value](narrow-weights.md#how-weights-are-recognised).
+ordinary ops need no frontend: they are [recognised by value](../quantization.md#how-weights-are-recognised).
 
 {frontends}
 """

@@ -15,7 +15,7 @@ from tests.conformance.judging import FAULTS, RIGHT, Result
 from tests.conformance.module_cases import cases_of, judge, module_infos
 from trtparity import plugin
 
-PAGE = Path(__file__).parents[2] / "docs/models.md"
+PAGE = Path(__file__).parents[2] / "docs/appendix/models.md"
 _TABLE = re.compile(r"(?<=\n\n)\|[^\n]*\n\| ---[^\n]*\n\| Cases .*?(?=\n\n)", re.DOTALL)
 _RAW_EXCEPTION = re.compile(r"its converter raised|\b[A-Z]\w*(Error|Exception)\b")
 _FOR_TRAINING = ("fractional_max_pool2d", "fractional_max_pool3d")

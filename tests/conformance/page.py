@@ -1,4 +1,4 @@
-"""Writes docs/conformance.md from the results of a sweep and from the witnesses."""
+"""Writes docs/appendix/conformance.md from the results of a sweep and from the witnesses."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from tests.conformance.judging import FAULTS, NOT_COUNTED, RIGHT
 from trtparity import plugin, registry
 from trtparity._host.releases import versions
 
-PAGE = Path(__file__).parents[2] / "docs/conformance.md"
+PAGE = Path(__file__).parents[2] / "docs/appendix/conformance.md"
 HEADLINE = ("float32", "int64", "int64 past 2**24", "int64 past 2**53")
 
 TEMPLATE = """\
@@ -26,7 +26,7 @@ through the real builder, and compares what the CPU evaluator makes of each netw
 {counts}
 
 A case is **one engine** if all its nodes convert. **In part** and **in PyTorch** are right too, and each
-node that stays there has a row in [the table of known refusals](../tests/conformance/refusals.py).
+node that stays there has a row in [the table of known refusals](../../tests/conformance/refusals.py).
 **Crashes** counts an exception in the compile or the run, and **aborts** the end of the process.
 The two totals differ since each side leaves out the cases that it folds to a constant.
 
@@ -47,7 +47,7 @@ The two totals differ since each side leaves out the cases that it folds to a co
 - Integers, dtypes and shapes must equal eager's. Floats may differ by 1e-4, or by eight steps of fp16 or
   bf16, relative to each value and with no absolute floor. An op that sums gets as much of
   the median too. A float may match eager in float64 instead, and one of mixed types may be as close to
-  float32 as eager is. A result that is right only by the evaluator's [own choices](evaluator.md), such as the
+  float32 as eager is. A result that is right only by the evaluator's [own choices](../extending.md#the-cpu-evaluator), such as the
   order of ties in an unstable sort, counts as right.
 - The tiny, large and huge rows are OpInfo's values times 2**-30 (2**-12 in float16), 8 and 2**30.
 - To save time, the static cases of an op share one program unless that crashes.
@@ -58,11 +58,11 @@ REPAIRS = """\
 ## Repaired faults
 
 Each input fails on stock, or stays in PyTorch there, and a test holds it. A `*` marks a dynamic first axis.
-Names in capitals are small constants of [the tests](../tests/conformance/witnesses.py).
+Names in capitals are small constants of [the tests](../../tests/conformance/witnesses.py).
 
 {table}
 
-[Patches](architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `call_function`,
+[Patches](../architecture.md#patches-of-torch-tensorrt) mend what no single node shows: `call_function`,
 `decomposition_table`, `complex_numbers` and `convert_module`.
 Their inputs are in `tests/conformance/test_kinds.py` and `tests/plugin/test_fallback.py`.
 

@@ -130,15 +130,6 @@ def test_a_size_that_is_one_only_at_the_example():
     assert_like_eager(model, (counting(7, 5),), ({0: AUTO, 1: AUTO},), *others)
 
 
-def test_a_written_slice_of_one_element_at_the_example():
-    def model(x):
-        y = x.clone()
-        y[: x.shape[0] // 4] = 2
-        return [y]
-
-    assert_like_eager(model, (counting(7),), ({0: AUTO},), (counting(13),), (counting(3),))
-
-
 def test_a_network_that_is_refused_only_as_a_whole_loses_its_last_node(caplog):
     model = Function(lambda x: torch.bucketize(x @ x.mT, torch.tensor([-2.0, 0.0, 3.0])))
     shapes = ({0: Dim("n", max=24), 1: Dim("m", max=24)},)

@@ -9,7 +9,7 @@ from tests.random_programs.program import Program
 from tests.random_programs.shrinking import shrink
 
 
-@pytest.mark.parametrize("seeds", [range(20, 32), [32], [33]], ids=str)
+@pytest.mark.parametrize("seeds", [range(20, 32), [32], [33], [20039]], ids=str)
 def test_a_plain_compile_gives_eagers_values(seeds):
     programs = list(map(draw, seeds))
     results = judge(programs) or [judge([each])[0] for each in programs]

@@ -142,4 +142,4 @@ def missing_kernel(operand: Operand, fed: Iterable[Consumer]) -> str | None:
 
 
 def no_convolution(name: str) -> str:
-    return f"this TensorRT builds no convolution on {name} activations (RTX 1.7 does; see docs/versions.md)"
+    return f"this TensorRT builds no convolution on {name} activations (RTX 1.7 does; see docs/limits.md)"
