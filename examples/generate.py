@@ -37,9 +37,9 @@ def save_chat(llm: torch.nn.Module, path: Path) -> trtparity.Report:
     return trtparity.save(program, (), path, kwargs=given, profiles=profiles)
 
 
-def generate(chat: torch.nn.Module, prompts: list[Tokens], count: int) -> list[Tokens]:
-    """Starts at position 0, and so a new conversation. All rows advance together, so none is padded."""
-    rows, start = [list(each) for each in prompts], 0
+def generate(chat: torch.nn.Module, prompts: list[Tokens], count: int, start: int = 0) -> list[Tokens]:
+    """The cache holds the tokens before `start`, so 0 begins new conversations. All rows advance together."""
+    rows = [list(each) for each in prompts]
     while (end := min(map(len, rows))) < max(map(len, prompts)) + count:
         end = min(end, start + MOST_AT_ONCE)
         ids = torch.tensor([row[start:end] for row in rows], device=DEVICE)

@@ -1,5 +1,6 @@
 """A compiled or loaded module takes its arguments as the model's signature does."""
 
+import functools
 import inspect
 import io
 import math
@@ -84,6 +85,51 @@ def test_variable_arguments():
     assert_same(module(X, Z, Y, last=Z, k=2), model(X, Z, Y, last=Z))
     with pytest.raises(TypeError, match="other"):
         module(X, Y, Z, last=X, other=1)
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x, y, scale=1.0):
+        return x * scale - y
+
+
+def with_another_default(forward):
+    return functools.wraps(forward)(lambda *args, scale=3.0: forward(*args, scale=scale))
+
+
+@pytest.mark.parametrize("entry", ["dynamo.compile", "compile"])
+@pytest.mark.parametrize(
+    "intercept",
+    [
+        lambda model: setattr(model, "forward", with_another_default(model.forward)),
+        lambda model: model.register_forward_pre_hook(lambda _, args: tuple(2 * each for each in args)),
+    ],
+    ids=["a wrapper", "a hook"],
+)
+def test_behind_the_users_own_code_only_the_exported_call_is_known(intercept, entry):
+    intercept(model := Scaled())
+    module = compiled(model, (X, Y), entry=entry)
+    assert_same(module(X, Y), model(X, Y))
+    for call in (lambda: module(X, Y, scale=1.0), lambda: module(X, y=Y)):
+        with pytest.raises(TypeError):
+            call()
+
+
+def test_a_model_that_gets_no_engine():
+    module = compiled(Scaled(), (X, Y), entry="compile", min_block_size=5)
+    assert_same(module(y=Y, x=X, scale=1.0), X - Y)
+    with pytest.raises(ValueError, match="y is"):
+        module(X, Y[0])
+
+
+def test_a_dict_in_another_order_raises_only_where_that_matters():
+    given, swapped = {"p": X, "q": Y}, {"q": Y, "p": X}
+    free = Stateful(lambda self, batch: {name: each + batch["q"] for name, each in batch.items()})
+    torch.testing.assert_close(compiled(free, (given,), entry="compile")(swapped), free(swapped))
+    joined = Stateful(lambda self, batch: torch.cat(list(batch.values())) * 2)
+    module = compiled(joined, (given,), entry="compile")
+    assert_same(module(given), joined(given))
+    with pytest.raises(ValueError, match=r"batch is in the order \['q'\], \['p'\]"):
+        module(swapped)
 
 
 def test_without_the_models_class_a_keyword_takes_no_position():

@@ -1,4 +1,4 @@
-"""The smallest faults that docs/measurements.md says that a check catches, and the same models without them."""
+"""The smallest faults that fail, as docs/measurements.md lists them, and the same models without them."""
 
 import pytest
 import torch

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import trtparity
 from trtparity.checking.verdict.rounding import moved
 
 
@@ -25,3 +26,16 @@ def test_moved_values_keep_their_form_and_stay_finite(shape):
     result = moved(values, 0.5, torch.Generator().manual_seed(0))
     assert (result.shape, result.dtype) == (values.shape, values.dtype)
     assert result.isfinite().all()
+
+
+def test_inputs_that_require_gradients_get_eagers_spread_too():
+    layers = torch.nn.Sequential(
+        torch.nn.LayerNorm(384), torch.nn.Linear(384, 384), torch.nn.Linear(384, 384)
+    )
+    model, x = lambda x, past: torch.cat([past, layers(x)]), torch.randn(64, 384)
+    reports = [
+        trtparity.check(model, (each, each + 1), min_block_size=1) for each in (x, x.clone().requires_grad_())
+    ]
+    assert [each.ok for each in reports] == [True, True]
+    assert reports[0].runs == reports[1].runs
+    assert reports[0].runs[0].spread

@@ -47,8 +47,9 @@ The two totals differ since each side leaves out the cases that it folds to a co
 - Integers, dtypes and shapes must equal eager's. Floats may differ by 1e-4, or by eight steps of fp16 or
   bf16, relative to each value and with no absolute floor. An op that sums gets as much of
   the median too. A float may match eager in float64 instead, and one of mixed types may be as close to
-  float32 as eager is. A result that is right only by the evaluator's [own choices](../extending.md#the-cpu-evaluator), such as the
-  order of ties in an unstable sort, counts as right.
+  float32 as eager is. A result that is right only by the evaluator's
+  [own choices](../extending.md#the-cpu-evaluator), such as the order of ties in an unstable sort,
+  counts as right.
 - The tiny, large and huge rows are OpInfo's values times 2**-30 (2**-12 in float16), 8 and 2**30.
 - To save time, the static cases of an op share one program unless that crashes.
 

@@ -130,6 +130,15 @@ def test_a_size_that_is_one_only_at_the_example():
     assert_like_eager(model, (counting(7, 5),), ({0: AUTO, 1: AUTO},), *others)
 
 
+def test_a_negated_size_as_a_bound_past_the_start():
+    def model(window, x):
+        n = x.shape[0]
+        return window[-n:] + 1, window[:-n].sum() + x, x[-(n // 2) :] + 1
+
+    others = [(counting(4), counting(n)) for n in (6, 7, 9)]
+    assert_like_eager(model, (counting(4), counting(5)), (None, {0: AUTO}), *others)
+
+
 def test_a_network_that_is_refused_only_as_a_whole_loses_its_last_node(caplog):
     model = Function(lambda x: torch.bucketize(x @ x.mT, torch.tensor([-2.0, 0.0, 3.0])))
     shapes = ({0: Dim("n", max=24), 1: Dim("m", max=24)},)

@@ -9,12 +9,27 @@ from tests.random_programs.program import Program
 from tests.random_programs.shrinking import shrink
 
 
-@pytest.mark.parametrize("seeds", [range(20, 32), [32], [33], [20039]], ids=str)
+@pytest.mark.parametrize("seeds", [range(20, 32), [32], [33]], ids=str)
 def test_a_plain_compile_gives_eagers_values(seeds):
     programs = list(map(draw, seeds))
     results = judge(programs) or [judge([each])[0] for each in programs]
     for program, result in zip(programs, results, strict=True):
         assert result.outcome == RIGHT, f"{result}\n{program}"
+
+
+FOUND = {
+    "a written slice that has one element at the example": 20039,
+    "a range that a test of strides would narrow": 21416,
+    "a bound of -n before the axis's start": 21418,
+    "a select between equal branches": 21481,
+    "a long division behind a reduction": 21639,
+}
+
+
+@pytest.mark.parametrize("seed", FOUND.values(), ids=FOUND)
+def test_what_it_has_found_stays_right(seed):
+    (result,) = judge([draw(seed)])
+    assert result.outcome == RIGHT, f"{result}\n{draw(seed)}"
 
 
 def written(*lines):

@@ -163,11 +163,17 @@ def small_llama(pretrained):
 def test_a_chat_model(recipe):
     done = recipe("A chat model")
     assert_one_engine_each(done.reports)
-    long_prompts = [np.random.default_rng(size).integers(128, size=size).tolist() for size in (133, 131)]
-    for prompts in (done.prompts, long_prompts, [[7], [9, 2]]):  # each is a new conversation
-        for prompt, answer in zip(prompts, done.generate(done.chat, prompts, 4), strict=True):
-            logits = done.llm(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits
-            assert logits[0, -4:].argmax(-1).tolist() == answer
+
+    def checked_texts(prompts, start=0):
+        answers = done.generate(done.chat, prompts, 4, start)
+        assert all(
+            generate.is_greedy_in_eager(done.llm, *each) for each in zip(prompts, answers, strict=True)
+        )
+        return [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+
+    checked_texts([np.random.default_rng(size).integers(128, size=size).tolist() for size in (133, 131)])
+    texts = checked_texts([[7], [9, 2, 5, 6]])  # a new conversation
+    checked_texts([[*texts[0], 3, 4], [*texts[1], 8]], start=1 + 4 - 1)
 
 
 @pytest.mark.weekly

@@ -38,6 +38,12 @@ def test_the_program_keeps_the_models_parameters(saved):
     assert_takes_the_models_calls(saved(Denoiser(), args, kwargs=kwargs)[1])
 
 
+def test_the_program_keeps_the_order_of_a_dict_that_the_model_depends_on(saved):
+    _, module = saved(lambda batch: torch.cat(list(batch.values())) * 2, ({"p": X, "q": X + 1},))
+    with pytest.raises(ValueError, match="in the order"):
+        module({"q": X, "p": X})
+
+
 def test_without_a_gpu_a_program_loads_in_the_block_that_saved_it(tmp_path):
     steps = {tmp_path / "up.pt2": lambda x: x * 2 + 1, tmp_path / "down.pt2": lambda x: x * 2 - 1}
     trtparity.save(torch.neg, (X,), tmp_path / "earlier.pt2")

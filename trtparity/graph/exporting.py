@@ -15,7 +15,8 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.borrowing import keeping_attributes
-from trtparity.graph.marks import PARAMETERS
+from trtparity.graph.dict_order import depends_on_dict_order
+from trtparity.graph.marks import NEEDS_DICT_ORDER, PARAMETERS
 from trtparity.graph.nodes import packet, value_of
 from trtparity.graph.parameters import parameters_of
 
@@ -26,13 +27,20 @@ Assignments = dict[str, tuple[Tensor, Tensor]]
 
 
 def export_with_assignments(model: torch.nn.Module, *args: Any, **kwargs: Any) -> ExportedProgram:
-    """`torch.export.export`. If the next call would read an assigned buffer, the program writes to it."""
+    """`torch.export.export`. If the next call would read an assigned buffer, the program writes to it.
+
+    Its module's `meta` also says how the model may be called.
+    """
     program, assigned = _export(model, (), args, kwargs)
     buffers, names = program.graph_signature.inputs_to_buffers, _first_names(model)
     inputs = program.graph.find_nodes(op="placeholder")
     read = {names.get(buffers.get(node.name, "")): node for node in inputs if node.users}
     lost = [name for name, pair in assigned.items() if name in read and not _is_a_cast(read[name], *pair)]
-    return _export(model, lost, args, kwargs)[0] if lost else program
+    if lost:
+        program = _export(model, lost, args, kwargs)[0]
+    needs_order = depends_on_dict_order(model, program, lambda: _export(model, lost, args, kwargs)[0])
+    program.graph_module.meta.update({PARAMETERS: parameters_of(model), NEEDS_DICT_ORDER: needs_order})
+    return program
 
 
 def _export(
@@ -45,7 +53,6 @@ def _export(
             )
         program = torch.export.export(model, *args, **kwargs)
     _aim_assignments(program, list(own))
-    program.graph_module.meta[PARAMETERS] = parameters_of(model.forward)
     return program, inner
 
 

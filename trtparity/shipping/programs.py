@@ -31,7 +31,7 @@ def write(file: BinaryIO, compiled: Compiled, report: Report) -> str | None:
     gpus = report.gpu.split(", ")
     note: dict[str, Any] = {"gpus": gpus, "versions": report.versions}
     note |= {"merged": list(compiled.signature.merged.items()), "conditions": compiled.signature.conditions}
-    note["parameters"] = compiled.signature.parameters
+    note |= {name: getattr(compiled.signature, name) for name in ("parameters", "needs_dict_order")}
     major, minor = map(int, gpus[0].split("."))
     engines = {archive.entry_of(each.name): each for each in compiled.partitions}
     try:

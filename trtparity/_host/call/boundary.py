@@ -27,4 +27,5 @@ def restore_call(module: GraphModule, signature: Signature, results: Results) ->
     store_where_traced(module)
     if signature.layout:
         graph.set_codegen(forward_of(signature, targets))
+        vars(module)["validate_inputs"] = False  # without an engine, it is export's module, with its own test
     module.recompile()

@@ -71,6 +71,9 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
         names |= {index: parameter + pytree.keystr(path) for path, index in leaves}
         if not isinstance(nested, int):
             before.append(f"require_leaves({parameter!r}, {len(leaves)}, {parameter})")
+            if signature.needs_dict_order:
+                paths = [pytree.keystr(path) for path, _ in leaves]
+                before.append(f"require_order({parameter!r}, {paths!r}, {parameter})")
     tensors: dict[Place, str] = {name: f"self.{name}" for name in signature.state}
     for index, value in enumerate(signature.arguments):
         if isinstance(value, int | float | str | None):

@@ -146,3 +146,9 @@ def require_leaves(name: str, count: int, value: Any) -> None:
         _refuse(name, "None", f"a container of {count} value(s)")
     if (found := len(pytree.tree_leaves(value))) != count:
         _refuse(name, f"a {type(value).__name__} that holds {found} value(s)", str(count))
+
+
+@_guard
+def require_order(name: str, paths: list[str], value: Any) -> None:
+    if (found := [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(value)]) != paths:
+        _refuse(name, f"in the order {', '.join(found)}", f"{', '.join(paths)}, on which the model depends")

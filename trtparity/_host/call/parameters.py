@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from trtparity.graph.parameters import NO_LITERAL, Parameter
+from trtparity.graph.parameters import EITHER, KEYWORD_ONLY, NO_LITERAL, POSITIONAL_ONLY, Declared, Parameter
 
 Parameters = Sequence[Parameter]
 
 
-def choose(declared: Collection[Parameters], layout: Any) -> Parameters:
+def choose(declared: Collection[Declared], layout: Any) -> Parameters:
     """Unless just one of the `declared` fits the exported call, a keyword's position is unknown."""
     count = layout.in_spec.child(0).num_children
     by_position, by_keyword = layout.orig_args[:count], layout.orig_args[count:]
-    fitting = [each for each in declared if _fits(each, by_position, by_keyword)]
-    named = {each.name: each for each in fitting[0]} if len(fitting) == 1 else {}
+    fitting = [each for each in declared if each is None or _fits(each, by_position, by_keyword)]
+    named = {each.name: each for each in fitting[0] or ()} if len(fitting) == 1 else {}
+    kind = POSITIONAL_ONLY if None in fitting else EITHER
     # The names that export made up for `*args`, and the keywords that went into `**kwargs`, are not declared.
-    first = [named.pop(name, Parameter(name)) for name in by_position]
-    others = [Parameter(name, is_keyword_only=True) for name in by_keyword if name not in named]
+    first = [named.pop(name, Parameter(name, kind=kind)) for name in by_position]
+    others = [Parameter(name, kind=KEYWORD_ONLY) for name in by_keyword if name not in named]
     return [*first, *named.values(), *others]
 
 
 def _fits(declared: Parameters, by_position: Sequence[str], by_keyword: Sequence[str]) -> bool:
-    positional = (each.name for each in declared if not each.is_keyword_only)
+    positional = (each.name for each in declared if each.kind != KEYWORD_ONLY)
     required = {each.name for each in declared if each.default is None}
     is_in_order = all(name == given for name, given in zip(positional, by_position, strict=False))
     return is_in_order and required <= {*by_position, *by_keyword}
@@ -32,8 +33,8 @@ def _fits(declared: Parameters, by_position: Sequence[str], by_keyword: Sequence
 def source_of_forward(parameters: Parameters, exported: Sequence[str], callee: str) -> str:
     """A function of its own, since a parameter such as `device` would hide a name that the graph uses."""
     spelt, tests, follows_a_default = ["self"], [], False
-    for name, default, is_keyword_only in parameters:
-        if is_keyword_only and "*" not in spelt:
+    for name, default, kind in parameters:
+        if kind == KEYWORD_ONLY and "*" not in spelt:
             spelt.append("*")
         follows_a_default |= default is not None  # an unpickled module has no `*`, and so needs one for each
         spelt.append(f"{name}={default or NO_LITERAL}" if follows_a_default else name)
@@ -41,5 +42,7 @@ def source_of_forward(parameters: Parameters, exported: Sequence[str], callee: s
             tests.append(f"require_default({name!r}, {default}, {name})")
         elif follows_a_default and default in (None, NO_LITERAL):
             tests.append(f"require_given({name!r}, {name})")
+    if count := sum(each.kind == POSITIONAL_ONLY for each in parameters):
+        spelt.insert(1 + count, "/")
     call = f"return {callee}({', '.join(['self', *exported])})"
     return "\n    ".join([f"def forward({', '.join(spelt)}):", *tests, call])

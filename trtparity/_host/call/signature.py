@@ -21,9 +21,9 @@ from trtparity._host.call import bindings, parameters
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
 from trtparity.graph.exporting import assignments, require_one_form
-from trtparity.graph.marks import SIGNATURE
+from trtparity.graph.marks import NEEDS_DICT_ORDER, SIGNATURE
 from trtparity.graph.nodes import value_of
-from trtparity.graph.parameters import Parameter, declared_parameters
+from trtparity.graph.parameters import Declared, Parameter, declared_parameters
 
 aten = torch.ops.aten
 logger = logging.getLogger("trtparity")
@@ -61,10 +61,11 @@ class Signature:
     """The results that are views of an argument which the model does not write."""
     layout: Any = None
     """FX's record of how arguments and results nest. None under `torch.compile`, where they are flat."""
-    declared: Collection[Sequence[Parameter]] = ()
+    declared: Collection[Declared] = ()
     """What the parameters of the model's `forward` may be."""
     parameters: Sequence[Parameter] = ()
     """Those of the compiled module's `forward`."""
+    needs_dict_order: bool = False
     may_bind_state: bool = False
 
     def inputs(self, graph: Graph) -> dict[Place, Node]:
@@ -112,6 +113,7 @@ def after_the_inputs(graph: Graph) -> Node:
 def read_program(program: ExportedProgram) -> Signature:
     """Reads what the decompositions erase, such as that `return self.total.add_(x)` returns the buffer."""
     graph, signature = program.graph, Signature(declared=declared_parameters(program))
+    signature.needs_dict_order = program.graph_module.meta.get(NEEDS_DICT_ORDER, False)
     inputs = zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     state = {node: spec.target for node, spec in inputs if spec.target}
     arguments = [node for node in graph.find_nodes(op="placeholder") if node not in state]

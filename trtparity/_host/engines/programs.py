@@ -107,6 +107,7 @@ def _add_guards(module: Any, note: Mapping[str, Any]) -> None:
     signature = Signature(merged=dict(note["merged"]), conditions=note["conditions"])
     signature.layout = graph._codegen.pytree_info
     signature.parameters = [Parameter(*each) for each in note.get("parameters", ())]
+    signature.needs_dict_order = note.get("needs_dict_order", False)
     signature.arguments = [node.meta.get("val") for node in inputs]
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target = write.args[0]

@@ -108,4 +108,4 @@ def _lost_in_one_cuda_graph(module: Any) -> str | None:
         layout and layout.out_spec not in flat
     ):
         return "returns more than a sequence of tensors"
-    return "needs guards on its arguments" if re.search("require_(frozen|equal)", module.code) else None
+    return "needs guards on its arguments" if re.search("require_(frozen|equal|order)", module.code) else None

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from types import CodeType
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from trtparity._host.assumptions.size_one import keeping_formulas_dynamic
+from trtparity._host.assumptions.later_questions import assuming_no_more
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced, replaced_throughout
 from trtparity._host.releases import only_on
@@ -27,11 +24,7 @@ def patch() -> Iterator[None]:
     @functools.wraps(stock_lowering)
     def post_lowering(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         shape_env = shape_env_of(gm.graph.find_nodes(op="placeholder"))
-        with (
-            _without_cpu_libraries(),
-            _ignoring_contiguity_tests(shape_env) if shape_env else nullcontext(),
-            keeping_formulas_dynamic(shape_env),
-        ):
+        with _without_cpu_libraries(), assuming_no_more(shape_env, *_contiguity_tests()):
             return stock_lowering(gm, *args, **kwargs)
 
     with replaced_throughout("torch_tensorrt", stock_lowering, post_lowering), _skipping_branches():
@@ -63,20 +56,8 @@ def _without_cpu_libraries() -> Iterator[None]:
         yield
 
 
-def _ignoring_contiguity_tests(shape_env: Any) -> AbstractContextManager[None]:
-    """PyTorch's contiguity tests ask whether a tensor has two elements, which would narrow a size's range."""
-    stock_evaluate, tests = shape_env.evaluate_sym_node, _contiguity_tests()
-
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        is_on_strides = any(frame.f_code in tests for frame, _ in traceback.walk_stack(sys._getframe()))
-        with shape_env.suppress_guards() if is_on_strides else nullcontext():
-            return stock_evaluate(*args, **kwargs)
-
-    return replaced(shape_env, "evaluate_sym_node", evaluate)
-
-
-def _contiguity_tests() -> tuple[CodeType, ...]:
+def _contiguity_tests() -> tuple[Any, ...]:
     common: Any = torch._prims_common
     if hasattr(common, "_is_non_overlapping_and_dense_or_false"):
-        return common.is_contiguous.__code__, common._is_non_overlapping_and_dense_or_false.__code__
-    return common.is_contiguous.__code__, common.is_non_overlapping_and_dense.__code__  # older PyTorch
+        return common.is_contiguous, common._is_non_overlapping_and_dense_or_false
+    return common.is_contiguous, common.is_non_overlapping_and_dense  # older PyTorch

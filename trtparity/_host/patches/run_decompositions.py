@@ -1,4 +1,4 @@
-"""Keeps the decompositions of a compile from fixing a dynamic size that export left free."""
+"""Keeps the decompositions of a compile from narrowing a dynamic size that export left free."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch._prims_common import is_contiguous_for_memory_format
 from torch.export import ExportedProgram
 
-from trtparity._host.assumptions.size_one import keeping_formulas_dynamic
+from trtparity._host.assumptions.later_questions import assuming_no_more
 from trtparity._host.call.signature import read_early
 from trtparity._host.patching import replaced
 from trtparity.graph.sizes import shape_env_of
@@ -20,7 +21,8 @@ def patch() -> AbstractContextManager[None]:
     @functools.wraps(stock_run)
     def run_decompositions(program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
         is_in_a_compile = read_early.get() is not None
-        with keeping_formulas_dynamic(shape_env_of(program.graph.nodes) if is_in_a_compile else None):
+        shape_env = shape_env_of(program.graph.nodes) if is_in_a_compile else None
+        with assuming_no_more(shape_env, is_contiguous_for_memory_format):
             return stock_run(program, *args, **kwargs)
 
     return replaced(ExportedProgram, "run_decompositions", run_decompositions)

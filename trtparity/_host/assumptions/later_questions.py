@@ -1,10 +1,14 @@
-"""Keeps a size such as `n // 4` dynamic where it is 1 at the example alone.
+"""Keeps a compile from assuming more of the sizes than export did. PyTorch would answer from the example.
 
-Broadcasting asks whether a size is 1. PyTorch answers from the example, and then takes that size for static.
+Broadcasting asks whether a size is 1, which a formula such as `n // 4` may be at the example alone.
+A test of strides asks whether a tensor has two elements, and its answer would narrow a size's range.
 """
 
 from __future__ import annotations
 
+import sys
+import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,19 +18,22 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from trtparity._host.patching import replaced
 
 
-def keeping_formulas_dynamic(shape_env: Any) -> AbstractContextManager[None]:
-    """Such a size is not 1, as for a symbol, unless its range or a guard of the model's export says so."""
+def assuming_no_more(shape_env: Any, *stride_tests: Callable[..., Any]) -> AbstractContextManager[None]:
+    """A formula is not 1, unless its range or export says so. What `stride_tests` ask leaves no guard."""
     if shape_env is None:
         return nullcontext()
     stock_evaluate, guards = shape_env.evaluate_sym_node, (each.expr for each in shape_env.guards)
     assumed_one = [each.free_symbols for each in guards if each.is_Equality and _compares_with_one(each)]
+    codes = {each.__code__ for each in stride_tests}
 
     def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
         test = question.expr
         is_open = _compares_with_one(test) and shape_env._maybe_evaluate_static(test) is None
         if is_open and test.free_symbols not in assumed_one:
             return sympy.false if test.is_Equality else sympy.true
-        return stock_evaluate(question, *args, **kwargs)
+        is_on_strides = any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+        with shape_env.suppress_guards() if is_on_strides else nullcontext():
+            return stock_evaluate(question, *args, **kwargs)
 
     return replaced(shape_env, "evaluate_sym_node", evaluate)
 
