@@ -37,6 +37,7 @@ def moved(value: Any, share: float, generator: torch.Generator, noise: Any = Non
     """Moves each float at random, by up to that share of its magnitude plus `noise`."""
     if not precision_of(value):
         return value
+    value = value.detach()  # `out=` takes no tensor that requires a gradient
     if value.is_complex():
         return torch.view_as_complex(moved(torch.view_as_real(value.resolve_conj()), share, generator))
     sizes = value if noise is None else value.abs().float() + noise / share

@@ -84,7 +84,6 @@ class Eager:
             self._kept[seed] = results
         return results
 
-    @torch.no_grad()
     def _run(self, seed: int | None = None) -> Results:
         """With a seed, every float moves by up to its last bit."""
         generator, selected = torch.Generator().manual_seed(seed or 0), {}
