@@ -17,6 +17,7 @@ from torch.nn import (
     ReLU,
     Sequential,
     SiLU,
+    Tanh,
     functional,
 )
 from torch.utils.flop_counter import FlopCounterMode
@@ -89,6 +90,15 @@ def test_the_float_figures_are_those_of_the_float_model():
     for shown in (" ".join(str(report).split()), report.to_html()):
         assert f"moved a call (quantized: {report.bytes_moved / floats.bytes_moved:.0%})" in shown
     assert Report.from_json(report.to_json()) == report
+
+
+@pytest.mark.parametrize("is_fast", [True, False], ids=["fast", "global"])
+def test_each_engine_of_a_split_model_reads_its_weights_narrow(is_fast):
+    model, x = Sequential(Linear(256, 256), Tanh(), Linear(256, 256)).half(), torch.randn(4, 256).half()
+    settings = {"torch_executed_ops": {"torch.ops.aten.tanh.default"}, "use_fast_partitioner": is_fast}
+    report = assert_matches_eager(int4(model), (x,), allow_fallback=True, **settings)
+    assert (report.engines, report.warnings) == (2, [])
+    assert [each.reads for each in report.layers] == [["float16", "int4"]] * 2
 
 
 def test_int8_on_both_factors_is_int8_arithmetic():

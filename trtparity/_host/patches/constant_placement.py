@@ -1,19 +1,58 @@
 """Keeps a constant in the partition of the op that reads it.
 
 The global partitioner puts a constant into any engine, and an engine cannot return narrow codes.
+The fast one puts each node into the first engine that can compute it, which would then expand the weights
+of all later engines, and return them as floats.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
-from contextlib import AbstractContextManager
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+from torch.fx import Graph, Node
 
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.nodes import dtype_of
 
 
-def patch(ops: Container[Any]) -> AbstractContextManager[None]:
+@contextmanager
+def patch(ops: Container[Any]) -> Iterator[None]:
+    with _in_the_global_partitioner(ops), _in_the_fast_partitioner():
+        yield
+
+
+def _in_the_fast_partitioner() -> AbstractContextManager[None]:
+    partitioner_class = upstream("dynamo.partitioning._adjacency_partitioner:TRTPartitioner")
+    stock_removal = partitioner_class.remove_small_acc_subgraphs
+
+    def remove_small_acc_subgraphs(partitioner: Any, subgraphs: list[Any]) -> Any:
+        places = {node: at for at, each in enumerate(subgraphs) for node in each.nodes}
+        for node in reversed(_computed_from_constants(partitioner.module.graph)):
+            own = places[node]
+            first_read = min((places.get(user, own) for user in node.users), default=own)
+            if first_read != own and subgraphs[own].is_acc and subgraphs[first_read].is_acc:
+                subgraphs[own].nodes.remove(node)
+                subgraphs[first_read].nodes.append(node)
+                places[node] = first_read
+        return stock_removal(partitioner, subgraphs)
+
+    return replaced(partitioner_class, "remove_small_acc_subgraphs", remove_small_acc_subgraphs)
+
+
+def _computed_from_constants(graph: Graph) -> list[Node]:
+    """Folding has left only such tensors as a weight's dequantize and its views."""
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        is_constant = all(each.op == "get_attr" or each in found for each in node.all_input_nodes)
+        if node.op == "call_function" and is_constant and dtype_of(node):
+            found[node] = None
+    return list(found)
+
+
+def _in_the_global_partitioner(ops: Container[Any]) -> AbstractContextManager[None]:
     partitioner_class = upstream("dynamo.partitioning._global_partitioner:TRTPartitioner")
     stock_proposal = upstream("dynamo.partitioning._global_partitioner:TRTPartitioner.propose_partitions")
 
