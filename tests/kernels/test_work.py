@@ -1,6 +1,7 @@
 """The rows that a kernel touches, its multiply-adds, and the float model beside a quantized one."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -182,6 +183,22 @@ def test_the_report_names_unfused_attention_and_uncounted_work():
     (warning,) = report.warnings
     assert all(words in warning for words in ("1 attention", "did not fuse", "heads up to 256"))
     assert "1 node in PyTorch is not counted" in " ".join(str(report).split())
+
+
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases do not convert the CPU's attention")
+def test_a_repairs_cost_is_its_own_kernels_without_the_layer_that_it_wraps():
+    def model(query, key, mask):
+        return functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True)
+
+    args = (
+        torch.randn(1, 8, 4, 64).half(),
+        torch.randn(1, 2, 2048, 64).half(),
+        torch.rand(1, 1, 4, 2048) > 0.5,
+    )
+    shown = " ".join(str(assert_parity(model, args)).split())
+    assert re.search(r"zero_fully_masked_rows \([^)]*\) first", shown)
+    remainders = " ".join(str(assert_parity(lambda x: x % 3, (torch.randn(1000),))).split())
+    assert re.search(r"exact_float_remainder .* \(1 kernel of its own, \d+ kB moved\)", remainders)
 
 
 def test_a_scatter_at_a_dynamic_count_of_positions_has_known_bytes():

@@ -85,6 +85,7 @@ def declared_parameters(program: ExportedProgram) -> set[Declared]:
 
 
 def _subclasses(base: type) -> Iterator[Any]:
-    for each in type.__subclasses__(base):
+    children: list[type] = type.__subclasses__(base)
+    for each in children:
         yield each
         yield from _subclasses(each)

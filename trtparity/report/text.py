@@ -267,8 +267,9 @@ def _nodes(report: Findings) -> Iterator[str]:
 
 
 def _costs_of_repairs(report: Findings, repaired: Sequence[NodeReport]) -> dict[str, str]:
-    """By each repair's reason, the kernels that compute nothing but its nodes."""
-    reasons = {node.name: node.reason for node in repaired}
+    """By each repair's reason, the kernels of its nodes alone. A matmul or an attention was there before."""
+    layers = {layer.name for layer in report.layers}
+    reasons = {node.name: node.reason for node in repaired if node.name not in layers}
     own: dict[str, list[int]] = {}
     for kernel in report.kernels:
         reason, *others = {reasons.get(name) for name in kernel.nodes} or {None}
