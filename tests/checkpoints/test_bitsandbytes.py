@@ -29,6 +29,12 @@ def test_a_checkpoint_is_one_engine_with_narrow_weights():
     assert "expanded to floats" in report.warnings[0]
 
 
+def test_by_default_it_moves_what_the_float_layer_moves():
+    x, floats = torch.randn(8, 256).half(), nn.Linear(256, 256).half()
+    report = assert_parity(trtparity.prepare(layer(256, 256, quant_type="nf4")), (x,), prefer="auto")
+    assert report.bytes_moved <= 1.02 * assert_parity(floats, (x,)).bytes_moved
+
+
 CASES = {
     "nf4": {"quant_type": "nf4"},
     "fp4": {"quant_type": "fp4", "compress_statistics": False},

@@ -23,6 +23,7 @@ FOUND = {
     "a bound of -n before the axis's start": 21418,
     "a select between equal branches": 21481,
     "a long division behind a reduction": 21639,
+    "a slice that is empty at the example, and on its guard's boundary": 22837,
 }
 
 

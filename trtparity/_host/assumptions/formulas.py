@@ -15,21 +15,25 @@ from trtparity.graph.sizes import Point
 
 
 @functools.lru_cache(1024)
-def as_function(test: Any) -> tuple[list[Any], Callable[..., bool]]:
+def as_function(test: Any) -> tuple[list[Any], Callable[..., Any]]:
     """Its symbols, and the test as a function of their values. It is false where it would divide by 0."""
     symbols = sorted(test.free_symbols, key=str)
     source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(test)}"
     evaluate = eval(source, {**SYMPY_INTERP, "math": math, "torch": torch})
 
-    def function(*sizes: int) -> bool:
+    def function(*sizes: int) -> Any:
         try:
-            return bool(evaluate(*sizes))
+            return evaluate(*sizes)
         except ZeroDivisionError:
             return False
 
     return symbols, function
 
 
-def holds(test: Any, point: Point) -> bool:
-    symbols, function = as_function(test)
+def value_at(formula: Any, point: Point) -> Any:
+    symbols, function = as_function(formula)
     return function(*map(point.__getitem__, symbols))
+
+
+def holds(test: Any, point: Point) -> bool:
+    return bool(value_at(test, point))

@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_map_only
 
 from trtparity._host.assumptions.arguments import Arguments, source_name
 from trtparity._host.assumptions.evidence import Evidence
-from trtparity._host.assumptions.formulas import as_function, holds
+from trtparity._host.assumptions.formulas import as_function, holds, value_at
 from trtparity._host.patching import replaced
 from trtparity.graph.node_shapes import distinct_nodes
 from trtparity.graph.sizes import Point, fake_mode_of
@@ -88,7 +88,7 @@ class Guards:
         traced = list(filter(self._has_no_small_size, failing))
         if not (allowed := [x for x in traced if all(holds(each, x) for each in evidence.answers)]):
             return not traced
-        if not all(map(evidence.keeps_shapes, _ends_and_middle(allowed))):
+        if not all(map(evidence.keeps_shapes, [*_ends_and_middle(allowed), *_farthest(test, allowed)])):
             return False
         if all(holds(test, each) for each in self._agreeing) and evidence.compare(allowed[0]) == "agrees":
             self._agreeing.append(allowed[0])
@@ -162,3 +162,9 @@ def _tried_of_each(test: Any) -> int:
 
 def _ends_and_middle(points: Sequence[Point]) -> list[Point]:
     return [points[at] for at in sorted({0, len(points) // 2, len(points) - 1})]
+
+
+def _farthest(test: Any, points: Sequence[Point]) -> list[Point]:
+    """From each comparison's boundary, on which both of its answers may mean the same."""
+    gaps = (abs(each.lhs - each.rhs) for each in test.atoms(sympy.core.relational.Relational))
+    return [max(points, key=functools.partial(value_at, each)) for each in gaps]

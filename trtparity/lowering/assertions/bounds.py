@@ -72,7 +72,7 @@ class Bounds:
         if dtype_of(x) not in (torch.int32, torch.int64) or depth > _MAX_DEPTH:
             return Interval()
         if x not in self._known:
-            is_constant = self._graph.constants.is_foldable(x)
+            is_constant = self._graph.constants.is_known(x)
             self._known[x] = self._of_constant(x) if is_constant else self._of_op(x, depth + 1)
         return self._known[x]
 
