@@ -7,8 +7,7 @@ A test of strides asks whether a tensor has two elements, and its answer would n
 from __future__ import annotations
 
 import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,18 +23,24 @@ def assuming_no_more(shape_env: Any, *stride_tests: Callable[..., Any]) -> Abstr
         return nullcontext()
     stock_evaluate, guards = shape_env.evaluate_sym_node, (each.expr for each in shape_env.guards)
     assumed_one = [each.free_symbols for each in guards if each.is_Equality and _compares_with_one(each)]
-    codes = {each.__code__ for each in stride_tests}
+    codes = {id(each.__code__) for each in stride_tests}  # a code object is slow to hash
 
     def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
         test = question.expr
         is_open = _compares_with_one(test) and shape_env._maybe_evaluate_static(test) is None
         if is_open and test.free_symbols not in assumed_one:
             return sympy.false if test.is_Equality else sympy.true
-        is_on_strides = any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
-        with shape_env.suppress_guards() if is_on_strides else nullcontext():
+        with shape_env.suppress_guards() if _is_called_by(codes) else nullcontext():
             return stock_evaluate(question, *args, **kwargs)
 
     return replaced(shape_env, "evaluate_sym_node", evaluate)
+
+
+def _is_called_by(codes: Container[int]) -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and id(frame.f_code) not in codes:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _compares_with_one(test: Any) -> bool:
