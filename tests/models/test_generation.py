@@ -11,7 +11,7 @@ from tests.models.generation import Generator, sample
 from tests.support import assert_identical
 
 
-@pytest.mark.sweep
+@pytest.mark.weekly
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @torch.no_grad()
 def test_greedy_tokens_equal_eagers(kind):

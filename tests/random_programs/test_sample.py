@@ -24,6 +24,7 @@ FOUND = {
     "a select between equal branches": 21481,
     "a long division behind a reduction": 21639,
     "a slice that is empty at the example, and on its guard's boundary": 22837,
+    "the variance along an axis of a 0-d tensor": 25237,
 }
 
 

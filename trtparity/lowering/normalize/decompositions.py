@@ -52,7 +52,8 @@ def _var(x: Tensor, dims: list[int] | None, correction: float | None = 1, **_: A
     dims = dims or list(range(x.dim()))
     correction = 1 if correction is None else correction
     deviations = x - x.mean(dims, keepdim=True)
-    count = math.prod(x.shape[dim] for dim in dims) - (correction if correction % 1 else int(correction))
+    sizes = x.shape or (1,)  # a 0-d tensor takes the axes 0 and -1
+    count = math.prod(sizes[dim] for dim in dims) - (correction if correction % 1 else int(correction))
     return (deviations * deviations).sum(dims) / (max(count, 0) if isinstance(count, int | float) else count)
 
 
