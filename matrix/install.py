@@ -86,7 +86,8 @@ def try_building(folder):
     for gpu, stored in (("8.6", "HALF"), ("8.9", "FP8")):
         engine = folder / f"{gpu}.engine"
         command = ("user/bin/trtparity", "build", "fp8.pt2", "-o", engine, "--gpu", gpu, "--json")
-        report = json.loads(run(*command, "--html", "page.html", folder=folder).stdout)
+        # By default, RTX 1.6 stores these as floats on any target, since it has no kernel for them.
+        report = json.loads(run(*command, "--prefer", "size", "--html", "page.html", folder=folder).stdout)
         is_whole = engine.stat().st_size == report["engine_bytes"] and (folder / "page.html").stat().st_size
         require(
             is_whole and report["gpu"] == gpu and report["constants"].get(stored, 0) >= 64 * 64,
