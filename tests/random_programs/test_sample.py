@@ -17,23 +17,6 @@ def test_a_plain_compile_gives_eagers_values(seeds):
         assert result.outcome == RIGHT, f"{result}\n{program}"
 
 
-FOUND = {
-    "a written slice that has one element at the example": 20039,
-    "a range that a test of strides would narrow": 21416,
-    "a bound of -n before the axis's start": 21418,
-    "a select between equal branches": 21481,
-    "a long division behind a reduction": 21639,
-    "a slice that is empty at the example, and on its guard's boundary": 22837,
-    "the variance along an axis of a 0-d tensor": 25237,
-}
-
-
-@pytest.mark.parametrize("seed", FOUND.values(), ids=FOUND)
-def test_what_it_has_found_stays_right(seed):
-    (result,) = judge([draw(seed)])
-    assert result.outcome == RIGHT, f"{result}\n{draw(seed)}"
-
-
 def written(*lines):
     inputs = ("x", torch.float32, ("n", "m")), ("y", torch.int64, ("m",))
     return Program(0, 0, inputs, lines, ((3, 2),))

@@ -2,11 +2,12 @@
 
 Those converters return indices and sums of bools as int32, a vector for a 0-d tensor, and static sizes as
 unknown ones. Torch-TensorRT casts only an engine's outputs, so the next node would get the wrong type.
-They also compute on sizes in int32, where a product may wrap.
+They also compute on sizes in int32, where a product may wrap, and reshape an empty axis to the input's size.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -46,7 +47,9 @@ def patch() -> AbstractContextManager[None]:
             args = [_in_int64(self.ctx, x, f"{node.name}_int64_{at}") for at, x in enumerate(args)]
         elif _is_a_size_beside_a_0d_int64(node):
             args = [_cast(network, x, "INT64") if isinstance(x, trt.ITensor) else x for x in args]
+        first_layer = network.num_layers
         result = stock_call(self, target, tuple(args), kwargs)
+        _take_computed_zeros_as_sizes(node, map(network.get_layer, range(first_layer, network.num_layers)))
         if is_size_arithmetic and isinstance(result, trt.ITensor) and fits_int32(wanted, maxima):
             result = _cast(network, result, "INT32")  # as the converters that take a size expect it
         if result is None and wanted is not None and node.users:  # such as a layer norm's mean
@@ -62,6 +65,15 @@ def patch() -> AbstractContextManager[None]:
         return result
 
     return replaced(interpreter, "call_function", call_function)
+
+
+def _take_computed_zeros_as_sizes(node: Node, layers: Iterable[Any]) -> None:
+    """By default, a 0 among a shuffle's sizes stands for the size of that axis of its input."""
+    reshapes = [each for each in layers if each.type.name == "SHUFFLE" and each.num_inputs == 2]
+    if reshapes and host_api.package_of_converter(node) == "torch_tensorrt":
+        for layer in reshapes:
+            layer.__class__ = tensorrt().IShuffleLayer
+            layer.zero_is_placeholder = False
 
 
 def _largest_sizes(interpreter: Any) -> Point:

@@ -1,0 +1,49 @@
+"""Programs in which `make random-programs` found a fault."""
+
+import pytest
+import torch
+
+from tests.random_programs.judging import RIGHT, judge
+from tests.random_programs.program import SIZES, Program
+
+
+def program(*lines, shape=("n", "m"), dtype=torch.float32, sizes=SIZES):
+    return Program(0, 0, (("x", dtype, shape), ("y", dtype, shape)), lines, sizes)
+
+
+FOUND = {
+    "a written slice that has one element at the example": program(
+        "v2 = torch.fmod(x.min(0)[0], min(n, 4))",
+        "v3 = v2.clone(); v3[(-n // 3):(n % 4)] = 2",
+        "v4 = v3 / ((n + 1) // 2)",
+        dtype=torch.bool,
+    ),
+    "a range that a test of strides would narrow": program(
+        "v2 = torch.fake_quantize_per_tensor_affine(x.sum(-2), 0.5, -1, -128, 127)",
+        "v3 = v2.unfold(0, 2, 3).tanh()",
+        shape=("n", "m", 4),
+        sizes=SIZES[:4],
+    ),
+    "a bound of -n before the axis's start": program(
+        "v2 = -x[:, :, -m:9]", shape=("n", "m", 4), dtype=torch.int64
+    ),
+    "a select between equal branches": program(
+        "v2 = x.all()", "v3 = torch.where(v2 > 0, v2, v2)[None].cumsum(-1)", shape=("n",), sizes=SIZES[:1]
+    ),
+    "a long division behind a reduction": program(
+        "v2 = (-2 - x.amin(-1)) % max(n, m)", "v3 = v2.transpose(-1, 0).count_nonzero(0)", shape=(2, "n", "m")
+    ),
+    "a slice that is empty at the example, and on its guard's boundary": program(
+        "v2 = x + y", "v3 = v2.clone(); v3[:, (n + 3)::2] *= 2", "v4 = v3.diff(dim=-2)", sizes=SIZES[:4]
+    ),
+    "the variance along an axis of a 0-d tensor": program("v2 = x.sum().var(-1, correction=0)"),
+    "a reshape to a computed size of 0": program(
+        "v2 = (x[:, :, -m:-1:3] + 1).flatten(0)", shape=(1, 2, "n", "m")
+    ),
+}
+
+
+@pytest.mark.parametrize("found", FOUND.values(), ids=FOUND)
+def test_it_stays_right(found):
+    (result,) = judge([found])
+    assert result.outcome == RIGHT, f"{result}\n{found}"
