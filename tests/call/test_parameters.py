@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import math
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -121,6 +122,14 @@ def test_a_model_that_gets_no_engine():
         module(X, Y[0])
 
 
+def test_an_ordered_dict_keeps_its_order():
+    model, given = Stateful(lambda self, batch: batch["p"] - batch["q"]), OrderedDict(p=X, q=Y)
+    module = compiled(model, (given,), entry="compile")
+    assert_same(module(given), model(given))
+    with pytest.raises(ValueError, match=r"compiled for the order \['p'\], \['q'\]"):
+        module(OrderedDict(q=Y, p=X))
+
+
 def test_a_dict_in_another_order_raises_only_where_that_matters():
     given, swapped = {"p": X, "q": Y}, {"q": Y, "p": X}
     free = Stateful(lambda self, batch: {name: each + batch["q"] for name, each in batch.items()})
@@ -130,6 +139,30 @@ def test_a_dict_in_another_order_raises_only_where_that_matters():
     assert_same(module(given), joined(given))
     with pytest.raises(ValueError, match=r"batch is in the order \['q'\], \['p'\]"):
         module(swapped)
+
+
+class Joined(torch.nn.Module):
+    def forward(self, x, gain=2, **parts):
+        return torch.cat([x, *parts.values()]) * gain
+
+
+class Named(torch.nn.Module):
+    def forward(self, x, **parts):
+        return x + parts["p"] - parts["q"]
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_keywords_in_another_order_raise_only_where_that_matters(is_pickled):
+    free = compiled(Named(), (X,), {"p": Y, "q": Z}, entry="compile")
+    assert_same(free(X, q=Z, p=Y), Named()(X, q=Z, p=Y))
+    module = compiled(Joined(), (X,), {"q": Y, "p": Z}, entry="compile", dryrun=is_pickled)
+    if is_pickled:
+        torch.save(module, file := io.BytesIO())
+        module = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_same(module(q=Z, x=X, p=Y), Joined()(q=Z, x=X, p=Y))
+    for keywords in ({"p": Z, "q": Y}, {"q": Y}):
+        with pytest.raises(ValueError, match="compiled for q, p, in that order"):
+            module(X, **keywords)
 
 
 def test_without_the_models_class_a_keyword_takes_no_position():

@@ -12,7 +12,7 @@ import trtparity
 from benchmarks import caches
 from tests.call.plain import Stateful, assert_called_alike, assert_same
 from tests.call.test_call import CASES, X
-from tests.call.test_parameters import EXPORTED, Denoiser, assert_takes_the_models_calls
+from tests.call.test_parameters import EXPORTED, Denoiser, Joined, assert_takes_the_models_calls
 from tests.shipping.reading import read_note
 from tests.support import export
 from trtparity._host import releases
@@ -42,6 +42,13 @@ def test_the_program_keeps_the_order_of_a_dict_that_the_model_depends_on(saved):
     _, module = saved(lambda batch: torch.cat(list(batch.values())) * 2, ({"p": X, "q": X + 1},))
     with pytest.raises(ValueError, match="in the order"):
         module({"q": X, "p": X})
+
+
+def test_the_program_keeps_the_order_of_keywords_that_the_model_depends_on(saved):
+    _, module = saved(Joined(), (X,), kwargs={"q": X + 1, "p": X + 2})
+    assert_same(module(X, q=-X, p=X), Joined()(X, q=-X, p=X))
+    with pytest.raises(ValueError, match="q, p, in that order"):
+        module(X, p=X, q=-X)
 
 
 def test_without_a_gpu_a_program_loads_in_the_block_that_saved_it(tmp_path):

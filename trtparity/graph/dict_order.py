@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,13 +16,16 @@ from torch.utils import _pytree as pytree
 def depends_on_dict_order(
     model: torch.nn.Module, program: ExportedProgram, export: Callable[[], ExportedProgram]
 ) -> bool:
-    """If an argument holds a dict of several tensors, the model is exported again with each dict reversed."""
+    """If it gets a dict of several values, also as `**kwargs`, it is exported again with each reversed."""
     args, kwargs = program.example_inputs
-    if not any(map(_has_an_order, pytree.tree_leaves((args, [*kwargs.values()]), is_leaf=_has_an_order))):
+    declared = inspect.signature(model.forward).parameters
+    undeclared = {name: each for name, each in kwargs.items() if name not in declared}
+    given = pytree.tree_leaves((args, [*kwargs.values()], undeclared), is_leaf=_has_an_order)
+    if not any(map(_has_an_order, given)):
         return False
 
     def reverse(_: Any, args: Any, kwargs: Any) -> Any:
-        return _reversed(args), {name: _reversed(each) for name, each in kwargs.items()}
+        return _reversed((args, kwargs))
 
     with suppress(Exception), model.register_forward_pre_hook(reverse, prepend=True, with_kwargs=True):
         numbers: dict[str, int] = {}
@@ -29,14 +33,20 @@ def depends_on_dict_order(
     return True
 
 
+def _is_a_dict(value: Any) -> bool:
+    """FX takes its subclasses only in the example's order."""
+    return type(value) is dict
+
+
 def _has_an_order(value: Any) -> bool:
-    return type(value) is dict and sum(map(torch.is_tensor, pytree.tree_leaves(value))) > 1
+    return _is_a_dict(value) and len(value) > 1 and any(map(torch.is_tensor, pytree.tree_leaves(value)))
 
 
-def _reversed(value: Any) -> Any:
-    if type(value) is dict:
+def _reversed(nested: Any) -> Any:
+    def reverse(value: dict[Any, Any]) -> dict[Any, Any]:
         return {name: _reversed(each) for name, each in reversed(value.items())}
-    return type(value)(map(_reversed, value)) if type(value) in (tuple, list) else value
+
+    return pytree.tree_map_only(_is_a_dict, reverse, nested, is_leaf=_is_a_dict)
 
 
 def _computed_by(program: ExportedProgram, numbers: dict[str, int]) -> tuple[set[int], dict[str, str]]:

@@ -19,6 +19,8 @@ _KEEP_THE_CALL = ("torch", "transformers", "diffusers", "accelerate")
 """The packages whose wrappers of a `forward` hand its arguments on as they mean."""
 
 POSITIONAL_ONLY, EITHER, KEYWORD_ONLY = "positional", "either", "keyword"
+IN_ORDER = "in order"
+"""A keyword that goes into the `**kwargs` of a model that depends on their order."""
 
 
 class Parameter(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.fx import GraphModule
 
 from trtparity._host.call import bindings
-from trtparity._host.call.forward import forward_of
+from trtparity._host.call.forward import set_forward
 from trtparity._host.call.results import Results, attribute
 from trtparity._host.call.signature import Signature, after_the_inputs
 from trtparity.graph.devices import store_where_traced
@@ -26,6 +26,5 @@ def restore_call(module: GraphModule, signature: Signature, results: Results) ->
     results.finish(module, targets, bound)
     store_where_traced(module)
     if signature.layout:
-        graph.set_codegen(forward_of(signature, targets))
-        vars(module)["validate_inputs"] = False  # without an engine, it is export's module, with its own test
+        set_forward(module, signature, targets)
     module.recompile()

@@ -5,11 +5,12 @@ The guards are not nodes: an exported program has its own, and Torch-TensorRT's 
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.graph import _format_target, _PyTreeCodeGen
 from torch.utils import _pytree as pytree
 
@@ -60,8 +61,13 @@ def _is_left_to_engines(argument: Node, value: torch.Tensor) -> bool:
     return any(readers) and (value.dim() > 0 or all(readers))
 
 
-def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCodeGen:
+def set_forward(module: GraphModule, signature: Signature, inputs: Mapping[Place, Node]) -> None:
     """With the model's parameters and nesting, and only the guards that its call needs."""
+    module.graph.set_codegen(_forward_of(signature, inputs))
+    vars(module)["validate_inputs"] = False  # a module that export made has a test of its own
+
+
+def _forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCodeGen:
     layout, before, after = signature.layout, [], []
     args, kwargs = layout.in_spec.unflatten(range(len(signature.arguments)))
     names: dict[Place, str] = {}
@@ -71,7 +77,7 @@ def forward_of(signature: Signature, inputs: Mapping[Place, Node]) -> _PyTreeCod
         names |= {index: parameter + pytree.keystr(path) for path, index in leaves}
         if not isinstance(nested, int):
             before.append(f"require_leaves({parameter!r}, {len(leaves)}, {parameter})")
-            if signature.needs_dict_order:
+            if signature.needs_dict_order or isinstance(nested, OrderedDict):
                 paths = [pytree.keystr(path) for path, _ in leaves]
                 before.append(f"require_order({parameter!r}, {paths!r}, {parameter})")
     tensors: dict[Place, str] = {name: f"self.{name}" for name in signature.state}

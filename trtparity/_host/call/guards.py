@@ -151,4 +151,10 @@ def require_leaves(name: str, count: int, value: Any) -> None:
 @_guard
 def require_order(name: str, paths: list[str], value: Any) -> None:
     if (found := [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(value)]) != paths:
-        _refuse(name, f"in the order {', '.join(found)}", f"{', '.join(paths)}, on which the model depends")
+        _refuse(name, f"in the order {', '.join(found)}", f"the order {', '.join(paths)}")
+
+
+@_guard
+def require_keywords(names: list[str], keywords: dict[str, Any]) -> None:
+    if list(keywords) != names:
+        _refuse("**kwargs", ", ".join(keywords) or "empty", f"{', '.join(names)}, in that order")

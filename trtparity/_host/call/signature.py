@@ -184,7 +184,10 @@ def take_signature(gm: GraphModule) -> None:
     for node in (each for each in arguments if isinstance(each.meta.get("val"), str)):
         node.meta["val"] = None  # Torch-TensorRT raises on a string
     signature.layout = layout_of(graph)
-    signature.parameters = parameters.choose(signature.declared, signature.layout) if signature.layout else ()
+    if signature.layout:
+        signature.parameters = parameters.choose(
+            signature.declared, signature.layout, signature.needs_dict_order
+        )
     new_values = []
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, value = write.args[:2]

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from trtparity._host.builder import targets
 from trtparity._host.call.bindings import insert_call, is_engine
-from trtparity._host.call.forward import forward_of
+from trtparity._host.call.forward import set_forward
 from trtparity._host.call.signature import Signature
 from trtparity._host.engines.offline import Partition
 from trtparity._host.loading import HostError, host, upstream
@@ -102,7 +102,7 @@ def as_module(
 
 def _add_guards(module: Any, note: Mapping[str, Any]) -> None:
     """trtparity's own: those of PyTorch are slower, and never test for shared memory."""
-    graph, module.validate_inputs = module.graph, False
+    graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     signature = Signature(merged=dict(note["merged"]), conditions=note["conditions"])
     signature.layout = graph._codegen.pytree_info
@@ -114,7 +114,7 @@ def _add_guards(module: Any, note: Mapping[str, Any]) -> None:
         signature.written.append(inputs.index(target) if target in inputs else target.target)
     names = (place for place in signature.written if isinstance(place, str))
     signature.state = {name: operator.attrgetter(name)(module) for name in names}
-    graph.set_codegen(forward_of(signature, dict(enumerate(inputs))))
+    set_forward(module, signature, dict(enumerate(inputs)))
 
 
 def _engine_module(node: Node, serialized: bytes, gpu: int) -> Any:
