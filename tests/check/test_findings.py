@@ -238,7 +238,8 @@ def test_a_model_that_does_not_export_is_a_finding():
 
 def test_an_example_of_size_1_on_a_dynamic_axis_is_named():
     (failure,) = check(torch.nn.ReLU(), torch.ones(1, 3), dynamic_shapes=({0: Dim.DYNAMIC},)).failures
-    assert "shape[0]. Give an example of size 2 or more" in failure.message
+    assert "an example of size 2 or more" in failure.message
+    assert "shape[0]" in failure.message
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,16 @@ def packet(node: Node) -> Any:
 def maker_of(node: Any) -> Any:
     """The node itself, or the op with several results of which it picks one."""
     return node.args[0] if node.target is operator.getitem else node
+
+
+def upstream_of(first: Iterable[Node], inputs_to_follow: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Those nodes, and all that are reached from them, each once."""
+    seen, waiting = set(), list(first)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += inputs_to_follow(node)
 
 
 def bind_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

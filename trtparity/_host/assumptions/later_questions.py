@@ -27,8 +27,8 @@ def assuming_no_more(shape_env: Any, *stride_tests: Callable[..., Any]) -> Abstr
 
     def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
         test = question.expr
-        is_open = _compares_with_one(test) and shape_env._maybe_evaluate_static(test) is None
-        if is_open and test.free_symbols not in assumed_one:
+        may_be_one = _compares_with_one(test) and shape_env._maybe_evaluate_static(test) is None
+        if may_be_one and test.free_symbols not in assumed_one:
             return sympy.false if test.is_Equality else sympy.true
         with shape_env.suppress_guards() if _is_called_by(codes) else nullcontext():
             return stock_evaluate(question, *args, **kwargs)

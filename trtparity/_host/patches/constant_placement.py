@@ -11,11 +11,12 @@ from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
-from trtparity.graph.nodes import dtype_of
+from trtparity.graph.constants import Constants
+from trtparity.graph.nodes import dtype_of, schema
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def _in_the_fast_partitioner() -> AbstractContextManager[None]:
 
     def remove_small_acc_subgraphs(partitioner: Any, subgraphs: list[Any]) -> Any:
         places = {node: at for at, each in enumerate(subgraphs) for node in each.nodes}
-        for node in reversed(_computed_from_constants(partitioner.module.graph)):
+        for node in reversed(_computed_from_constants(partitioner.module)):
             own = places[node]
             first_read = min((places.get(user, own) for user in node.users), default=own)
             if first_read != own and subgraphs[own].is_acc and subgraphs[first_read].is_acc:
@@ -42,14 +43,10 @@ def _in_the_fast_partitioner() -> AbstractContextManager[None]:
     return replaced(partitioner_class, "remove_small_acc_subgraphs", remove_small_acc_subgraphs)
 
 
-def _computed_from_constants(graph: Graph) -> list[Node]:
+def _computed_from_constants(gm: GraphModule) -> list[Node]:
     """Folding has left only such tensors as a weight's dequantize and its views."""
-    found: dict[Node, None] = {}
-    for node in graph.nodes:
-        is_constant = all(each.op == "get_attr" or each in found for each in node.all_input_nodes)
-        if node.op == "call_function" and is_constant and dtype_of(node):
-            found[node] = None
-    return list(found)
+    known = filter(Constants.of(gm).is_known, gm.graph.nodes)
+    return [node for node in known if schema(node) and dtype_of(node)]
 
 
 def _in_the_global_partitioner(ops: Container[Any]) -> AbstractContextManager[None]:

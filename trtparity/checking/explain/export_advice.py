@@ -26,6 +26,7 @@ _BY_MESSAGE = {
         "for an `if`, x.shape[0] for len(x), and a mask for a loop over chosen rows; or compile only the "
         "part before that line."
     ),
+    "0/1 specialized": "Give each dynamic axis an example of size 2 or more.",
     ".numpy() is not supported": "Export cannot follow NumPy. Use PyTorch there, or move that step outside.",
 }
 

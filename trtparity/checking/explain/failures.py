@@ -38,8 +38,6 @@ def of_export(error: Exception, eager: Call) -> Failure:
             "export", f"the model returns a {kinds[0]}, which torch.export cannot flatten; {way_out}"
         )
     causes = re.findall(r"^ *- (.*)", str(error), re.MULTILINE)  # as it lists the violated constraints
-    if causes and "0/1 specialized" in causes[0]:
-        causes[0] += " Give an example of size 2 or more there."
     # The way out comes first, since the printed report cuts a long message.
     sentences = [way_out_of_export(error), f"torch.export raised {first_line(error)}", *causes[:1]]
     return Failure("export", " ".join(sentences).strip(), line=line)

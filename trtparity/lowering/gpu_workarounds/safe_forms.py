@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from trtparity.graph.layers import factors
 from trtparity.graph.marks import REPAIRS, REWRITTEN
-from trtparity.graph.nodes import argument, dtype_of, is_pointwise, packet, value_of
+from trtparity.graph.nodes import argument, dtype_of, is_pointwise, packet, upstream_of, value_of
 from trtparity.graph.top_k_op import top_k
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.rewriter.recorder import is_constant
@@ -76,15 +76,14 @@ def _may_misplace_a_nan(node: Node) -> bool:
 
 def _may_fuse_into_a_layer(node: Node) -> bool:
     """As the ReLU6 behind a convolution does. With the workaround, it would need a kernel of its own."""
-    waiting = list(node.all_input_nodes)
-    while waiting:
-        source: Any = waiting.pop()
-        if factors(source):
-            return True
+
+    def fused_inputs(source: Node) -> list[Node]:
         is_unpacking = source.op == "call_function" and not hasattr(source.target, "tags")
         if is_pointwise(source) or is_unpacking or source.target in VIEWS or packet(source) in _EPILOGUES:
-            waiting += [each for each in source.all_input_nodes if len(each.users) == 1 or factors(each)]
-    return False
+            return [each for each in source.all_input_nodes if len(each.users) == 1 or factors(each)]
+        return []
+
+    return any(map(factors, upstream_of(node.all_input_nodes, fused_inputs)))
 
 
 @rule(aten.floor_divide, aten.div, stage=Stage.GPU_WORKAROUND, when=_divides_integers, scope="converted")

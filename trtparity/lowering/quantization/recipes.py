@@ -12,7 +12,7 @@ from trtparity._host.builder import capabilities
 from trtparity.graph.constants import Constants
 from trtparity.graph.layers import is_convolution, is_transposed_convolution
 from trtparity.graph.marks import LOSSY, NVFP4_ACTIVATION, RECIPE, WEIGHT, Lossy
-from trtparity.graph.nodes import is_pointwise, value_of
+from trtparity.graph.nodes import is_pointwise, upstream_of, value_of
 from trtparity.graph.views import RESHAPES, users_behind_views
 from trtparity.lowering.quantization import fusion
 from trtparity.lowering.quantization.activations import convolutions
@@ -122,14 +122,11 @@ def choose_recipes(graph: Lowering) -> None:
 
 def _follows_a_float_convolution(quantize: Node) -> bool:
     """Whether only pointwise ops lie between them, which the builder fuses into the convolution."""
-    seen, waiting = set(), [quantize.all_input_nodes[0]]
-    while waiting:
-        if _has_a_weight_stored_as_floats(node := waiting.pop()):
-            return True
-        if node not in seen and (is_pointwise(node) or node.target is aten._to_copy.default):
-            seen.add(node)
-            waiting += node.all_input_nodes
-    return False
+
+    def fused_inputs(node: Node) -> list[Node]:
+        return node.all_input_nodes if is_pointwise(node) or node.target is aten._to_copy.default else []
+
+    return any(map(_has_a_weight_stored_as_floats, upstream_of(quantize.all_input_nodes[:1], fused_inputs)))
 
 
 def _has_a_weight_stored_as_floats(node: Node) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import dtype_of, is_integral, is_pointwise, packet
+from trtparity.graph.nodes import dtype_of, is_integral, is_pointwise, packet, upstream_of
 from trtparity.graph.views import VIEWS
 from trtparity.lowering.rewriter.recorder import is_constant
 from trtparity.quant import HALVES
@@ -71,16 +71,14 @@ def _may_be_reduced(node: Node) -> bool:
     return False
 
 
-def _may_follow_a_reduction(operand: Any) -> bool:
-    """Whether it comes from an op other than pointwise ones and views."""
-    seen, waiting = set(), [operand] if dtype_of(operand) else []
-    while waiting:
-        seen.add(source := waiting.pop())
-        if is_pointwise(source) or source.target in (*VIEWS, aten._to_copy.default):
-            waiting += [each for each in source.all_input_nodes if dtype_of(each) and each not in seen]
-        elif source.op == "call_function":
-            return True
-    return False
+def _may_follow_a_reduction(node: Node) -> bool:
+    """Whether an operand comes from an op other than pointwise ones and views."""
+
+    def fuses(each: Node) -> bool:
+        return is_pointwise(each) or each.target in (*VIEWS, aten._to_copy.default)
+
+    sources = upstream_of([node], lambda each: filter(dtype_of, each.all_input_nodes) if fuses(each) else ())
+    return any(each.op == "call_function" and not fuses(each) for each in sources)
 
 
 def _ending_its_kernel(x: Tensor) -> Tensor:
@@ -95,7 +93,7 @@ def _fmod(node: Node, x: Tensor, divisor: Tensor, is_power_of_two: bool, quotien
     # Both are scaled where the split would overflow, and `x` is halved where a digit's product might.
     scale = torch.where(divisor.abs() < 1e34, 1.0, 2.0**-16)
     rest, unit = x.abs() * scale, divisor.abs() * scale
-    if any(map(_may_follow_a_reduction, node.args)):
+    if _may_follow_a_reduction(node):
         rest, unit = (each if is_constant(each) else _ending_its_kernel(each) for each in (rest, unit))
     parts = 1 + (rest > 1e38).float()
     rest = _long_division(rest / parts, unit, quotient_bits) * parts
