@@ -24,6 +24,7 @@ from trtparity.lowering.assertions.flags import may_raise, returns_flags, state_
 from trtparity.lowering.assertions.indices import clamp_write_indices, writes_to_indices
 from trtparity.lowering.gpu_workarounds.head_splits import may_be_fused_wrongly, split_heads_before_the_swap
 from trtparity.lowering.gpu_workarounds.twin_scans import mark_twin_scans
+from trtparity.lowering.normalize.aliases import ALIAS, drop_aliases
 from trtparity.lowering.normalize.complex_parts import compute_on_real_parts, is_complex
 from trtparity.lowering.normalize.control_flow import lower_bodies
 from trtparity.lowering.normalize.uint8_views import cast_before_views, is_a_cast_of_uint8
@@ -138,6 +139,8 @@ def _has_narrow_weight(node: Node) -> bool:
 
 
 PASSES = [
+    # So that no other pass has to look behind one.
+    Pass(Hook.FIRST, drop_aliases, _calls(ALIAS)),
     # The boundary makes inputs of the buffers that are written, and an input is no constant.
     Pass(Hook.FIRST, drop_frozen_observer_writes, _calls(FUSED_OBSERVER)),
     # While each index is the model's own. The boundary then makes an output of each assertion.

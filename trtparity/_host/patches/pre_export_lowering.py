@@ -18,7 +18,6 @@ from trtparity.graph.constants import written_nodes
 from trtparity.graph.copying import copy_program
 from trtparity.graph.nodes import argument
 from trtparity.graph.sizes import mend_derived_sizes
-from trtparity.graph.views import behind_views, users_behind_views
 
 aten = torch.ops.aten
 
@@ -33,7 +32,6 @@ def patch() -> AbstractContextManager[None]:
         mend_derived_sizes(program.graph.nodes)
         read_early.set(read_program(program))
         program = _with_selects_for_written_unbinds(program)
-        program = _with_permutes_for_returned_aliases(program)
         program, assertions = _with_assertions_hidden(program)
         program = stock_lowering(program, *args, **kwargs)
         retarget(assertions)
@@ -56,25 +54,6 @@ def _with_selects_for_written_unbinds(program: ExportedProgram) -> ExportedProgr
             # The node is changed in place, since the graph's signature may refer to its name.
             part.target, part.args = aten.select.int, (unbind.args[0], argument(unbind, "dim"), part.args[1])
         program.graph.erase_node(unbind)
-    program.graph_module.recompile()
-    return program
-
-
-def _returned_aliases(program: ExportedProgram) -> list[Node]:
-    aliases = program.graph.find_nodes(op="call_function", target=aten.alias.default)
-    returned = [node for node in aliases if any(user.op == "output" for user in users_behind_views(node))]
-    written = written_nodes(program.graph.nodes) if returned else set()
-    bases = {node: behind_views(node) for node in returned}
-    return [node for node, (base, views) in bases.items() if not {base, *views}.isdisjoint(written)]
-
-
-def _with_permutes_for_returned_aliases(program: ExportedProgram) -> ExportedProgram:
-    """Torch-TensorRT decomposes `x[:]` to `x` itself, which PyTorch refuses where it replays that view."""
-    if not _returned_aliases(program):
-        return program
-    program = copy_program(program)
-    for node in _returned_aliases(program):
-        node.target, node.args = aten.permute.default, (node.args[0], list(range(node.meta["val"].dim())))
     program.graph_module.recompile()
     return program
 

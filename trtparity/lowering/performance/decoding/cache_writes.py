@@ -90,9 +90,7 @@ def update_caches_in_place(graph: Lowering) -> None:
 
 def _drop_idle_steps(graph: Lowering, written: set[Node]) -> None:
     """Export spells `cache[:, :, a:b] = new` with steps that read the old cache only for its shape."""
-    for node in graph.nodes(
-        aten.copy.default, aten.slice_scatter.default, aten.slice.Tensor, aten.alias.default
-    ):
+    for node in graph.nodes(aten.copy.default, aten.slice_scatter.default, aten.slice.Tensor):
         is_write = node.target in (aten.copy.default, aten.slice_scatter.default)
         source: Any = node.args[1] if is_write else node.args[0]
         if base_of(node.args[0]) in written and dtype_of(source) == dtype_of(node):
