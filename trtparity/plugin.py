@@ -19,7 +19,7 @@ from trtparity import registry
 from trtparity._host import host_api
 from trtparity._host.builder import targets
 from trtparity._host.builder.blaming import raised
-from trtparity._host.call.signature import take_signature
+from trtparity._host.call.signature import complete_conditions, take_signature
 from trtparity._host.loading import KNOWN, NEWEST, host, release
 from trtparity._host.patches import (
     SELF_CONTAINED,
@@ -205,6 +205,8 @@ def _lowering(hook: Hook, options: Options) -> host_api.Pass:
             pipeline.run(hook, options, gm, settings)
         if hook is Hook.FIRST:
             take_signature(gm)
+        elif hook is Hook.LAST:
+            complete_conditions(gm)
         return gm
 
     lower.__name__ = f"trtparity_{hook.name.lower()}"

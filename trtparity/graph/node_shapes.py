@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -35,9 +35,9 @@ def form_of(node: Node) -> Any:
     return node.target, nesting.num_nodes, *is_constant, *((type(each), _form(each)) for each in leaves)
 
 
-def distinct_nodes(gm: GraphModule) -> list[Node]:
+def distinct_nodes(gm: GraphModule, only: Callable[[Node], bool] | None = None) -> list[Node]:
     """One of each form. A deep model repeats a few dozen."""
-    ops = (node for node in gm.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    ops = (node for node in filter(only, gm.graph.nodes) if isinstance(node.target, torch._ops.OpOverload))
     return list({form_of(node): node for node in ops}.values())
 
 
@@ -48,10 +48,10 @@ class Mismatch(NamedTuple):
 
 
 class NodeShapes:
-    def __init__(self, gm: GraphModule, example: Point) -> None:
-        self._example, self._nodes = example, distinct_nodes(gm)
+    def __init__(self, gm: GraphModule, example: Point, only: Callable[[Node], bool] | None = None) -> None:
+        self._example, self._nodes = example, distinct_nodes(gm, only)
         self._bodies = {
-            node: NodeShapes(body, example)
+            node: NodeShapes(body, example, only)
             for node in gm.graph.find_nodes(op="get_attr")
             if isinstance(body := operator.attrgetter(node.target)(gm), GraphModule)
         }
@@ -64,6 +64,9 @@ class NodeShapes:
         for holder, body in self._bodies.items():
             if _may_run(holder, point):
                 yield from (Mismatch(each.node, False) for each in body.mismatches(point))
+
+    def keep_their_elements(self, point: Point) -> bool:
+        return all(each.keeps_elements for each in self.mismatches(point))
 
 
 def _may_run(holder: Node, point: Point) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -11,19 +12,30 @@ from trtparity._host.assumptions import small_sizes
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.evidence import Evidence
 from trtparity._host.assumptions.guards import Guards
+from trtparity._host.assumptions.model import model_of
 from trtparity.graph.sizes import shape_env_of
 
 
-def condition_finder(program: ExportedProgram) -> Callable[[GraphModule], list[str]]:
-    """Call this before the decompositions, which add guards, and its result on the decomposed graph."""
-    shape_env = shape_env_of(program.graph.nodes)
-    guard_count = len(shape_env.guards) if shape_env else 0
+class ConditionFinder:
+    """Make it before the decompositions, which add guards."""
 
-    def find(decomposed: GraphModule) -> list[str]:
-        if shape_env is None:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._program, self._shape_env = program, shape_env_of(program.graph.nodes)
+        self._guard_count = len(self._shape_env.guards) if self._shape_env else 0
+
+    def __deepcopy__(self, _: Any) -> ConditionFinder:
+        """A copy of a graph's `meta` must not copy the weights."""
+        return self
+
+    @functools.cached_property
+    def _arguments(self) -> Arguments:
+        return Arguments(self._program)
+
+    def of_export(self, decomposed: GraphModule) -> list[str]:
+        if self._shape_env is None:
             return []
-        arguments = Arguments(program)
-        evidence = Evidence(program, decomposed, arguments)
+        arguments = self._arguments
+        evidence = Evidence(self._program, decomposed, arguments)
         if evidence.shows_hidden_state():
             raise ValueError(
                 f"the model changes {', '.join(dict.fromkeys(evidence.model.changes.names)):.80} when it is "
@@ -32,10 +44,18 @@ def condition_finder(program: ExportedProgram) -> Callable[[GraphModule], list[s
             )
         if not arguments.sizes:
             return []
-        conditions = [*arguments.relations, *Guards(program, arguments, evidence).conditions(guard_count)]
+        guards = Guards(self._program, arguments, evidence).conditions(self._guard_count)
+        conditions = [*arguments.relations, *guards]
         conditions += small_sizes.refusals(arguments, evidence, tuple(conditions))
-        spelt = {axis: f"{arguments.spell(axis)} >= 2" for axis in arguments.axes}
-        evidence.model.at_least_two = {axis for axis, condition in spelt.items() if condition in conditions}
-        return list(dict.fromkeys(conditions))
+        return self._noted(conditions)
 
-    return find
+    def with_those_of_lowering(self, lowered: GraphModule, conditions: list[str]) -> list[str]:
+        if self._shape_env is None or not self._arguments.sizes:
+            return conditions
+        more = small_sizes.refusals_after_lowering(self._arguments, lowered, conditions)
+        return self._noted([*conditions, *more])
+
+    def _noted(self, conditions: list[str]) -> list[str]:
+        spelt = {axis: f"{self._arguments.spell(axis)} >= 2" for axis in self._arguments.axes}
+        model_of(self._shape_env).at_least_two = {axis for axis in spelt if spelt[axis] in conditions}
+        return list(dict.fromkeys(conditions))

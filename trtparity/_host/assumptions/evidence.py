@@ -85,7 +85,7 @@ class Evidence:
 
     def can_run(self, point: Point) -> bool:
         """Whether each op of the graph has there at least the elements that export gave it."""
-        return all(each.keeps_elements for each in self._shapes[1].mismatches(point))
+        return self._shapes[1].keep_their_elements(point)
 
     def compare(self, point: Point, *, thoroughly: bool = True) -> Outcome:
         """If not `thoroughly`, it ends with the first inputs on which the two agree."""

@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch.fx import GraphModule
+
 from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.evidence import Evidence, Outcome
 from trtparity._host.assumptions.formulas import holds
-from trtparity.graph.marks import warn
+from trtparity.graph.marks import REWRITTEN, warn
+from trtparity.graph.node_shapes import NodeShapes
 from trtparity.graph.sizes import Point
 
 _MOST_COMBINED = 4
@@ -26,7 +29,7 @@ Axes = frozenset[Any]
 
 def refusals(arguments: Arguments, evidence: Evidence, conditions: Sequence[str]) -> Iterator[str]:
     """`conditions` are those known so far. Sizes that they refuse need no second look."""
-    axes = [each for each in arguments.axes if arguments.range_of(each)[0] <= 1]
+    axes = _that_may_be_one(arguments)
     outcomes: dict[Axes, Outcome] = {}
     for chosen in _combinations(axes, arguments.example):
         point = {**arguments.example, **dict.fromkeys(chosen, 1)}
@@ -48,6 +51,21 @@ def refusals(arguments: Arguments, evidence: Evidence, conditions: Sequence[str]
     for axis in (each for each in axes if frozenset([each]) not in refused):
         if _differs_when_empty(axis, arguments, evidence, conditions):
             yield f"{arguments.spell(axis)} >= 1"
+
+
+def refusals_after_lowering(arguments: Arguments, gm: GraphModule, conditions: Sequence[str]) -> list[str]:
+    """PyTorch also works out the shapes of the nodes that lowering adds for sizes of 2 and more."""
+    axes, found = _that_may_be_one(arguments), list[str]()
+    added = NodeShapes(gm, arguments.example, only=lambda node: REWRITTEN in node.meta)
+    for chosen in _combinations(axes, arguments.example):
+        point = {**arguments.example, **dict.fromkeys(chosen, 1)}
+        if arguments.satisfy([*conditions, *found], point) and not added.keep_their_elements(point):
+            found.append(" or ".join(f"{arguments.spell(axis)} >= 2" for axis in axes if axis in chosen))
+    return found
+
+
+def _that_may_be_one(arguments: Arguments) -> list[Any]:
+    return [each for each in arguments.axes if arguments.range_of(each)[0] <= 1]
 
 
 def _combinations(axes: Sequence[Any], example: Point) -> list[Axes]:

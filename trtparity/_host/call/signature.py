@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen, _PyTreeCodeGen
 from torch.utils import _pytree as pytree
 
-from trtparity._host.assumptions.conditions import condition_finder
+from trtparity._host.assumptions.conditions import ConditionFinder
 from trtparity._host.call import bindings, parameters
 from trtparity._host.call.guards import overlapping
 from trtparity.graph.constants import base_of, written_nodes
@@ -46,7 +46,7 @@ class Signature:
     """The arguments in whose place the graph reads another, since one tensor was the example of both."""
     conditions: list[str] = field(default_factory=list)
     """What export assumed of the sizes and the integer arguments."""
-    find_conditions: Callable[[GraphModule], list[str]] | None = None
+    finder: ConditionFinder | None = None
     written: list[Place] = field(default_factory=list)
     """After the model's results, the graph gives the new values of these."""
     assertions: list[str] = field(default_factory=list)
@@ -125,7 +125,7 @@ def read_program(program: ExportedProgram) -> Signature:
             signature.returned[index] = state.get(result) or arguments.index(result)
 
     _require_same_dtypes_and_shapes(graph, state)
-    signature.find_conditions = condition_finder(program)
+    signature.finder = ConditionFinder(program)
     stored = {name: (program.state_dict | program.constants).get(name) for name in state.values()}
     require_separate(stored, [state[node] for node in written_nodes(graph.nodes) if node in state])
 
@@ -169,6 +169,13 @@ def message_of(assertion: Node) -> str:
     return str(assertion.args[1]).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
 
 
+def complete_conditions(lowered: GraphModule) -> None:
+    """The body of a branch or a loop has no signature."""
+    if (signature := lowered.meta.get(SIGNATURE)) and signature.finder:
+        signature.conditions = signature.finder.with_those_of_lowering(lowered, signature.conditions)
+        signature.finder = None
+
+
 def take_signature(gm: GraphModule) -> None:
     """Makes the written state an input, and each new value and each assertion an output.
 
@@ -176,8 +183,8 @@ def take_signature(gm: GraphModule) -> None:
     """
     graph, signature = gm.graph, read_early.get() or Signature()
     read_early.set(None)
-    if signature.find_conditions:
-        signature.conditions, signature.find_conditions = signature.find_conditions(gm), None
+    if signature.finder:
+        signature.conditions = signature.finder.of_export(gm)
     gm.meta[SIGNATURE] = signature
     arguments = graph.find_nodes(op="placeholder")
     signature.arguments = [node.meta.get("val") for node in arguments]

@@ -118,8 +118,7 @@ class _Trials:
 
     def _model_runs_at(self, point: Point) -> bool:
         """Another node may refuse the sizes, as a pooling does an input shorter than its window."""
-        shapes = NodeShapes(self._graph.gm, example=self._points[0])
-        return all(each.keeps_elements for each in shapes.mismatches(point))
+        return NodeShapes(self._graph.gm, example=self._points[0]).keep_their_elements(point)
 
 
 def _tell(graph: Lowering, wrong: list[tuple[list[Node], str]]) -> None:
