@@ -57,6 +57,22 @@ def test_a_wrong_dynamic_shape_falls_back_without_the_op_being_run(monkeypatch, 
     assert "the shape (4, 4) where PyTorch gives (3, 4)" in caplog.text
 
 
+def test_a_reshape_that_is_valid_only_at_the_example_falls_back(monkeypatch, caplog):
+    shuffle = upstream("dynamo.conversion.impl.shuffle:")
+    right = shuffle.reshape
+    monkeypatch.setattr(shuffle, "reshape", lambda *args, input, shape: right(*args, input, (8, 3)))
+    module = compiled(model := Stateful(lambda self, x: (x + 1).reshape(-1, 3)), (X,), dynamic_shapes=ROWS)
+    assert_same(module(X[:3]), model(X[:3]))
+    assert "an invalid SHUFFLE layer" in caplog.text
+
+
+def test_a_slice_that_reads_past_the_end_falls_back(monkeypatch, caplog):
+    plant(monkeypatch, "slice:slice_op", lambda *args: (*args[:-3], 8, 10, 1))
+    module = compiled(model := Stateful(lambda self, x: (x + 1)[:2]), (X,), dynamic_shapes=ROWS)
+    assert_same(module(X), model(X))
+    assert "it reads 8 to 9 on axis 0, whose length is 4" in caplog.text
+
+
 def test_a_size_that_is_wrong_only_at_the_end_of_its_range_falls_back(monkeypatch, caplog):
     def saturating(ctx, target, source_ir, name, size, other):
         smaller = upstream("dynamo.conversion.impl.elementwise:min")

@@ -21,7 +21,10 @@ def shuffle(layer: Any, x: Tensor, shape: Tensor | None = None) -> Tensor:
     if sizes is not None:
         if 0 in sizes and layer.zero_is_placeholder:
             sizes = tuple(x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes))
-        x = x.reshape(sizes)
+        try:
+            x = x.reshape(sizes)
+        except RuntimeError as error:
+            raise ValueError(error) from error
     return transposed(x, layer.second_transpose)
 
 

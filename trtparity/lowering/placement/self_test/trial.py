@@ -101,7 +101,9 @@ class Trial:
         try:
             got = self._network.run([x.clone() if torch.is_tensor(x) else x for x in values.values()])
         except EvaluationError as error:
-            raise NoSample from error
+            if not isinstance(error.__cause__, IndexError | ValueError):  # as where a layer needs data
+                raise NoSample from error
+            return self._said(point, f"an invalid {error.layer_type} layer ({error.problem})", "a result")
         faults = (self._fault(*each, point) for each in zip(got, wanted, strict=True))
         return next(filter(None, faults), None)
 
