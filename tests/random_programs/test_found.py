@@ -40,6 +40,12 @@ FOUND = {
     "a reshape to a computed size of 0": program(
         "v2 = (x[:, :, -m:-1:3] + 1).flatten(0)", shape=(1, 2, "n", "m")
     ),
+    "a negative start, and an end past the axis": program("v2 = x[-1:(n + 3)] + 1", shape=("n",)),
+    "a length that is 1 at every size from 2": program("v2 = x.sum() + torch.arange(min(n, 4), 1, -3)"),
+    "an any over an axis that is empty only at size 1": program("v2 = (x[1:] > 9).repeat(2, 1).any()"),
+    "an index that is negative only at size 1": program("v2 = x[:, n - 2] + 1", sizes=((3, 5), (1, 6))),
+    "a dynamic start and a static end": program("v2 = x.clone(); v2[:, -m:1] = 0"),
+    "a transpose of a written vector": program("v2 = x.clone(); v2[0] = 2", "v3 = v2.t()", shape=("n",)),
 }
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from trtparity.graph.sizes import is_at_most
 
 
 def positions(x: Tensor, dim: int, length: Any = None) -> Tensor:
@@ -23,6 +24,6 @@ def from_the_start(index: Tensor | None, size: Any) -> Tensor | None:
 def first_position(x: Tensor, dim: int, start: Any) -> Tensor:
     """A slice's start as a vector of one element, counted from the front."""
     first = torch.zeros(1, dtype=torch.int64, device=x.device) + (0 if start is None else start)
-    if start is None or statically_known_true(start >= 0):
+    if start is None or is_at_most(0, start):
         return first
     return (first + (first < 0).long() * x.shape[dim]).clamp(min=0)

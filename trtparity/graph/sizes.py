@@ -97,6 +97,11 @@ def number_range(number: Any, at_least_two: Collection[Any] = (), maxima: Point 
     return bound_sympy(formula(number), ranges)
 
 
+def is_at_most(number: Any, limit: Any) -> bool:
+    """In every call. `statically_known_true` also counts on sizes of 2 or more, and on dropped guards."""
+    return bool(number_range(limit - number).lower >= 0)
+
+
 def fits_int32(number: Any, maxima: Point | None = None) -> bool:
     bounds = number_range(number, maxima=maxima)
     return bool(bounds.lower >= -(2**31) and bounds.upper < 2**31)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from trtparity.graph.nodes import argument, is_number, value_of
-from trtparity.graph.sizes import number_range
+from trtparity.graph.sizes import is_at_most
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.registry import Stage, rule
 
@@ -24,7 +24,7 @@ def _may_be_misread(node: Node, bound: Any) -> bool:
     if not isinstance(bound, Node) or bound.target is not operator.neg or not is_number(bound):
         return False
     size, count = value_of(node.args[0]).shape[argument(node, "dim")], -bound.meta["val"]
-    return bool(number_range(count).lower < 1 or number_range(size - count).lower < 0)
+    return not (is_at_most(1, count) and is_at_most(count, size))
 
 
 def _has_such_a_bound(node: Node) -> bool:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, bind_arguments, dtype_of, number_of, stored_value, value_of
 from trtparity.graph.positions import first_position, from_the_start
-from trtparity.graph.sizes import example_of, is_dynamic, largest
+from trtparity.graph.sizes import example_of, is_at_most, is_dynamic, largest
 from trtparity.lowering.repairs.shared import (
     MOST_PAIRS,
     formula,
@@ -92,12 +92,16 @@ def _misreads_a_slice(node: Node) -> bool:
         return False
     if _is_out_of_bounds(*map(example_of, (start, end, size))):  # export guards on which side a bound is
         return True
-    if not is_dynamic(start) and start < 0:  # Torch-TensorRT then starts the other axes at their sizes
-        others = [each for axis, each in enumerate(shape) if axis != dim % len(shape)]
-        return is_dynamic(*others) or not statically_known_true(start >= -size)
+    is_from_the_end = not is_dynamic(start) and start < 0
+    if is_from_the_end and not is_at_most(-start, size):
+        return True
+    has_a_static_end = not is_open and not is_dynamic(end) and end >= 0
+    others = [each for axis, each in enumerate(shape) if axis != dim % len(shape)]
+    if is_dynamic(*others) and (is_from_the_end or (is_dynamic(start) and has_a_static_end)):
+        return True  # Torch-TensorRT then takes their size of -1 for a bound
     if is_open:
         return False
-    return not statically_known_true(end <= size) or (is_dynamic(end) and not statically_known_true(end >= 0))
+    return not statically_known_true(end <= size) or (is_dynamic(end) and not is_at_most(0, end))
 
 
 @node_repair(aten.slice.Tensor, when=_misreads_a_slice)

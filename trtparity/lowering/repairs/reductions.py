@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, packet, value_of
+from trtparity.graph.sizes import is_at_most
 from trtparity.lowering.repairs.operands import NARROW_INTEGERS
 from trtparity.lowering.repairs.shared import (
     cast_bools_to_float,
@@ -96,9 +96,7 @@ node_repair(aten.prod, when=lambda node: takes_int32(node) and dtype_of(node) ==
 
 
 def _may_be_empty(node: Node) -> bool:
-    """PyTorch takes a dynamic size for 2 or more, but an engine also takes 1, so `n - 1` can be 0."""
-    sizes = value_of(node.args[0]).shape
-    return not all(statically_known_true(size > 1) or statically_known_true(size == 1) for size in sizes)
+    return not all(is_at_most(1, size) for size in value_of(node.args[0]).shape)
 
 
 @node_repair(aten.any, when=_may_be_empty)

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtparity.graph.nodes import argument, dtype_of, number_of, value_of
 from trtparity.graph.positions import first_position, positions
-from trtparity.graph.sizes import is_dynamic
+from trtparity.graph.sizes import is_at_most, is_dynamic
 from trtparity.lowering.repairs.shared import (
     formula,
     has_a_0d_operand,
@@ -56,7 +56,7 @@ def _miswrites_a_slice(node: Node) -> bool:
     if has_dynamic_bounds(node):
         return True  # Torch-TensorRT's pass misreads negative axes and starts, and skips chained writes
     if is_dynamic(size):
-        return end is None or min(start or 0, end) < 0 or not statically_known_true(end <= size)
+        return end is None or min(start or 0, end) < 0 or not is_at_most(end, size)
     is_past_an_end = any(each is not None and abs(each) > size for each in (start, end))
     return is_past_an_end or (_may_update_in_place(node) and argument(node, "step") != 1)
 
