@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtparity._host.builder import capabilities
 from trtparity.graph.attention import ATTENTION, causal_mask, has_wider_mask, sees_a_key
 from trtparity.graph.nodes import argument, is_stored, stored_value, value_of
+from trtparity.graph.sizes import is_dynamic
 from trtparity.lowering.repairs.shared import refuse_random_numbers
 from trtparity.registry import node_repair
 
@@ -59,8 +60,11 @@ def attention_as_matmuls(
     query, key, value = query.to(wide), key.to(wide), value.to(wide)
     if argument(node, "enable_gqa"):
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    if scale is None:
+        width = query.shape[-1]
+        scale = (torch.zeros((), dtype=torch.float32) + width).rsqrt() if is_dynamic(width) else width**-0.5
     # The scale comes first, so that fp16 scores overflow no sooner than they must.
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-1, -2)).float()
+    scores = (query * scale @ key.transpose(-1, -2)).float()
     mask = args[0] if args else None
     if mask is not None:
         scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask

@@ -237,6 +237,16 @@ def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
     return order
 
 
+@node_repair(torch.ops.prims.copy_strided.default, scope="unconverted")
+def copy_strided_as_permutes(node: Node, x: Tensor, stride: Any) -> Tensor:
+    """Torch-TensorRT has no converter for `copy_strided`, which ends `index_fill` on a transposed tensor."""
+    if (order := _dense_order(x.shape, stride)) is None:
+        raise Refusal("its strides leave gaps; call contiguous() first")
+    # The builder drops both permutes. They keep the strides that an `as_strided` may read.
+    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([*map(order.index, range(len(order)))])
+
+
 @node_repair(aten.as_strided.default, when=_reads_another_layout)
 @node_repair(
     aten.as_strided.default,
