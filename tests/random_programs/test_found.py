@@ -45,6 +45,13 @@ FOUND = {
     "an any over an axis that is empty only at size 1": program("v2 = (x[1:] > 9).repeat(2, 1).any()"),
     "an index that is negative only at size 1": program("v2 = x[:, n - 2] + 1", sizes=((3, 5), (1, 6))),
     "a dynamic start and a static end": program("v2 = x.clone(); v2[:, -m:1] = 0"),
+    "two integer remainders before a reduction": program(
+        "v2 = (x % (m + 3) % (n + 2)).sum(1)", dtype=torch.int64
+    ),
+    "a long chain of the model's own between reductions": program(
+        "v2 = x.amax(0)", *["v2 = torch.maximum(v2 - 1, -v2)"] * 14, "v3 = v2.sum()", sizes=SIZES[:2]
+    ),
+    "attention with a dynamic width": program("v2 = F.scaled_dot_product_attention(*[x[None].sign()] * 3)"),
     "a transpose of a written vector": program("v2 = x.clone(); v2[0] = 2", "v3 = v2.t()", shape=("n",)),
 }
 

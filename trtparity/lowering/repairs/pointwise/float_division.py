@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtparity.graph.nodes import dtype_of, is_integral, is_pointwise, packet, upstream_of
-from trtparity.graph.views import VIEWS
-from trtparity.lowering.rewriter.recorder import is_constant
+from trtparity.graph.nodes import dtype_of, is_integral, packet
 from trtparity.quant import HALVES
 from trtparity.registry import node_repair
 
@@ -59,46 +57,15 @@ def _times_power_of_two(x: Tensor, exponent: int) -> Tensor:
     return x
 
 
-def _may_be_reduced(node: Node) -> bool:
-    """Whether an op that is not pointwise reads the node's result, at any distance."""
-    seen, waiting = {node}, [node]
-    while waiting:
-        for user in waiting.pop().users.keys() - seen:
-            if user.op != "output" and not is_pointwise(user):
-                return True
-            seen.add(user)
-            waiting.append(user)
-    return False
-
-
-def _may_follow_a_reduction(node: Node) -> bool:
-    """Whether an operand comes from an op other than pointwise ones and views."""
-
-    def fuses(each: Node) -> bool:
-        return is_pointwise(each) or each.target in (*VIEWS, aten._to_copy.default)
-
-    sources = upstream_of([node], lambda each: filter(dtype_of, each.all_input_nodes) if fuses(each) else ())
-    return any(each.op == "call_function" and not fuses(each) for each in sources)
-
-
-def _ending_its_kernel(x: Tensor) -> Tensor:
-    """Fusing a long division with a reduction takes the builder exponential time. A scan parts them."""
-    return x.reshape(-1, 1).cumsum(1).reshape(x.shape)
-
-
-def _fmod(node: Node, x: Tensor, divisor: Tensor, is_power_of_two: bool, quotient_bits: int) -> Tensor:
+def _fmod(x: Tensor, divisor: Tensor, is_power_of_two: bool, quotient_bits: int) -> Tensor:
     if is_power_of_two:
         quotient = x / divisor
         return torch.where(quotient.isinf(), x * 0, x - quotient.trunc() * divisor)
     # Both are scaled where the split would overflow, and `x` is halved where a digit's product might.
     scale = torch.where(divisor.abs() < 1e34, 1.0, 2.0**-16)
     rest, unit = x.abs() * scale, divisor.abs() * scale
-    if _may_follow_a_reduction(node):
-        rest, unit = (each if is_constant(each) else _ending_its_kernel(each) for each in (rest, unit))
     parts = 1 + (rest > 1e38).float()
     rest = _long_division(rest / parts, unit, quotient_bits) * parts
-    if _may_be_reduced(node):
-        rest = _ending_its_kernel(rest)
     rest = rest - unit * (rest >= unit).float()
     return torch.where(x.abs() < divisor.abs(), x, rest / scale * x.sign())
 
@@ -120,7 +87,7 @@ def _is_opposite(rest: Tensor, divisor: Tensor) -> Tensor:
 def exact_float_remainder(node: Node, x: Tensor, divisor: Any) -> Tensor:
     """Torch-TensorRT computes a remainder from a rounded quotient, and eager's is exact."""
     a, b = (_in_float32(each, dtype_of(node)) for each in (x, divisor))
-    rest = _fmod(node, a, b, _is_power_of_two(divisor), _quotient_bits(dtype_of(node), divisor))
+    rest = _fmod(a, b, _is_power_of_two(divisor), _quotient_bits(dtype_of(node), divisor))
     if packet(node) is aten.remainder:
         rest = torch.where(_is_opposite(rest, b), rest + b, rest)
     return rest.to(dtype_of(node))
@@ -146,7 +113,7 @@ def _floors_floats(node: Node) -> bool:
 def exact_floor_divide(node: Node, x: Any, divisor: Any, **_: Any) -> Tensor:
     """TensorRT floors a rounded quotient, which may already have rounded up to the next integer."""
     a, b = _in_float32(x, dtype_of(node)), _in_float32(divisor, _type_of_the_divisor(node, divisor))
-    rest = _fmod(node, a, b, _is_power_of_two(divisor), _FLOORED_BITS)
+    rest = _fmod(a, b, _is_power_of_two(divisor), _FLOORED_BITS)
     nearly_whole = (a - rest) / b - _is_opposite(rest, b).float()
     whole = nearly_whole.floor()
     whole = whole + (nearly_whole - whole > 0.5).float()
