@@ -52,6 +52,7 @@ FOUND = {
         "v2 = x.amax(0)", *["v2 = torch.maximum(v2 - 1, -v2)"] * 14, "v3 = v2.sum()", sizes=SIZES[:2]
     ),
     "attention with a dynamic width": program("v2 = F.scaled_dot_product_attention(*[x[None].sign()] * 3)"),
+    "a long division behind a gather": program("v2 = x.unfold(0, 2, 3).fmod((n + 1) // 2)", shape=("n",)),
     "a transpose of a written vector": program("v2 = x.clone(); v2[0] = 2", "v3 = v2.t()", shape=("n",)),
 }
 

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtparity.graph.nodes import packet, schema
-
 aten = torch.ops.aten
 
 RESHAPES = {
@@ -22,19 +20,6 @@ TRANSPOSES = {aten.permute.default, aten.transpose.int, aten.t.default, aten.num
 REARRANGEMENTS = {*RESHAPES, *TRANSPOSES, aten.expand.default}
 """They keep every element."""
 VIEWS = {*REARRANGEMENTS, aten.select.int, aten.slice.Tensor}
-_MOVES = {
-    *(aten._to_copy, aten.clone, aten.copy, aten.cat, aten.flip, aten.roll, aten.repeat, aten.tile),
-    *(aten._reshape_copy, aten._unsafe_view, aten.pixel_shuffle, aten.pixel_unshuffle, aten.tril, aten.triu),
-    *(aten.constant_pad_nd, aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
-    *(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, aten.where, aten.masked_fill),
-    *(aten.embedding, aten.gather, aten.index, aten.index_select, aten.index_copy, aten.index_put),
-    *(aten.scatter, aten.select_scatter, aten.slice_scatter, aten.full, aten.full_like),
-}
-
-
-def moves_elements(node: Node) -> bool:
-    """Whether the op computes nothing: it views, copies, casts, picks or fills."""
-    return packet(node) in _MOVES or any(each.alias_info for each in schema(node).returns)
 
 
 def behind_views(node: Any) -> tuple[Node, list[Node]]:

@@ -33,7 +33,7 @@ from trtparity.lowering.performance.decoding.cache_writes import WRITES, update_
 from trtparity.lowering.performance.decoding.repeated_heads import ATTENTION, group_repeated_heads
 from trtparity.lowering.performance.decoding.single_query import SOFTMAX, attend_to_caches
 from trtparity.lowering.performance.joined_matmuls import is_built_for_several_profiles, join_matmuls
-from trtparity.lowering.performance.long_chains import may_reduce, part_long_chains_from_reductions
+from trtparity.lowering.performance.long_chains import end_kernels_at_long_chains, may_walk_a_chain
 from trtparity.lowering.performance.tanh_epilogues import TANH, flatten_tanh_epilogues
 from trtparity.lowering.performance.tied_tables import EMBEDDING, share_tied_tables
 from trtparity.lowering.placement.bit_arithmetic import hold_back_bit_arithmetic, reinterprets_bits
@@ -211,7 +211,7 @@ PASSES = [
     # After the repairs, which divide and clamp too.
     _rules(Stage.GPU_WORKAROUND, Hook.LAST, then_repair=True),
     # After the repairs and the workarounds, which make most such chains.
-    Pass(Hook.LAST, part_long_chains_from_reductions, may_reduce, then_repair=True),
+    Pass(Hook.LAST, end_kernels_at_long_chains, may_walk_a_chain, then_repair=True),
     # After the repairs, which leave some sizes unused.
     Pass(Hook.LAST, recompute_sizes, is_an_unconverted_size),
     # Again, since a recipe depends on a node's neighbours, and those are final now.

@@ -1,6 +1,6 @@
-"""Keeps a long pointwise chain out of a reduction's kernel, where the builder would take hours for it.
+"""Keeps a long pointwise chain out of the kernel of a reduction or a gather, which would take hours to build.
 
-There it walks every path through the chain, and each step that reads a result twice doubles their count.
+There the builder walks every path through the chain, and a step that reads a result twice doubles them.
 A scan of one element changes no value, and nothing fuses across it.
 """
 
@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 
 from trtparity.graph.layers import factors
 from trtparity.graph.nodes import dtype_of, is_pointwise, is_step_function, maker_of, packet, schema
-from trtparity.graph.views import moves_elements
+from trtparity.graph.views import VIEWS
 from trtparity.lowering.rewriter.context import Lowering
 from trtparity.quant import DEQUANTIZE, QUANTIZE
 
@@ -23,23 +23,25 @@ aten = torch.ops.aten
 _MOST_PATHS = 10_000
 """A path takes the builder about 3 microseconds, and converters add some that the graph does not show."""
 _PATHS_IN_A_ROUNDING = 4
+_FUSED_COPIES = (
+    *(aten._to_copy, aten.cat, aten.split, aten.split_with_sizes),
+    *(aten.flip, aten.roll, aten.repeat, aten.constant_pad_nd),
+)
 _SCANNED = (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
 
 
-def may_reduce(node: Node) -> bool:
-    """A matmul or a convolution takes a chain in at no such cost."""
+def may_walk_a_chain(node: Node) -> bool:
+    """Any op that is not a step of one, but for matmuls and convolutions, which are known not to."""
     is_an_op = schema(node) and any(map(dtype_of, node.all_input_nodes))
     return bool(is_an_op) and not _fuses(node) and not factors(node) and packet(node) is not aten.cumsum
 
 
 def _fuses(node: Node) -> bool:
     op = maker_of(node)
-    return bool(schema(op)) and (
-        is_pointwise(op) or moves_elements(op) or op.target in (QUANTIZE, DEQUANTIZE)
-    )
+    return is_pointwise(op) or op.target in (*VIEWS, QUANTIZE, DEQUANTIZE) or packet(op) in _FUSED_COPIES
 
 
-def part_long_chains_from_reductions(graph: Lowering) -> None:
+def end_kernels_at_long_chains(graph: Lowering) -> None:
     nodes = [each for each in graph.gm.graph.nodes if not graph.constants.is_known(each)]
     steps = {node: _paths_from_operands(node) for node in nodes if _fuses(node)}
     before, after = Counter[Node](), Counter[Node]()
@@ -50,8 +52,8 @@ def part_long_chains_from_reductions(graph: Lowering) -> None:
             after[each] += count * (1 + after[node])
     for node in (each for each in nodes if dtype_of(each) in _SCANNED):
         if before[node] > _MOST_PATHS:
-            _end_the_kernel(graph, node, list(filter(may_reduce, node.users)))
-        elif after[node] > _MOST_PATHS and may_reduce(maker_of(node)):
+            _end_the_kernel(graph, node, list(filter(may_walk_a_chain, node.users)))
+        elif after[node] > _MOST_PATHS and may_walk_a_chain(maker_of(node)):
             _end_the_kernel(graph, node, [each for each in node.users if each in steps])
 
 

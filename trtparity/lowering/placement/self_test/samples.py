@@ -11,12 +11,19 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.marks import REWRITTEN
-from trtparity.graph.nodes import arguments_of, is_integral, is_pointwise, packet, value_of
+from trtparity.graph.nodes import arguments_of, is_integral, is_pointwise, packet, schema, value_of
 from trtparity.graph.sizes import Point, shape_at
-from trtparity.graph.views import moves_elements
 
 aten = torch.ops.aten
 
+_MOVES = {
+    *(aten._to_copy, aten.clone, aten.copy, aten.cat, aten.flip, aten.roll, aten.repeat, aten.tile),
+    *(aten._reshape_copy, aten._unsafe_view, aten.pixel_shuffle, aten.pixel_unshuffle, aten.tril, aten.triu),
+    *(aten.constant_pad_nd, aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
+    *(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, aten.where, aten.masked_fill),
+    *(aten.embedding, aten.gather, aten.index, aten.index_select, aten.index_copy, aten.index_put),
+    *(aten.scatter, aten.select_scatter, aten.slice_scatter, aten.full, aten.full_like),
+}
 _ON_INTEGERS = {aten.arange, aten.sum, aten.amax, aten.amin, aten.any}
 _WRITES = {aten.index_copy, aten.index_put, aten.scatter}
 _TELLING, _MOST_DRAWS = 12, 4
@@ -28,7 +35,9 @@ class NoSample(Exception):
 
 def is_exact(node: Node) -> bool:
     """An integer `pow` is not: whether it has an answer depends on its operands' signs."""
-    if moves_elements(node):
+    if packet(node) in _MOVES:
+        return True
+    if any(each.alias_info for each in schema(node).returns):
         return packet(node) is not aten.as_strided  # which reads the storage, and not the tensor
     results = pytree.tree_leaves(node.meta["val"])
     is_whole = all(is_integral(getattr(each, "dtype", None)) for each in results)
@@ -61,7 +70,7 @@ def sample(node: Node, operand: Node, point: Point, generator: torch.Generator, 
 
 
 def _computes(node: Node) -> bool:
-    return not moves_elements(node) and is_pointwise(node)
+    return packet(node) not in _MOVES and is_pointwise(node)
 
 
 def _with_ties(node: Node, operand: Node, shape: Sequence[int], draw: int) -> torch.Tensor:
