@@ -53,6 +53,9 @@ FOUND = {
     ),
     "attention with a dynamic width": program("v2 = F.scaled_dot_product_attention(*[x[None].sign()] * 3)"),
     "a long division behind a gather": program("v2 = x.unfold(0, 2, 3).fmod((n + 1) // 2)", shape=("n",)),
+    "a layer that is invalid only at a size that a guard refuses": program(
+        "v2 = x[:, None].expand(max(n, 3), n) + 1", shape=("n",)
+    ),
     "a transpose of a written vector": program("v2 = x.clone(); v2[0] = 2", "v3 = v2.t()", shape=("n",)),
 }
 

@@ -13,7 +13,7 @@ from trtparity._host.assumptions.arguments import Arguments
 from trtparity._host.assumptions.evidence import Evidence
 from trtparity._host.assumptions.guards import Guards
 from trtparity._host.assumptions.model import model_of
-from trtparity.graph.sizes import shape_env_of
+from trtparity.graph.sizes import Point, shape_env_of
 
 
 class ConditionFinder:
@@ -54,6 +54,9 @@ class ConditionFinder:
             return conditions
         more = small_sizes.refusals_after_lowering(self._arguments, lowered, conditions)
         return self._noted([*conditions, *more])
+
+    def hold_at(self, conditions: list[str], point: Point) -> bool:
+        return not conditions or self._arguments.satisfy(conditions, {**self._arguments.example, **point})
 
     def _noted(self, conditions: list[str]) -> list[str]:
         spelt = {axis: f"{self._arguments.spell(axis)} >= 2" for axis in self._arguments.axes}

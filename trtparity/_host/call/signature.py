@@ -24,6 +24,7 @@ from trtparity.graph.exporting import assignments, require_one_form
 from trtparity.graph.marks import NEEDS_DICT_ORDER, SIGNATURE
 from trtparity.graph.nodes import value_of
 from trtparity.graph.parameters import Declared, Parameter, declared_parameters
+from trtparity.graph.sizes import Point
 
 aten = torch.ops.aten
 logger = logging.getLogger("trtparity")
@@ -167,6 +168,12 @@ def _merging(*arguments: Node) -> str:
 
 def message_of(assertion: Node) -> str:
     return str(assertion.args[1]).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
+
+
+def is_refused(gm: GraphModule, point: Point) -> bool:
+    """Whether the compiled module will raise at these sizes, as far as lowering knows."""
+    signature = gm.meta.get(SIGNATURE)
+    return bool(signature and signature.finder and not signature.finder.hold_at(signature.conditions, point))
 
 
 def complete_conditions(lowered: GraphModule) -> None:

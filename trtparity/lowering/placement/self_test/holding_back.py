@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from trtparity._host import host_api
+from trtparity._host.call.signature import is_refused
 from trtparity.graph.marks import UNTESTED, hold_back, warn
 from trtparity.graph.node_shapes import NodeShapes, form_of
 from trtparity.graph.nodes import is_number, schema
@@ -117,8 +118,9 @@ class _Trials:
         return was_compared
 
     def _model_runs_at(self, point: Point) -> bool:
-        """Another node may refuse the sizes, as a pooling does an input shorter than its window."""
-        return NodeShapes(self._graph.gm, example=self._points[0]).keep_their_elements(point)
+        """A guard may refuse the sizes, or another node, as a pooling does an input below its window."""
+        gm = self._graph.gm
+        return not is_refused(gm, point) and NodeShapes(gm, self._points[0]).keep_their_elements(point)
 
 
 def _tell(graph: Lowering, wrong: list[tuple[list[Node], str]]) -> None:
