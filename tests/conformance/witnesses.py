@@ -235,8 +235,9 @@ WITNESSES = {
     ),
     "view_copy_as_view": Witness(lambda x: torch.permute_copy(x, [1, 0]), SQUARE, falls_back=True),
     "squeeze_static_axes": Witness(lambda x: x.squeeze(), PIXELS.int(), falls_back=True),
-    "copy_strided_as_permutes": Witness(
-        lambda x: x.t().index_fill(0, torch.tensor([1]), 9).as_strided([3], [1]), SQUARE, falls_back=True
+    # strided_views.py
+    "copy_strided_as_clone": Witness(
+        lambda x: x.t().index_fill(0, torch.tensor([1]), 9), SQUARE, falls_back=True
     ),
     "as_strided_in_storage_order": Witness(lambda x: x.t().as_strided([2], [1]), SQUARE),
     "as_strided_scatter_as_scatter": Witness(lambda x: (x + 1).fill_diagonal_(0), SQUARE, falls_back=True),

@@ -77,6 +77,7 @@ from trtparity.lowering.quantization.weights.per_channel import recode_mx_per_ch
 from trtparity.lowering.quantization.weights.weight_kernels import reach_weight_kernels
 from trtparity.lowering.quantization.weights.weight_layout import dequantize_whole_matrices
 from trtparity.lowering.repairs.scatter.slices import has_dynamic_bounds
+from trtparity.lowering.repairs.strided_views import addresses_memory, resolve_strides
 from trtparity.lowering.rewriter.context import Lowering, Options
 from trtparity.lowering.rewriter.driver import apply_rules, has_rule
 from trtparity.lowering.rewriter.editor import infer_values, lacks_value
@@ -142,10 +143,14 @@ def _has_narrow_weight(node: Node) -> bool:
 PASSES = [
     # So that no other pass has to look behind one.
     Pass(Hook.FIRST, drop_aliases, _calls(ALIAS)),
+    # While each tensor has the strides that these ops were traced on.
+    Pass(Hook.FIRST, resolve_strides, addresses_memory),
     # The boundary makes inputs of the buffers that are written, and an input is no constant.
     Pass(Hook.FIRST, drop_frozen_observer_writes, _calls(FUSED_OBSERVER)),
     # While each index is the model's own. The boundary then makes an output of each assertion.
     Pass(Hook.FIRST, state_assertions, may_raise),
+    # Again for the bodies of branches and loops, whose passes start here.
+    Pass(Hook.BEFORE_FOLDING, resolve_strides, addresses_memory),
     # First, so that every pass sees the ops of the scan's combine function.
     Pass(Hook.BEFORE_FOLDING, expand_user_scans, is_user_scan),
     # Before folding, which then takes what depends only on sizes that prove static.

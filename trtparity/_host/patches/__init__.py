@@ -26,6 +26,7 @@ from trtparity._host.patches import (
     size_comparisons,
     tracer,
     transformer_encoder,
+    view_decomposition,
 )
 
 SELF_CONTAINED = (
@@ -35,6 +36,7 @@ SELF_CONTAINED = (
     transformer_encoder.patch,
     pre_export_lowering.patch,
     run_decompositions.patch,
+    view_decomposition.patch,
     lift_mutated_buffers.patch,
     post_lowering.patch,
     fake_tensor_updater.patch,

@@ -18,15 +18,15 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_float
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
 from trtparity._host.call.guards import overlapping
 from trtparity._host.call.signature import Signature, outputs_of, read_early
 from trtparity._host.loading import upstream
+from trtparity._host.patches.view_decomposition import keep_layouts
 from trtparity._host.patching import replaced
 from trtparity._host.releases import only_on
 from trtparity.graph.calls import calls_of, retarget
+from trtparity.graph.layout import example_order, sharing_memory, traced_value, with_axes_restored
 from trtparity.graph.sizes import example_of
 
 
@@ -39,6 +39,7 @@ def patch(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     def backend(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         def compile_graph() -> Any:
             retarget({node: asserting[node.target] for node in calls_of(gm, *asserting)})
+            keep_layouts(gm)
             return stock_backend(gm, *args, **kwargs)
 
         inputs = gm.graph.find_nodes(op="placeholder")
@@ -65,7 +66,7 @@ def _keeping_clones_and_items() -> AbstractContextManager[None]:
 
     def freeze_with_guards(gm: GraphModule, *_: Any) -> GraphModule:
         for node in [each for each in gm.graph.nodes if each.target == "item"]:
-            number = _example(node)
+            number = traced_value(node)
             if isinstance(number, torch.SymFloat) and number.node.has_hint():  # a Python float
                 node.replace_all_uses_with(guard_float(number))
                 gm.graph.erase_node(node)
@@ -82,29 +83,13 @@ def _is_written(placeholder: Node) -> bool:
             f"torch.compile gave no example of {placeholder.name}, so trtparity cannot tell whether the "
             "model writes to it; compile a program from torch.export instead"
         )
-    example = _example(placeholder)
+    example = traced_value(placeholder)
     return isinstance(example, torch.Tensor) and example._version > 0
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def _viewed(node: Any) -> list[Any]:
-    """The node, and those whose memory it shares, back to the one that owns it."""
-    pair = (node, *node.args[:1]) if isinstance(node, Node) else ()
-    tensors: list[Any] = [next(iter(pytree.tree_leaves(_example(each))), None) for each in pair]
-    is_view = (
-        len(pair) == 2
-        and all(map(torch.is_tensor, tensors))
-        and len({StorageWeakRef(each.untyped_storage()) for each in tensors}) == 1
-    )
-    return [node, *_viewed(node.args[0])] if is_view else [node]
 
 
 def _views_to_replay(results: list[Any]) -> set[Node]:
     """The views that share memory with an input or with another result. They are made outside the engine."""
-    chains = [_viewed(each) for each in results if isinstance(each, Node)]
+    chains = [sharing_memory(each) for each in results if isinstance(each, Node)]
     owners = [chain[-1] for chain in chains]
     shared = (chain for chain in chains if chain[-1].op == "placeholder" or owners.count(chain[-1]) > 1)
     return {node for chain in shared for node in chain[:-1]}
@@ -112,19 +97,17 @@ def _views_to_replay(results: list[Any]) -> set[Node]:
 
 def _memory_order(node: Any) -> list[int] | None:
     """Eager's axes from the outermost in memory to the innermost. None if an engine's order is the same."""
-    example = _example(node)
+    example = traced_value(node)
     if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
         return None
     sizes, strides = (list(map(example_of, each)) for each in (example.shape, example.stride()))
-    if None in strides:
-        return None
-    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
+    order = example_order(example) or []
     telling = [axis for axis in order if sizes[axis] != 1 and strides[axis] != 0]
     return None if telling == sorted(telling) else order
 
 
 def _stored_in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
-    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+    return with_axes_restored(x.permute(order).contiguous(), order)
 
 
 def _caller(gm: GraphModule, views: set[Node]) -> tuple[Graph, list[Node]]:
@@ -134,7 +117,7 @@ def _caller(gm: GraphModule, views: set[Node]) -> tuple[Graph, list[Node]]:
     call = graph.call_module("compiled", tuple(twins.values()))
 
     def twin(node: Any) -> Node:
-        if node in views and _example(node) is _example(node.args[0]):  # it works in place
+        if node in views and traced_value(node) is traced_value(node.args[0]):  # it works in place
             return twin(node.args[0])
         if node in views and node not in twins:
             twins[node] = graph.node_copy(node, twin)
@@ -155,7 +138,7 @@ def _guarded(compiled: GraphModule, eager: GraphModule, inputs: list[Node], writ
     watched = {
         node.name: at
         for at, node in enumerate(inputs)
-        if written and (node in written or not isinstance(_example(node), torch.nn.Parameter))
+        if written and (node in written or not isinstance(traced_value(node), torch.nn.Parameter))
     }
     names = {node.name for node in written}
 

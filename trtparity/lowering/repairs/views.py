@@ -1,4 +1,4 @@
-"""Ops that move elements: splits, `cat`, pads, `repeat`, `flip`, `squeeze`, `as_strided` and other views."""
+"""Ops that move elements: splits, `cat`, pads, `repeat`, `flip`, `squeeze` and other views."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trtparity.lowering.repairs.shared import (
     write_int8_in_int32,
     writes_an_int8_constant,
 )
-from trtparity.registry import Refusal, node_repair
+from trtparity.registry import node_repair
 
 aten = torch.ops.aten
 
@@ -169,13 +169,7 @@ def broadcast_in_dim_as_expand(node: Node, x: Tensor, shape: list[Any], kept: li
 @node_repair(
     *(aten.view_copy.default, aten.permute_copy, aten.t_copy, aten.transpose_copy, aten.expand_copy),
     *(aten.squeeze_copy, aten.unsqueeze_copy, aten.narrow_copy, aten.slice_copy, aten.select_copy),
-    *(
-        aten.split_copy,
-        aten.split_with_sizes_copy,
-        aten.unbind_copy,
-        aten.diagonal_copy,
-        aten.as_strided_copy,
-    ),
+    *(aten.split_copy, aten.split_with_sizes_copy, aten.unbind_copy, aten.diagonal_copy),
     *(aten.alias_copy, aten.detach_copy),
     scope="unconverted",
 )
@@ -211,82 +205,3 @@ node_repair(aten.flip, aten.roll, aten.squeeze, when=has_a_0d_operand)(unsqueeze
 def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
     """PyTorch's decomposition branches on whether a dynamic size is 0."""
     return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
-
-
-def _reads_another_layout(node: Node) -> bool:
-    x = value_of(node.args[0])
-    return not x.is_contiguous() or not statically_known_true(x.storage_offset() == 0)
-
-
-def _addresses(sizes: Any, strides: Any, device: torch.device) -> Tensor:
-    addresses = torch.tensor(0, device=device)
-    for size, stride in zip(sizes, strides, strict=True):
-        addresses = addresses[..., None] + torch.arange(size, device=device) * stride
-    return addresses
-
-
-def _dense_order(sizes: Any, strides: Any) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost, if they leave no gap and do not overlap."""
-    order = [axis for axis, size in enumerate(sizes) if statically_known_true(size == 1)]
-    step = 1
-    while rest := [axis for axis in range(len(sizes)) if axis not in order]:
-        inner = next((axis for axis in rest if statically_known_true(strides[axis] == step)), None)
-        if inner is None:
-            return None
-        order, step = [inner, *order], step * sizes[inner]
-    return order
-
-
-@node_repair(torch.ops.prims.copy_strided.default, scope="unconverted")
-def copy_strided_as_permutes(node: Node, x: Tensor, stride: Any) -> Tensor:
-    """Torch-TensorRT has no converter for `copy_strided`, which ends `index_fill` on a transposed tensor."""
-    if (order := _dense_order(x.shape, stride)) is None:
-        raise Refusal("its strides leave gaps; call contiguous() first")
-    # The builder drops both permutes. They keep the strides that an `as_strided` may read.
-    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.permute([*map(order.index, range(len(order)))])
-
-
-@node_repair(aten.as_strided.default, when=_reads_another_layout)
-@node_repair(
-    aten.as_strided.default,
-    when=lambda node: not statically_known_true(value_of(node).numel() == 0),
-    scope="unconverted",
-)
-def as_strided_in_storage_order(node: Node, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
-    """Torch-TensorRT applies strides to a contiguous copy, not to the storage, and needs static shapes."""
-    layout = value_of(node.args[0])
-    stored = _dense_order(layout.shape, layout.stride())
-    if stored is not None and statically_known_true(layout.storage_offset() == 0):
-        x, order = x.permute(stored), _dense_order(size, stride)
-        if order is not None and statically_known_true(value_of(node).numel() == layout.numel()):
-            return x.reshape([size[axis] for axis in order]).permute([*map(order.index, range(len(order)))])
-        return x.reshape(-1)[_addresses(size, stride, x.device) + (0 if offset is None else offset)]
-    start = 0 if offset is None else offset - layout.storage_offset()
-    views: list[Any] = [layout.shape, layout.stride(), size, stride, [start]]
-    example = [list(map(example_of, view)) for view in views]
-    held = _addresses(example[0], example[1], x.device)
-    wanted = _addresses(example[2], example[3], x.device) + example[4][0]
-    elements = torch.full([int(max(held.max(), wanted.max())) + 1], -1, device=x.device)
-    elements[held.flatten()] = torch.arange(held.numel(), device=x.device)
-    if wanted.min() < 0 or (elements[wanted] < 0).any():
-        raise Refusal("its strides reach outside of the view that it is given; call contiguous() first")
-    if not is_dynamic(*itertools.chain(*views)):
-        return x.reshape(-1)[elements[wanted]]
-    span = 1 + sum((length - 1) * step for length, step in zip(*views[:2], strict=True))
-    storage = x.new_zeros(span).scatter(0, _addresses(views[0], views[1], x.device).flatten(), x.flatten())
-    return storage[_addresses(size, stride, x.device) + start]
-
-
-@node_repair(aten.as_strided_scatter.default, scope="unconverted")
-def as_strided_scatter_as_scatter(
-    node: Node, x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None
-) -> Tensor:
-    """Torch-TensorRT has no converter for `as_strided_scatter`, which `fill_diagonal_` becomes."""
-    layout = value_of(node.args[0])
-    order = _dense_order(layout.shape, layout.stride())
-    if order is None or not statically_known_true(layout.storage_offset() == 0):
-        raise Refusal("it writes by strides to a view with gaps or an offset; call contiguous() first")
-    stored, places = x.permute(order), _addresses(size, stride, x.device) + (0 if offset is None else offset)
-    written = stored.flatten().scatter(0, places.flatten(), source.flatten().to(x.dtype))
-    return written.reshape(stored.shape).permute([*map(order.index, range(len(order)))])

@@ -151,6 +151,8 @@ class Recorder(TorchDispatchMode):
             raise Refusal(
                 f"its replacement calls {op} on a run-time tensor; use only ops that return new tensors"
             )
+        if op is torch.ops.aten.view.default:  # left in PyTorch, it may meet other strides than here
+            op = torch.ops.aten.reshape.default
         node = self._add(op, *pytree.tree_map(self.node_for, (args, kwargs)))
         value = node.meta["val"]
         if isinstance(value, torch.Tensor):
