@@ -65,9 +65,9 @@ ROWS = [
     ),
     Row(
         "its converter raised|the builder refused",
-        "An empty tensor, a dynamic channel axis, or the sign of a bool.",
+        "An empty tensor, or a dynamic channel axis.",
         """_cdist_forward _reshape_copy as_strided convolution dequantize flip gather ge index linear
-        log10 log2 matmul nonzero pixel_shuffle pixel_unshuffle repeat roll sign""",
+        log10 log2 matmul nonzero repeat roll""",
     ),
 ]
 

@@ -138,6 +138,12 @@ def test_a_node_in_pytorch_gets_its_size_as_a_number(model, x, outcome):
     assert result.outcome == outcome, result
 
 
+@pytest.mark.skipif(releases.is_before(2, 14), reason="older releases return no complex tensor")
+def test_only_complex_nodes_stay_in_pytorch_beside_an_fft():
+    refusals = result_of(lambda x: [torch.fft.rfft(x)], GRID).refusals
+    assert {reason for _, reason in refusals} == {"TensorRT has no complex numbers"}
+
+
 PAIRS, TURN = GRID.reshape(3, 2, 2), torch.polar(torch.ones(2), HALVES[:2])
 COMPLEX = {
     "view": lambda x: [torch.view_as_complex(x)],

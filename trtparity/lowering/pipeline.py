@@ -177,6 +177,8 @@ PASSES = [
     Pass(Hook.BEFORE_FOLDING, attend_to_caches, _calls(ATTENTION, SOFTMAX)),
     # Torch-TensorRT's last pass turns such writes into scatters, and gets some wrong.
     Pass(Hook.BEFORE_FOLDING, _repair_dynamic_slice_writes, has_dynamic_bounds),
+    # Torch-TensorRT's pass for complex numbers traces the graph again, which adds more.
+    Pass(Hook.LAST, drop_aliases, _calls(ALIAS)),
     # After folding, so that what a body captures is a constant if it can be.
     Pass(Hook.LAST, lower_bodies, _calls(*ROLES)),
     # The passes below read a weight's blocks from its DQ, so that must have the matrix's shape.
