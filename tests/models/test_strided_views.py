@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.call.plain import assert_same, compiled
+from tests.call.plain import ENTRY_POINTS, assert_same, compiled
 from tests.support import Function, build
 
 DYNAMIC = ({0: Dim.AUTO(max=24), 1: Dim.AUTO(max=24)},)
@@ -29,8 +29,7 @@ def behind_other_layouts(x):
     ordered = x.t().sort(0).values
     return (
         whole_memory(ordered),
-        ordered.unfold(0, 2, 1) + 1,
-        ordered[1:].diagonal() + 1,
+        corner(x.unfold(1, 2, 1)),
         whole_memory(torch.zeros_like(x.t()) + x.t()),
         whole_memory(x.t().select_scatter(x[:, 0] * 2, 0, 1)),
     )
@@ -54,7 +53,22 @@ def written(x):
     return (y + 1,)
 
 
-MODELS = [behind_other_layouts, outside_of_a_view, windows_of_one_projection, written]
+def written_through_windows(x):
+    """What no window covers keeps its value."""
+    blocks, gaps, patches = x + 1, x + 2, x + 3
+    blocks.unfold(0, 3, 3).mul_(2)
+    gaps.unfold(1, 2, 4).mul_(2)
+    patches.unfold(0, 3, 3).unfold(1, 2, 2)[0, 0].zero_()
+    return blocks, gaps, patches
+
+
+MODELS = [
+    behind_other_layouts,
+    outside_of_a_view,
+    windows_of_one_projection,
+    written,
+    written_through_windows,
+]
 
 
 @each_setting
@@ -71,6 +85,16 @@ def test_under_torch_compile():
 
     x = distinct(8, 6)
     assert_same(compiled(Function(model), (x,), entry="torch.compile")(x), model(x))
+
+
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_an_input_keeps_what_no_written_window_covers(entry):
+    def model(x):
+        x.unfold(0, 3, 3).mul_(2)
+        return x + 1
+
+    ours, eagers = distinct(7) + 1, distinct(7) + 1
+    assert_same((compiled(Function(model), (ours,), entry=entry)(ours), ours), (model(eagers), eagers))
 
 
 def test_in_a_branch():

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from trtparity._host.call.assigned_buffers import with_old_values_apart
 from trtparity._host.call.signature import read_early, read_program
+from trtparity._host.call.windows import respell_written_unfolds, written_unfolds
 from trtparity._host.loading import upstream
 from trtparity._host.patches.view_decomposition import STRIDED, keep_layouts
 from trtparity._host.patching import replaced_throughout
@@ -36,15 +37,16 @@ def patch() -> AbstractContextManager[None]:
         program, assertions = _with_assertions_hidden(program)
         program = stock_lowering(program, *args, **kwargs)
         retarget(assertions)
-        return _with_layouts_kept(program)
+        return _with_strided_views_kept(program)
 
     return replaced_throughout("torch_tensorrt", stock_lowering, pre_export_lowering)
 
 
-def _with_layouts_kept(program: ExportedProgram) -> ExportedProgram:
-    if calls_of(program.graph_module, *STRIDED):
+def _with_strided_views_kept(program: ExportedProgram) -> ExportedProgram:
+    if calls_of(program.graph_module, *STRIDED) or written_unfolds(program.graph_module):
         program = copy_program(program)
         keep_layouts(program.graph_module)
+        respell_written_unfolds(program.graph_module)
     return program
 
 

@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import guard_float
 
 from trtparity._host.call.guards import overlapping
 from trtparity._host.call.signature import Signature, outputs_of, read_early
+from trtparity._host.call.windows import respell_written_unfolds
 from trtparity._host.loading import upstream
 from trtparity._host.patches.view_decomposition import keep_layouts
 from trtparity._host.patching import replaced
@@ -40,6 +41,7 @@ def patch(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
         def compile_graph() -> Any:
             retarget({node: asserting[node.target] for node in calls_of(gm, *asserting)})
             keep_layouts(gm)
+            respell_written_unfolds(gm)
             return stock_backend(gm, *args, **kwargs)
 
         inputs = gm.graph.find_nodes(op="placeholder")

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from trtparity._host.call.windows import UNFOLDS, windows_by_strides
 from trtparity._host.patches.decomposition_table import decomposing_through
 from trtparity.graph.calls import calls_of
 from trtparity.graph.layout import example_order, sharing_memory, traced_value
@@ -38,6 +39,8 @@ def keep_layouts(gm: GraphModule) -> None:
     """Call it right before the decompositions. Nodes change in place, since a signature may name them."""
     chains = [sharing_memory(node.args[0]) for node in calls_of(gm, *STRIDED) if node.args]
     for node in {node for chain in chains for node in chain[:-1]}:
+        if node.target in UNFOLDS:  # at dynamic sizes, it is decomposed into a copy too
+            node.op, node.target = "call_function", windows_by_strides
         _wrap(node, _as_a_view)
     for node in {chain[-1] for chain in chains}:
         value = traced_value(node)

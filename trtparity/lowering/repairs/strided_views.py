@@ -1,4 +1,4 @@
-"""Ops that address memory: `as_strided`, which `unfold` and `diagonal` become, and writes through it.
+"""Ops that address memory: `as_strided`, which a static `unfold` becomes, and writes through it.
 
 An engine's tensors have no strides, and lowering changes those of the fake ones. So these ops get their
 operand's memory as a vector before any other pass runs.
@@ -103,7 +103,8 @@ def as_strided_in_storage_order(x: Tensor, size: Any, stride: Any, storage_offse
     if order is not None and statically_known_true(_span(size, stride) == memory.numel()):
         return with_axes_restored(memory.reshape([size[axis] for axis in order]), order)
     places = _addresses(size, stride, x.device) + start
-    return memory[places.int() if fits_int32(memory.numel()) else places]
+    index = places.flatten().to(torch.int32 if fits_int32(memory.numel()) else torch.int64)
+    return memory.index_select(0, index).reshape(size)
 
 
 @rule(_WRITE, stage=Stage.REPAIR)
