@@ -200,6 +200,29 @@ def test_a_size_that_only_changes_strides_is_taken(name):
         assert_same(host().dynamo.compile(program, arg_inputs=[x], min_block_size=1)(x), model(x))
 
 
+def centre_crop(self, x):
+    side = min(x.shape)
+    top, left = ((each - side) // 2 for each in x.shape)
+    return x[top : top + side, left : left + side] * 2
+
+
+COVERING_SLICES = {
+    "a centre crop": (centre_crop, (9, 12)),
+    "whole blocks": (lambda self, x: x[:, : x.shape[1] // 4 * 4].reshape(x.shape[0], -1, 4).sum(2), (9, 16)),
+    "the shorter length": (lambda self, x: x[0, : min(x.shape)] + x[: min(x.shape), 0], (12, 10)),
+}
+
+
+@pytest.mark.parametrize("name", COVERING_SLICES)
+def test_a_slice_may_cover_its_axis_or_not(name):
+    step, example = COVERING_SLICES[name]
+    model, axis = Stateful(step), Dim.DYNAMIC(min=8, max=40)
+    module = compiled(model, (ones(example),), dynamic_shapes=({0: axis, 1: axis},))
+    for shape in ((8, 8), (21, 9), (9, 21), (40, 40)):
+        x = torch.arange(float(shape[0] * shape[1])).reshape(shape)
+        assert_same(module(x), model(x))
+
+
 def test_buffers_on_one_memory_are_refused_if_one_is_written():
     def step(self, x):
         self.a.add_(x)

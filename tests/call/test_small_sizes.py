@@ -74,6 +74,18 @@ def test_a_branch_on_integers_shows_though_the_example_is_zeros(caplog):
         module(torch.tensor([5]))
 
 
+@pytest.mark.parametrize(
+    ("padding", "dtype"), [(50256, torch.int64), (-100, torch.int64), (0, torch.float32)]
+)
+def test_a_branch_that_only_a_padding_value_shows_is_refused(padding, dtype):
+    model = Stateful(
+        lambda self, x: x.sum(1) if x.shape[0] == 1 else (x * (x != padding) + (x == padding)).sum(1)
+    )
+    module, _ = compile_ranged(model, ranged(None, 3, dtype=dtype))
+    with pytest.raises(ValueError, match="has the shape"):
+        module(torch.tensor([[5, 6, padding]], dtype=dtype))
+
+
 def agreeing(self, x):
     rows = x.squeeze()
     rows = rows[None] if rows.dim() == 1 else rows

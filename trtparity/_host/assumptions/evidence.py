@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
 import operator
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtparity._host.assumptions.arguments import Arguments
+from trtparity._host.assumptions.made_up_inputs import FILLS, Fill, SoughtValues, inputs_at
 from trtparity._host.assumptions.model import model_of
-from trtparity.graph.attention import is_attention_mask
 from trtparity.graph.constants import written_nodes
 from trtparity.graph.node_shapes import NodeShapes
 from trtparity.graph.nodes import dtype_of, packet
 from trtparity.graph.running import evaluate, run_module
-from trtparity.graph.sizes import Point, number_at, shape_at
+from trtparity.graph.sizes import Point, shape_at
 
 aten = torch.ops.aten
 
@@ -35,18 +33,6 @@ Outcome = Literal["agrees", "differs", "fails", "unknown"]
 
 _CALLS_FOR_STATE = 5
 _VIEWS_OR_COPIES = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
-
-
-class Fill(NamedTuple):
-    """How inputs are made up."""
-
-    integers: tuple[int, int]
-    """Their range. Ids, masks and positions take different ones."""
-    deviation: float = 1.0
-    """That of the floats. Large ones reach a clamp, but also make much of a rounding."""
-
-
-_FILLS = (Fill((1, 4)), Fill((0, 2)), Fill((0, 1), deviation=100.0))
 
 
 class Results(NamedTuple):
@@ -65,8 +51,10 @@ class Evidence:
     def __init__(self, program: ExportedProgram, gm: GraphModule, arguments: Arguments) -> None:
         self._program, self.gm, self._arguments = program, gm, arguments
         self.model = model_of(arguments.shape_env)
-        self.answers = self.model.answers(arguments.shape_env, arguments.example)
+        self.answers = self.model.answers(arguments.shape_env, arguments.example, with_choices=False)
         """What the model's own code found of the sizes while it was traced."""
+        self.small_answers = self.model.answers(arguments.shape_env, arguments.example, with_choices=True)
+        """With those that matter only at sizes 0 and 1."""
         self._written = {node.target for node in written_nodes(gm.graph.nodes) if node.op == "get_attr"}
         self._known: dict[Any, bool] = {}
 
@@ -87,10 +75,19 @@ class Evidence:
         """Whether each op of the graph has there at least the elements that export gave it."""
         return self._shapes[1].keep_their_elements(point)
 
-    def compare(self, point: Point, *, thoroughly: bool = True) -> Outcome:
+    def differs_on_sought_values(self, point: Point) -> bool:
+        """Two paths may differ only in what they do with one value, such as a padding token."""
+        sought = SoughtValues()
+        with sought:
+            self._results(point, FILLS[0])
+        return self.compare(point, fills=sought.fills(self._arguments)) == "differs"
+
+    def compare(
+        self, point: Point, *, thoroughly: bool = True, fills: Sequence[Fill | None] = (None, *FILLS)
+    ) -> Outcome:
         """If not `thoroughly`, it ends with the first inputs on which the two agree."""
         outcome: Outcome = "unknown"
-        for fill in (None, *_FILLS):
+        for fill in fills:
             wanted, got = self._results(point, fill)
             if self._are_alike(wanted, got, fill):
                 outcome = "agrees"
@@ -111,7 +108,7 @@ class Evidence:
         changes, example = self.model.changes, self._arguments.example
         if not changes.names or not self.model.lend:
             return False
-        for fill in _FILLS:
+        for fill in FILLS:
             wanted, got = self._results(example, fill, calls=1)
             # If even the first call differs, the cause may be another, such as a random op.
             if wanted and got and (changes.sets_data or self._are_alike(wanted, got, fill)):
@@ -124,7 +121,7 @@ class Evidence:
     ) -> tuple[Results | None, Results | None]:
         """The model's and the graph's. A second call shows whether they read their state alike."""
         seeds = range(calls or (2 if self._written else 1))
-        inputs = [_inputs_at(self._program, self._arguments, point, fill, seed) for seed in seeds]
+        inputs = [inputs_at(self._program, self._arguments, point, fill, seed) for seed in seeds]
         if inputs[0] is None:
             return None, None
         graph = _Graph(self.gm, point, self._written)
@@ -200,35 +197,6 @@ def _called(
             values += [x.to("cpu", copy=True) if torch.is_tensor(x) else x for x in leaves]
         return Results(values, state())
     return None
-
-
-def _inputs_at(
-    program: ExportedProgram, arguments: Arguments, point: Point, fill: Fill | None, seed: int
-) -> list[Any] | None:
-    """Without `fill`, they are the program's example, cropped or repeated."""
-    generator = torch.Generator().manual_seed(seed)
-    examples = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
-    inputs, made = [], dict[int, torch.Tensor]()
-    for node, value, example in itertools.zip_longest(arguments.nodes, arguments.values, examples):
-        if not torch.is_tensor(value):
-            inputs.append(number_at(value, point))
-            continue
-        shape = shape_at(value, point)
-        if fill is None:
-            if example is None or is_fake(example) or not example.numel():
-                return None
-            x = example.detach().cpu()
-            for axis, size in enumerate(shape):
-                x = x.index_select(axis, torch.arange(size) % x.shape[axis])
-        elif value.is_floating_point() or value.is_complex():
-            x = (fill.deviation * torch.randn(shape, generator=generator)).to(value.dtype)
-        else:
-            x = torch.randint(*fill.integers, shape, generator=generator).to(value.dtype)
-        if x.dim() and x.numel() and is_attention_mask(node, example):
-            x = x.ne(0).to(x.dtype)
-            x[..., -1] = 1
-        inputs.append(x if example is None else made.setdefault(id(example), x))  # export merged such twins
-    return inputs
 
 
 class _Graph:

@@ -55,7 +55,7 @@ class Guards:
             if test is not sympy.true and not arguments.is_on_layout(test):
                 guards.setdefault(test, guard.sloc.framework_loc if is_exports else None)
         spelt = {test: arguments.spell(test) for test in guards}
-        self._equalities = [test for test, place in guards.items() if place and test.is_Equality]
+        self._equalities = [test for test, place in guards.items() if _is_a_needed_equality(test, place)]
         for test, place in guards.items():
             failing = [] if test in self._equalities else list(self._where_it_fails(test))
             if test in self._equalities or not self._decides_nothing(test, place, failing):
@@ -154,6 +154,11 @@ class Guards:
                     results = node.target(*args, **kwargs)  # type: ignore[operator]
                     tree_map_only(torch.Tensor, _extract_tensor_metadata, results)  # as the tracer does
         return found
+
+
+def _is_a_needed_equality(test: Any, place: Any) -> bool:
+    """Any but that of a slice which happens to be contiguous, since it covers its axis at the example."""
+    return bool(place) and test.is_Equality and "contiguous" not in getattr(place, "name", "")
 
 
 def _tried_of_each(test: Any) -> int:

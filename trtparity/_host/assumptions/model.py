@@ -26,7 +26,6 @@ It takes whether they write to parameters, which it otherwise need not copy."""
 
 _COMPARISONS = {f"__{name.lower()}__": getattr(sympy, name) for name in ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")}
 _CHOICES = dict.fromkeys(("__sym_min__", "__sym_max__"), sympy.Lt)
-"""Export takes `range(min(n, 2))` for `range(2)`."""
 COMPARING_METHODS = _COMPARISONS | _CHOICES
 
 
@@ -36,6 +35,8 @@ class Model:
     changes: Changes = field(default_factory=Changes)
     comparisons: set[tuple[Any, Any, Any]] = field(default_factory=set)
     """Those of sizes that its Python code made: the relation, and the formulas of both sides."""
+    choices: set[tuple[Any, Any, Any]] = field(default_factory=set)
+    """Those of its `min` and `max`. They decide a path only below 2: export takes `min(n, 2)` for 2."""
     has_dynamo_parts: bool = False
     """As in a strict export, or the body of a `cond`. There, an op's comparisons look like the model's."""
     asked_ranges: dict[Any, tuple[int, int, int]] = field(default_factory=dict)
@@ -43,11 +44,11 @@ class Model:
     at_least_two: set[Any] = field(default_factory=set)
     """The size symbols that are refused at 1, so that the engines' profiles start above it."""
 
-    def answers(self, shape_env: Any, example: Point) -> list[Any]:
+    def answers(self, shape_env: Any, example: Point, *, with_choices: bool) -> list[Any]:
         """Each comparison of the arguments' sizes, or its negation: whichever holds at the example."""
         tests = (
             relation(shape_env.replace(left), shape_env.replace(right), evaluate=False)
-            for relation, left, right in self.comparisons
+            for relation, left, right in self.comparisons.union(self.choices if with_choices else ())
         )
         of_sizes = (each for each in tests if each.free_symbols and each.free_symbols <= example.keys())
         return sorted({each if holds(each, example) else each.negated for each in of_sizes}, key=str)
@@ -93,4 +94,4 @@ def note_comparison(name: str, size: Any, other: Any) -> None:
         torch._C._len_torch_function_stack() > 0 or name in _CHOICES
     ):
         sides = sympy.sympify(formula(size)), sympy.sympify(formula(other) * 1)
-        model.comparisons.add((COMPARING_METHODS[name], *sides))
+        (model.choices if name in _CHOICES else model.comparisons).add((COMPARING_METHODS[name], *sides))

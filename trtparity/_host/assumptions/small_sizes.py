@@ -94,10 +94,11 @@ def _outcome_at(point: Point, others: list[Point], evidence: Evidence) -> Outcom
     model = evidence.model
     if not evidence.keeps_shapes(point):
         return evidence.compare(point) if evidence.can_run(point) else "fails"
-    if model.lend and not all(holds(each, point) for each in evidence.answers):
+    if model.lend and not all(holds(each, point) for each in evidence.small_answers):
         outcome = evidence.compare(point)
         is_other = (evidence.compare(each, thoroughly=False) == "differs" for each in others)
-        return "differs" if outcome == "agrees" and any(is_other) else outcome
+        is_hidden = outcome == "agrees" and (any(is_other) or evidence.differs_on_sought_values(point))
+        return "differs" if is_hidden else outcome
     if evidence.writes_to_what_may_be_a_view or (model.lend and model.has_dynamo_parts):
         outcome = evidence.compare(point)
         return "agrees" if outcome == "unknown" else outcome
@@ -111,6 +112,6 @@ def _differs_when_empty(
     return (
         evidence.model.lend is not None
         and arguments.satisfy(conditions, empty)
-        and any(holds(each, single) and not holds(each, empty) for each in evidence.answers)
+        and any(holds(each, single) and not holds(each, empty) for each in evidence.small_answers)
         and evidence.compare(empty) != "agrees"
     )
