@@ -107,6 +107,22 @@ def through(type_name):
     return spoil
 
 
+def test_wrong_rankings_and_roundings_fall_back(monkeypatch, caplog):
+    for module, name, other in (("topk", "argmax", "argmin"), ("unary", "floor", "ceil")):
+        owner = upstream(f"dynamo.conversion.impl.{module}:")
+        monkeypatch.setattr(owner, name, getattr(owner, other))
+    model, x = Stateful(lambda self, x: (x.argmax(1), x.floor())), X / 4
+    assert_same(compiled(model, (x,))(x), model(x))
+    assert "2 node(s) wrongly" in caplog.text
+
+
+def test_a_sum_that_passes_through_int32_falls_back(monkeypatch, caplog):
+    plant(monkeypatch, "reduce:sum", lambda *args: (*through("INT32")(*args[:6]), *args[6:]))
+    model, x = Stateful(lambda self, x: x.sum(1)), torch.tensor([[2**40, 1, 2]])
+    assert_same(compiled(model, (x,))(x), model(x))
+    assert "1 node(s) wrongly" in caplog.text
+
+
 def test_faults_that_only_some_values_show_fall_back(monkeypatch, caplog):
     plant(monkeypatch, "elementwise:add", through("FLOAT"))
     plant(monkeypatch, "elementwise:mul", through("INT32"))

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtparity.graph.marks import REWRITTEN
-from trtparity.graph.nodes import arguments_of, is_integral, is_pointwise, packet, schema, value_of
+from trtparity.graph.nodes import arguments_of, dtype_of, is_integral, is_pointwise, packet, schema, value_of
 from trtparity.graph.sizes import Point, shape_at
 
 aten = torch.ops.aten
@@ -24,7 +24,11 @@ _MOVES = {
     *(aten.embedding, aten.gather, aten.index, aten.index_select, aten.index_copy, aten.index_put),
     *(aten.scatter, aten.select_scatter, aten.slice_scatter, aten.full, aten.full_like),
 }
-_ON_INTEGERS = {aten.arange, aten.sum, aten.amax, aten.amin, aten.any}
+_WITHOUT_ROUNDING = {aten.floor, aten.ceil, aten.trunc, aten.abs, aten.neg, aten.amax, aten.amin}
+_ON_INTEGERS = {aten.arange, aten.sum, aten.any}
+_RANKINGS = {aten.argmax, aten.argmin, aten.max, aten.min, aten.topk, aten.sort}
+_WITHOUT_TIES = (torch.int32, torch.int64, torch.float32)
+"""A sample in any other type repeats values, among which a ranking's indices are open."""
 _WRITES = {aten.index_copy, aten.index_put, aten.scatter}
 _TELLING, _MOST_DRAWS = 12, 4
 
@@ -35,8 +39,10 @@ class NoSample(Exception):
 
 def is_exact(node: Node) -> bool:
     """An integer `pow` is not: whether it has an answer depends on its operands' signs."""
-    if packet(node) in _MOVES:
+    if packet(node) in _MOVES or packet(node) in _WITHOUT_ROUNDING:
         return True
+    if packet(node) in _RANKINGS and not is_pointwise(node):
+        return dtype_of(node.args[0]) in _WITHOUT_TIES
     if any(each.alias_info for each in schema(node).returns):
         return packet(node) is not aten.as_strided  # which reads the storage, and not the tensor
     results = pytree.tree_leaves(node.meta["val"])
@@ -62,11 +68,15 @@ def sample(node: Node, operand: Node, point: Point, generator: torch.Generator, 
         return _indices(node, shape, axis, length, generator).to(dtype)
     if _computes(node):
         return _with_ties(node, operand, shape, draw)
-    if dtype.is_floating_point:
+    if dtype.is_floating_point and packet(node) not in _RANKINGS:
         return (8 * torch.randn(shape, generator=generator)).to(dtype)
     distinct = torch.randperm(math.prod(shape), generator=generator).reshape(shape) - 2
-    is_large = distinct % 2 if packet(node) in (aten._to_copy, aten.copy, *_ON_INTEGERS) else 1
-    return (distinct + 2**24 * is_large).to(dtype)  # past the whole numbers that fp32 holds
+    if dtype.is_floating_point:
+        return (distinct / 4).to(dtype)
+    is_a_cast = packet(node) in (aten._to_copy, aten.copy)
+    is_large = distinct % 2 if is_a_cast or packet(node) in _ON_INTEGERS else 1
+    is_wide = dtype == dtype_of(node) == torch.int64 and REWRITTEN not in node.meta
+    return (distinct + 2 ** (40 if is_wide else 24) * is_large).to(dtype)  # past what int32 or fp32 holds
 
 
 def _computes(node: Node) -> bool:
