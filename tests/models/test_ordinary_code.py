@@ -198,6 +198,17 @@ def test_arguments_named_like_an_engines_outputs():
     assert_like_eager(model, (counting(3), torch.ones(3)))
 
 
+def test_a_write_by_a_list_of_indices_converts_under_torch_compile(caplog):
+    def model(boxes):
+        moved = boxes * 2
+        moved[:, [0, 2]] -= 1
+        return moved
+
+    x = counting(3, 4)
+    assert_same(compiled(Function(model), (x,), entry="torch.compile")(x), model(x))
+    assert not [each for each in caplog.records if each.name == "trtparity"]
+
+
 def test_results_at_a_graph_break_have_eagers_strides():
     def model(x):
         y, z = x + 1, (x * 2).contiguous().mT

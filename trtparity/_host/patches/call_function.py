@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from trtparity._host import host_api
@@ -48,7 +49,8 @@ def patch() -> AbstractContextManager[None]:
         elif _is_a_size_beside_a_0d_int64(node):
             args = [_cast(network, x, "INT64") if isinstance(x, trt.ITensor) else x for x in args]
         first_layer = network.num_layers
-        result = stock_call(self, target, tuple(args), kwargs)
+        with unset_fake_temporarily():  # under torch.compile, what it computes from constants would be fake
+            result = stock_call(self, target, tuple(args), kwargs)
         _take_computed_zeros_as_sizes(node, map(network.get_layer, range(first_layer, network.num_layers)))
         if is_size_arithmetic and isinstance(result, trt.ITensor) and fits_int32(wanted, maxima):
             result = _cast(network, result, "INT32")  # as the converters that take a size expect it
