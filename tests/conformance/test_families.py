@@ -33,7 +33,12 @@ def test_one_family_registers_all_repairs_of_an_op(monkeypatch):
                     homes[torch.Tag.pointwise].add(home)
             return lambda function: function
 
-        for name in ("registry.repair", "registry.node_repair", "lowering.repairs.shared.formula"):
+        for name in (
+            "registry.repair",
+            "registry.node_repair",
+            "registry.rule",
+            "lowering.repairs.shared.formula",
+        ):
             monkeypatch.setattr(f"trtparity.{name}", note)
         if not module.ispkg:
             runpy.run_module(module.name)

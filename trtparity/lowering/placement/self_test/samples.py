@@ -42,7 +42,7 @@ def is_exact(node: Node) -> bool:
     if packet(node) in _MOVES or packet(node) in _WITHOUT_ROUNDING:
         return True
     if packet(node) in _RANKINGS and not is_pointwise(node):
-        return dtype_of(node.args[0]) in _WITHOUT_TIES
+        return dtype_of(node.args[0]) in _WITHOUT_TIES and arguments_of(node).get("sorted", True)
     if any(each.alias_info for each in schema(node).returns):
         return packet(node) is not aten.as_strided  # which reads the storage, and not the tensor
     results = pytree.tree_leaves(node.meta["val"])
