@@ -206,7 +206,21 @@ def centre_crop(self, x):
     return x[top : top + side, left : left + side] * 2
 
 
+def overwritten_start(self, x):
+    wide = torch.nn.functional.interpolate(x[None], size=max(x.shape)).clone()
+    wide[:, :, : x.shape[0]] = -1
+    return wide
+
+
+def overwritten_blocks(self, x):
+    y = x + 1
+    y[:, : x.shape[1] // 4 * 4] = 0
+    return y
+
+
 COVERING_SLICES = {
+    "a write up to the other size": (overwritten_start, (12, 10)),
+    "a write to whole blocks": (overwritten_blocks, (9, 16)),
     "a centre crop": (centre_crop, (9, 12)),
     "whole blocks": (lambda self, x: x[:, : x.shape[1] // 4 * 4].reshape(x.shape[0], -1, 4).sum(2), (9, 16)),
     "the shorter length": (lambda self, x: x[0, : min(x.shape)] + x[: min(x.shape), 0], (12, 10)),

@@ -22,8 +22,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.fx.node import map_aggregate
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_map_only
+from torch.utils._sympy.functions import Mod, PythonMod
 
 from trtparity._host.assumptions.arguments import Arguments, source_name
+from trtparity._host.assumptions.axioms import forget
 from trtparity._host.assumptions.evidence import Evidence
 from trtparity._host.assumptions.formulas import as_function, holds, value_at
 from trtparity._host.patching import replaced
@@ -56,6 +58,7 @@ class Guards:
                 guards.setdefault(test, guard.sloc.framework_loc if is_exports else None)
         spelt = {test: arguments.spell(test) for test in guards}
         self._equalities = [test for test, place in guards.items() if _is_a_needed_equality(test, place)]
+        dropped = set()
         for test, place in guards.items():
             failing = [] if test in self._equalities else list(self._where_it_fails(test))
             if test in self._equalities or not self._decides_nothing(test, place, failing):
@@ -65,6 +68,9 @@ class Guards:
             traced = list(filter(self._has_no_small_size, failing))
             implied = (x for x in self._evidence.answers if not all(holds(x, each) for each in traced))
             yield from (f"{spelt[test]} or {arguments.spell(each)}" for each in implied)
+            if traced:
+                dropped.add(test)
+        forget(self._shape_env, dropped)
 
     def _has_no_small_size(self, point: Point) -> bool:
         """Sizes 0 and 1 have no guard in most programs, and are judged apart."""
@@ -157,8 +163,12 @@ class Guards:
 
 
 def _is_a_needed_equality(test: Any, place: Any) -> bool:
-    """Any but that of a slice which happens to be contiguous, since it covers its axis at the example."""
-    return bool(place) and test.is_Equality and "contiguous" not in getattr(place, "name", "")
+    """Any but that of a slice which happens to be contiguous, since it covers its axis at the example.
+
+    Once a remainder is 0, PyTorch strikes it from every formula.
+    """
+    is_on_strides = "contiguous" in getattr(place, "name", "") and not test.has(Mod, PythonMod)
+    return bool(place) and test.is_Equality and not is_on_strides
 
 
 def _tried_of_each(test: Any) -> int:
