@@ -209,6 +209,18 @@ def test_a_write_by_a_list_of_indices_converts_under_torch_compile(caplog):
     assert not [each for each in caplog.records if each.name == "trtparity"]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_infinite_mask_is_resized_under_torch_compile(dynamic):
+    def model(x):
+        return torch.nn.functional.interpolate(x, size=(2 * x.shape[2], 7), mode="bilinear")
+
+    module = compiled(Function(model), (), entry="torch.compile", dynamic_shapes=dynamic)
+    for rows in (5, 6):
+        x = counting(1, 2, rows, 6)
+        x[..., 2, 2:4] = -torch.inf
+        torch.testing.assert_close(module(x), model(x))
+
+
 def test_results_at_a_graph_break_have_eagers_strides():
     def model(x):
         y, z = x + 1, (x * 2).contiguous().mT

@@ -15,7 +15,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch._export.utils import _special_op_to_preserve_cia
 from torch._guards import TracingContext
+from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_float
 
@@ -30,6 +32,11 @@ from trtparity.graph.calls import calls_of, retarget
 from trtparity.graph.layout import example_order, sharing_memory, traced_value, with_axes_restored
 from trtparity.graph.sizes import example_of
 
+aten = torch.ops.aten
+
+_KEPT_WHOLE = (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
+"""As in an export. PyTorch's decomposition subtracts neighbours, which makes NaN of an infinite mask."""
+
 
 @contextmanager
 def patch(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
@@ -42,7 +49,8 @@ def patch(asserting: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
             retarget({node: asserting[node.target] for node in calls_of(gm, *asserting)})
             keep_layouts(gm)
             respell_written_unfolds(gm)
-            return stock_backend(gm, *args, **kwargs)
+            with _override_composite_implicit_decomp(dict.fromkeys(_KEPT_WHOLE, _special_op_to_preserve_cia)):
+                return stock_backend(gm, *args, **kwargs)
 
         inputs = gm.graph.find_nodes(op="placeholder")
         written = list(filter(_is_written, inputs))
