@@ -62,10 +62,19 @@ def written_through_windows(x):
     return blocks, gaps, patches
 
 
+def across_blocks(x):
+    before, row = x.t().select_scatter(x[:, 0] * 2, 0, 1), (x * 2).view(-1)[1:]
+    with torch.autocast("cpu", enabled=False):
+        read = whole_memory(before), row.as_strided([2], [1], 0) + 1
+        inside, row = torch.zeros_like(x.t()) + x.t(), (x * 3).view(-1)[1:]
+    return *read, whole_memory(inside), row.as_strided([2], [1], 0) + 1
+
+
 MODELS = [
     behind_other_layouts,
     outside_of_a_view,
     windows_of_one_projection,
+    across_blocks,
     written,
     written_through_windows,
 ]

@@ -1,4 +1,4 @@
-"""PyTorch takes each guard for a fact, and simplifies by it. Lowering must not rest on one that is dropped."""
+"""PyTorch takes each guard for a fact, and simplifies by it. Lowering must not rest on a dropped one."""
 
 from __future__ import annotations
 

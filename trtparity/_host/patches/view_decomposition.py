@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 
 from trtparity._host.call.windows import UNFOLDS, windows_by_strides
 from trtparity._host.patches.decomposition_table import decomposing_through
 from trtparity.graph.calls import calls_of
 from trtparity.graph.layout import example_order, sharing_memory, traced_value
+from trtparity.graph.nodes import maker_of
 
 aten = torch.ops.aten
 
@@ -37,17 +39,30 @@ def patch() -> AbstractContextManager[None]:
 
 def keep_layouts(gm: GraphModule) -> None:
     """Call it right before the decompositions. Nodes change in place, since a signature may name them."""
-    chains = [sharing_memory(node.args[0]) for node in calls_of(gm, *STRIDED) if node.args]
+    read = [node.args[0] for node in calls_of(gm, *STRIDED) if node.args]
+    chains = [sharing_memory(node) for node in (*read, *(_crossing_bodies(gm) if read else ()))]
     for node in {node for chain in chains for node in chain[:-1]}:
         if node.target in UNFOLDS:  # at dynamic sizes, it is decomposed into a copy too
             node.op, node.target = "call_function", windows_by_strides
         _wrap(node, _as_a_view)
-    for node in {chain[-1] for chain in chains}:
+    for node in {chain[-1] for chain in chains if not _has_a_body(maker_of(chain[-1]))}:
         value = traced_value(node)
         if torch.is_tensor(value) and (order := example_order(value)) is not None:
             _wrap(node, functools.partial(_in_order, order))
     for module in {chain[0].graph.owning_module for chain in chains}:
         module.recompile()
+
+
+def _has_a_body(node: Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def _crossing_bodies(gm: GraphModule) -> Iterator[Node]:
+    """What enters or leaves a body, such as export makes of an `autocast` block. A chain ends there."""
+    for module in (each for each in gm.modules() if isinstance(each, GraphModule)):
+        for node in module.graph.nodes:
+            if _has_a_body(node) or (node.op == "output" and module is not gm):
+                yield from node.all_input_nodes
 
 
 def _wrap(node: Node, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
