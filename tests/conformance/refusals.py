@@ -66,7 +66,7 @@ ROWS = [
     Row(
         "its converter raised|the builder refused",
         "An empty tensor, or a dynamic channel axis.",
-        """_cdist_forward _reshape_copy as_strided convolution dequantize flip gather ge index linear
+        """_cdist_forward _reshape_copy convolution dequantize flip gather ge index linear
         log10 log2 matmul nonzero repeat roll""",
     ),
 ]
