@@ -29,6 +29,8 @@ def behind_other_layouts(x):
     ordered = x.t().sort(0).values
     return (
         whole_memory(ordered),
+        ordered.unfold(0, 2, 1) + 1,
+        ordered[1:].diagonal() + 1,
         corner(x.unfold(1, 2, 1)),
         whole_memory(torch.zeros_like(x.t()) + x.t()),
         whole_memory(x.t().select_scatter(x[:, 0] * 2, 0, 1)),
