@@ -8,14 +8,18 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 
+def graph_modules(gm: GraphModule) -> list[GraphModule]:
+    """The module itself, and its bodies at any depth."""
+    return [each for each in gm.modules() if isinstance(each, GraphModule)]
+
+
 def calls_of(gm: GraphModule, *targets: Any) -> list[Node]:
-    graphs = (each.graph for each in gm.modules() if isinstance(each, GraphModule))
-    return [node for graph in graphs for node in graph.nodes if node.target in targets]
+    return [node for each in graph_modules(gm) for node in each.graph.nodes if node.target in targets]
 
 
 def retarget(targets: Mapping[Node, Any]) -> None:
-    """Makes each node call another function, with the same arguments."""
+    """Makes each node call another function, with the same arguments. The node may be a method's call."""
     for node, target in targets.items():
-        node.target = target
+        node.op, node.target = "call_function", target
     for module in filter(None, {node.graph.owning_module for node in targets}):
         module.recompile()

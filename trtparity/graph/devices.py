@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
+from trtparity.graph.calls import graph_modules
 from trtparity.graph.marks import ON_CUDA
 
 CPU = torch.device("cpu")
@@ -67,7 +68,7 @@ def store_where_traced(gm: GraphModule) -> None:
 
 def move_to_cpu(gm: GraphModule) -> None:
     """For good, with its tensors and the bodies of its branches and loops."""
-    for each in [module for module in gm.modules() if isinstance(module, GraphModule)]:
+    for each in graph_modules(gm):
         read = [str(node.target) for node in each.graph.find_nodes(op="get_attr")]
         for path in [*read, *dict(each.named_parameters(remove_duplicate=False))]:
             _store_on(each, path, CPU)

@@ -17,7 +17,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, map_arg
+from torch.fx import map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.fx.node import map_aggregate
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
@@ -29,6 +29,7 @@ from trtparity._host.assumptions.axioms import forget
 from trtparity._host.assumptions.evidence import Evidence
 from trtparity._host.assumptions.formulas import as_function, holds, value_at
 from trtparity._host.patching import replaced
+from trtparity.graph.calls import graph_modules
 from trtparity.graph.node_shapes import distinct_nodes
 from trtparity.graph.sizes import Point, fake_mode_of
 
@@ -144,7 +145,7 @@ class Guards:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
         here = sys._getframe()
-        graphs = (each for each in self._program.graph_module.modules() if isinstance(each, GraphModule))
+        graphs = graph_modules(self._program.graph_module)
         with (
             mode,
             enable_python_dispatcher(),

@@ -16,18 +16,13 @@ UNFOLDS = (torch.ops.aten.unfold.default, "unfold", Tensor.unfold)
 
 def written_unfolds(gm: GraphModule) -> list[Node]:
     """Of a graph from export, or from Dynamo, where a write raises the version of each view's fake tensor."""
-    return [
-        node
-        for node in calls_of(gm, *UNFOLDS)
-        if node in written_nodes(node.graph.nodes) or getattr(traced_value(node), "_version", None)
-    ]
+    unfolds = calls_of(gm, *UNFOLDS)
+    written = {node for graph in {each.graph for each in unfolds} for node in written_nodes(graph.nodes)}
+    return [node for node in unfolds if node in written or getattr(traced_value(node), "_version", None)]
 
 
 def respell_written_unfolds(gm: GraphModule) -> None:
-    nodes = written_unfolds(gm)
-    for node in nodes:
-        node.op = "call_function"
-    retarget(dict.fromkeys(nodes, _windows))
+    retarget(dict.fromkeys(written_unfolds(gm), _windows))
 
 
 def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:

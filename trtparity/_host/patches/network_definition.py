@@ -14,6 +14,7 @@ from trtparity._host.builder import host_memory
 from trtparity._host.call.bindings import would_lose_outputs
 from trtparity._host.loading import upstream
 from trtparity._host.patching import replaced
+from trtparity.graph.calls import graph_modules
 from trtparity.graph.memory import release_freed_memory
 from trtparity.quant import DEQUANTIZE
 
@@ -26,8 +27,7 @@ def patch(add_assertion: AddAssertion) -> AbstractContextManager[None]:
     stock_construct = upstream("dynamo.conversion._TRTInterpreter:TRTInterpreter._construct_trt_network_def")
 
     def construct(self: Any) -> None:
-        graphs = (each for each in self.module.modules() if isinstance(each, GraphModule))
-        if not any(map(_dequantizes, graphs)):
+        if not any(map(_dequantizes, graph_modules(self.module))):
             _accumulate_in_float32(self.ctx)
         with _broadcasting_in_the_layer() if _dequantizes(self.module) else nullcontext():
             stock_construct(self)

@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 
 from trtparity._host.call.windows import UNFOLDS, windows_by_strides
 from trtparity._host.patches.decomposition_table import decomposing_through
-from trtparity.graph.calls import calls_of
+from trtparity.graph.calls import calls_of, graph_modules, retarget
 from trtparity.graph.layout import example_order, sharing_memory, traced_value
 from trtparity.graph.nodes import maker_of
 
@@ -41,9 +41,10 @@ def keep_layouts(gm: GraphModule) -> None:
     """Call it right before the decompositions. Nodes change in place, since a signature may name them."""
     read = [node.args[0] for node in calls_of(gm, *STRIDED) if node.args]
     chains = [sharing_memory(node) for node in (*read, *(_crossing_bodies(gm) if read else ()))]
-    for node in {node for chain in chains for node in chain[:-1]}:
-        if node.target in UNFOLDS:  # at dynamic sizes, it is decomposed into a copy too
-            node.op, node.target = "call_function", windows_by_strides
+    views = {node for chain in chains for node in chain[:-1]}
+    # At dynamic sizes, an `unfold` is decomposed into a copy too.
+    retarget({node: windows_by_strides for node in views if node.target in UNFOLDS})
+    for node in views:
         _wrap(node, _as_a_view)
     for node in {chain[-1] for chain in chains if not _has_a_body(maker_of(chain[-1]))}:
         value = traced_value(node)
@@ -59,7 +60,7 @@ def _has_a_body(node: Node) -> bool:
 
 def _crossing_bodies(gm: GraphModule) -> Iterator[Node]:
     """What enters or leaves a body, such as export makes of an `autocast` block. A chain ends there."""
-    for module in (each for each in gm.modules() if isinstance(each, GraphModule)):
+    for module in graph_modules(gm):
         for node in module.graph.nodes:
             if _has_a_body(node) or (node.op == "output" and module is not gm):
                 yield from node.all_input_nodes

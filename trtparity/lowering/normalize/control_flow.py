@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from trtparity._host import host_api
 from trtparity.graph.bodies import COND, ROLES, holders
+from trtparity.graph.calls import graph_modules
 from trtparity.graph.copying import copy_graph
 from trtparity.graph.marks import CONVERSION, EQUALS, REPAIRS, Conversion, hold_back
 from trtparity.graph.nodes import stored_value
@@ -124,7 +125,7 @@ def _lowered(graph: Lowering, original: GraphModule, stored: list[Any], role: st
 
 def _prefix_names(body: GraphModule, prefix: str) -> None:
     """Layers are named after their nodes, and all bodies share one network."""
-    for module in (each for each in body.modules() if isinstance(each, GraphModule)):
+    for module in graph_modules(body):
         for node in (each for each in module.graph.nodes if each.op in ("call_function", "get_attr")):
             node.name = f"{prefix}_{node.name}"
         module.recompile()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from trtparity.graph.calls import graph_modules
 from trtparity.graph.layers import factors, is_layer_op, layer_kind
 from trtparity.graph.marks import REPAIRS
 from trtparity.graph.nodes import dtype_of, packet
@@ -20,8 +21,7 @@ _WITHOUT_MATMULS = ("aten", "prims", "higher_order", "trtparity")
 
 def allows_tf32(gm: GraphModule) -> bool:
     """Only if eager on CUDA would use it in every layer that the flag changes."""
-    graphs = [each.graph for each in gm.modules() if isinstance(each, GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = [node for each in graph_modules(gm) for node in each.graph.nodes]
     if any(node.target is DEQUANTIZE for node in nodes):  # zero points cancel in fp32 layers of ours
         return False
     answers = [_eager_uses_tf32(node) for node in nodes if _multiplies_in_float32(node)]
